@@ -1,0 +1,31 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+LISTEN ?= 127.0.0.1:50051
+
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: run install test lint stubs tools
+
+run: install
+	@exec .venv/bin/warmlane up --model '$(MODEL)' --listen '$(LISTEN)' --sample
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@scripts/install
+	@touch $@
+
+test: install tools
+	.venv/bin/pytest
+
+lint: install tools
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
+	scripts/check-protos
+
+stubs: install
+	scripts/stubs
+
+tools:
+	@scripts/install-tools

@@ -1,0 +1,1 @@
+"""The gRPC API of warmlane, and a client for it in `warmlane.client`."""

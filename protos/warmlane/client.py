@@ -1,0 +1,186 @@
+"""A thin client for a warmlane router, blocking or asyncio.
+
+from warmlane.client import Client
+
+with Client("127.0.0.1:50051") as client:
+    for chunk in client.stream(messages=[{"role": "user", "content": "Why is the sky blue?"}]):
+        print(chunk.text, end="", flush=True)
+"""
+
+import contextlib
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+from warmlane.v1 import inference_pb2 as api
+from warmlane.v1 import inference_pb2_grpc
+
+if TYPE_CHECKING:
+    from warmlane.v1.inference_pb2_grpc import InferenceServiceAsyncStub
+
+__all__ = ["AsyncClient", "Client", "GenerateOptions", "Input", "WarmlaneError"]
+
+_DEFAULT_ADDRESS = "127.0.0.1:50051"
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_reconnect_backoff_ms", 2000),
+]
+
+
+class Input(TypedDict, total=False):
+    """Give either `prompt` (text to continue) or `messages` (a chat)."""
+
+    model: str
+    prompt: str
+    messages: Sequence[Mapping[str, str]]
+
+
+class GenerateOptions(Input, total=False):
+    """The fields of GenerateRequest and of its Sampling, which inference.proto explains."""
+
+    max_new_tokens: int | None
+    stop: str | Sequence[str]
+    ignore_eos: bool
+    truncate: bool
+    temperature: float | None
+    top_k: int
+    top_p: float | None
+    min_p: float
+    typical_p: float | None
+    repetition_penalty: float | None
+    frequency_penalty: float
+    presence_penalty: float
+    seed: int | None
+
+
+class WarmlaneError(Exception):
+    """A failed call. `reason` is stable, and empty if the call never reached a router."""
+
+    def __init__(
+        self, message: str, code: grpc.StatusCode, reason: str = "", request_id: str = ""
+    ) -> None:
+        super().__init__(message, code, reason, request_id)
+        self.message = message
+        self.code = code
+        self.reason = reason
+        self.request_id = request_id
+
+    def __str__(self) -> str:
+        return f"{self.code.name}: {self.message}"
+
+
+class Client:
+    """Safe to share between threads. `timeout` is in seconds, and covers a whole call."""
+
+    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
+
+    def generate(
+        self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> api.GenerateResponse:
+        with _translated_errors():
+            return self._stub.Generate(_generate_request(options), timeout=timeout)
+
+    def stream(
+        self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> Generator[api.GenerateStreamResponse, None, None]:
+        """Yields the answer in parts. Closing the generator stops the server's work."""
+        call = self._stub.GenerateStream(_generate_request(options), timeout=timeout)
+        try:
+            with _translated_errors():
+                yield from call
+        finally:
+            call.cancel()
+
+    def tokenize(self, *, timeout: float | None = None, **text: Unpack[Input]) -> list[int]:
+        with _translated_errors():
+            return list(self._stub.Tokenize(_tokenize_request(text), timeout=timeout).token_ids)
+
+    def list_models(self, *, timeout: float | None = None) -> list[api.Model]:
+        with _translated_errors():
+            return list(self._stub.ListModels(api.ListModelsRequest(), timeout=timeout).models)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Create it inside the event loop that will use it."""
+
+    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
+        self._stub = cast("InferenceServiceAsyncStub", stub)
+
+    async def generate(
+        self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> api.GenerateResponse:
+        with _translated_errors():
+            return await self._stub.Generate(_generate_request(options), timeout=timeout)
+
+    async def stream(
+        self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> AsyncGenerator[api.GenerateStreamResponse, None]:
+        """Yields the answer in parts. Closing the generator stops the server's work."""
+        call = self._stub.GenerateStream(_generate_request(options), timeout=timeout)
+        try:
+            with _translated_errors():
+                async for chunk in call:
+                    yield chunk
+        finally:
+            call.cancel()
+
+    async def tokenize(self, *, timeout: float | None = None, **text: Unpack[Input]) -> list[int]:
+        with _translated_errors():
+            response = await self._stub.Tokenize(_tokenize_request(text), timeout=timeout)
+        return list(response.token_ids)
+
+    async def list_models(self, *, timeout: float | None = None) -> list[api.Model]:
+        with _translated_errors():
+            response = await self._stub.ListModels(api.ListModelsRequest(), timeout=timeout)
+        return list(response.models)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _generate_request(options: Mapping[str, Any]) -> api.GenerateRequest:
+    fields = dict(options)
+    if isinstance(fields.get("stop"), str):  # Protobuf would take it for a list of characters.
+        fields["stop"] = [fields["stop"]]
+    names = [name for name in fields if name in api.Sampling.DESCRIPTOR.fields_by_name]
+    sampling = api.Sampling(**{name: fields.pop(name) for name in names})
+    return api.GenerateRequest(sampling=sampling, **fields)
+
+
+def _tokenize_request(fields: Mapping[str, Any]) -> api.TokenizeRequest:
+    return api.TokenizeRequest(**fields)
+
+
+@contextlib.contextmanager
+def _translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        info = error_details_pb2.ErrorInfo()
+        for key, value in cast(Any, error.trailing_metadata() or ()):
+            if key == "grpc-status-details-bin":
+                for detail in status_pb2.Status.FromString(value).details:
+                    detail.Unpack(info)
+        request_id = info.metadata.get("request_id", "")
+        raise WarmlaneError(error.details() or "", error.code(), info.reason, request_id) from None
