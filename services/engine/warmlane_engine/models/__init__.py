@@ -1,0 +1,1 @@
+"""From a model's source to a GGUF file on this machine. `pull` is the way in."""

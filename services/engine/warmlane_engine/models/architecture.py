@@ -1,0 +1,36 @@
+"""What a family of models must tell the converter."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from gguf import GGUFWriter
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One tensor, under its names in the checkpoint and in GGUF."""
+
+    source: str
+    target: str
+    shape: tuple[int, ...]
+    rearrange: Callable[[NDArray[Any]], NDArray[Any]] | None = None
+
+
+class Architecture(Protocol):
+    gguf_name: str
+    vocabulary_size: int
+
+    def describe(self, writer: GGUFWriter) -> None:
+        """Adds the hyperparameters."""
+
+    def weights(self) -> list[Weight]:
+        """Every tensor that the checkpoint must have."""
+
+    def is_redundant(self, source: str) -> bool:
+        """Whether a tensor that `weights` does not name can be dropped without harm."""
+
+    def computed_tensors(self) -> dict[str, NDArray[np.float32]]:
+        """Tensors that GGUF wants and that follow from the configuration."""

@@ -1,0 +1,116 @@
+"""The model cache. An entry is a folder of GGUF files, and appears whole or not at all.
+
+Later releases must open this layout, which docs/models.md describes.
+"""
+
+import hashlib
+import os
+import shutil
+import urllib.parse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from warmlane_common.errors import UserError
+from warmlane_common.units import format_bytes
+from warmlane_engine.models import progress
+from warmlane_engine.models.source import Repository
+
+DEFAULT_LINK = "_default"
+_ADVICE = "Free some space, or set WARMLANE_CACHE to another folder."
+
+
+class Interrupted(UserError):
+    """A download broke off. Its whole files are worth keeping for the next try."""
+
+
+def root() -> Path:
+    base = os.environ.get("WARMLANE_CACHE") or (
+        Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "warmlane"
+    )
+    return Path(base).expanduser().absolute() / "models" / "v1"
+
+
+def repository_shelf(repository: Repository) -> Path:
+    """The folder that holds one revision's entries, one for each quantization."""
+    return root() / "hub" / repository.name / urllib.parse.quote(repository.revision, safe="")
+
+
+def folder_entry(folder: Path, quant: str) -> Path:
+    """Where a folder's conversion belongs. The answer changes when the folder's files do."""
+    states = [
+        (file.name, file.stat().st_size, file.stat().st_mtime_ns)
+        for file in sorted(folder.iterdir())
+        if file.suffix in (".safetensors", ".json", ".jinja") and file.is_file()
+    ]
+    return root() / "folders" / _digest(str(folder.resolve())) / quant / _digest(ascii(states))
+
+
+def model_in(entry: Path) -> Path | None:
+    try:
+        return min(entry.resolve().glob("*.gguf"), default=None)
+    except OSError as error:
+        raise UserError(f"cannot read the model cache {entry}: {error.strerror}.") from error
+
+
+@contextmanager
+def writing(shelf: Path) -> Iterator[Path]:
+    """Locks `shelf` and yields its work folder, which may hold what a killed run left."""
+    from filelock import FileLock, Timeout
+
+    work = shelf / ".work"
+    try:
+        shelf.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(shelf / ".lock")
+        try:
+            held = lock.acquire(blocking=False)
+        except Timeout:
+            progress.say("Waiting for another pull of this model")
+            held = lock.acquire()
+        with held:
+            work.mkdir(exist_ok=True)
+            try:
+                yield work
+            except Exception as error:
+                if not isinstance(error, Interrupted):
+                    shutil.rmtree(work, ignore_errors=True)
+                raise
+            shutil.rmtree(work, ignore_errors=True)
+    except OSError as error:
+        raise cannot_write(error.strerror or str(error)) from error
+
+
+def clear(folder: Path, keep: str = "") -> None:
+    """Removes the folders in `folder`, but for `keep` and the hidden ones."""
+    for child in folder.iterdir():
+        if child.name != keep and not child.name.startswith("."):
+            shutil.rmtree(child, ignore_errors=True)
+
+
+def publish(files: list[Path], entry: Path, work: Path) -> None:
+    """Moves `files` into a new entry in one step, which a power cut cannot leave half done."""
+    staged = work / "staged"
+    staged.mkdir()
+    for file in files:
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())
+        file.rename(staged / file.name)
+    shutil.rmtree(entry, ignore_errors=True)  # What is left if someone deleted only its model.
+    staged.rename(entry)
+
+
+def require_space(folder: Path, needed_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(folder).free
+    if needed_bytes > free_bytes:
+        raise cannot_write(
+            f"it needs {format_bytes(needed_bytes)} more and has {format_bytes(free_bytes)} free"
+        )
+
+
+def cannot_write(cause: str) -> UserError:
+    cause = " ".join(cause.split())
+    return UserError(f"cannot write to the model cache {root()}: {cause}. {_ADVICE}")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
