@@ -1,0 +1,143 @@
+"""Turns a source into the path of a GGUF model that loads.
+
+Every server start comes through here, so what only a download or a conversion needs is imported
+where it is used.
+"""
+
+from pathlib import Path
+
+from warmlane_common.errors import UserError
+from warmlane_engine.backend.model import Model
+from warmlane_engine.models import cache
+from warmlane_engine.models.choice import DEFAULT_QUANT, Choice, choose
+from warmlane_engine.models.shards import shards
+from warmlane_engine.models.source import File, Folder, Repository, parse
+
+
+def pull(source: str) -> Path:
+    """Returns the model's absolute path, or its first shard's, fetching or converting if needed."""
+    parsed = parse(source)
+    if path := _find(parsed):
+        return path
+    if isinstance(parsed, Repository):
+        _fetch(parsed)
+    elif isinstance(parsed, Folder):
+        _convert(parsed)
+    if path := _find(parsed):
+        return path
+    raise UserError(f"{source} changed while it was being pulled. Pull it again.")
+
+
+def cached(source: str) -> Path | None:
+    """What `pull` would return at once, or None if it would have to fetch or convert first."""
+    parsed = parse(source)
+    path = _find(parsed)
+    if path is None and isinstance(parsed, Folder):
+        from warmlane_engine.models.checkpoint import Checkpoint
+        from warmlane_engine.models.convert import architecture_of
+
+        architecture_of(Checkpoint(parsed.path, str(parsed.path)))
+    return path
+
+
+def _find(source: File | Folder | Repository) -> Path | None:
+    match source:
+        case File():
+            return _verified(source.path)
+        case Folder():
+            choice, entry = _survey(source)
+            if choice.gguf_files:
+                return _verified(source.path / choice.gguf_files[0])
+            return _from_cache(entry)
+        case Repository():
+            return _from_cache(_entry(source))
+
+
+def _from_cache(entry: Path) -> Path | None:
+    path = cache.model_in(entry)
+    try:
+        return _verified(path) if path else None
+    except UserError as error:
+        raise UserError(f"{error} To replace it, delete {entry.resolve()}.") from error
+
+
+def _verified(path: Path) -> Path:
+    files = shards(path)
+    if len(files) > 1:
+        for file in files:
+            if not file.is_file():
+                raise UserError(f"{file} is missing. A split model needs all {len(files)} files.")
+    with Model(files[0], load="shape"):
+        return files[0]
+
+
+def _survey(folder: Folder) -> tuple[Choice, Path]:
+    """What to take from a folder, and the cache entry for it if that needs converting."""
+    try:
+        paths = [*folder.path.iterdir(), *folder.path.glob("*/*.gguf")]
+        names = [path.relative_to(folder.path).as_posix() for path in paths]
+        choice = choose(str(folder.path), names, folder.quant)
+        return choice, cache.folder_entry(folder.path, choice.quant)
+    except OSError as error:
+        raise UserError(f"cannot read {folder.path}: {error.strerror}.") from error
+
+
+def _entry(repository: Repository) -> Path:
+    shelf = cache.repository_shelf(repository)
+    if not repository.quant and cache.model_in(shelf / cache.DEFAULT_LINK):
+        return shelf / cache.DEFAULT_LINK
+    return shelf / (repository.quant or DEFAULT_QUANT)
+
+
+def _convert(folder: Folder) -> None:
+    from warmlane_engine.models.checkpoint import Checkpoint
+    from warmlane_engine.models.convert import Conversion
+
+    choice, entry = _survey(folder)
+    with cache.writing(entry.parent) as work:
+        if cache.model_in(entry):  # Another pull made it while we waited for the lock.
+            return
+        cache.clear(work)
+        checkpoint = Checkpoint(folder.path, str(folder.path))
+        model = Conversion(checkpoint, work / "converted").run(choice.quant)
+        _publish([model], entry, work, checkpoint.origin)
+        cache.clear(entry.parent, keep=entry.name)
+
+
+def _fetch(repository: Repository) -> None:
+    from warmlane_engine.models.checkpoint import DESCRIPTION_FILES, Checkpoint
+    from warmlane_engine.models.convert import Conversion
+    from warmlane_engine.models.hub import Commit
+
+    shelf = cache.repository_shelf(repository)
+    with cache.writing(shelf) as work:
+        if cache.model_in(_entry(repository)):
+            return
+        commit = Commit(repository, work)
+        choice = choose(repository.name, commit.sizes, repository.quant)
+        entry = shelf / choice.quant
+        if not cache.model_in(entry):
+            if choice.gguf_files:
+                commit.download_weights([file.as_posix() for file in choice.gguf_files])
+                files = [commit.folder / file for file in choice.gguf_files]
+            else:
+                # Whatever can refuse the model does so before its weights are downloaded.
+                commit.download([name for name in DESCRIPTION_FILES if name in commit.sizes])
+                checkpoint = Checkpoint(commit.folder, repository.name)
+                conversion = Conversion(checkpoint, work / "converted")
+                commit.download_weights(checkpoint.weight_files())
+                files = [conversion.run(choice.quant)]
+            _publish(files, entry, work, repository.name, commit.id)
+        if not repository.quant and choice.quant != DEFAULT_QUANT:
+            (shelf / cache.DEFAULT_LINK).unlink(missing_ok=True)
+            (shelf / cache.DEFAULT_LINK).symlink_to(entry.name)
+
+
+def _publish(files: list[Path], entry: Path, work: Path, origin: str, commit: str = "") -> None:
+    try:
+        _verified(files[0])
+    except UserError as error:  # The work folder is gone by the time anyone reads this.
+        raise UserError(str(error).replace(str(files[0].parent), origin)) from error
+    note = work / "origin"
+    note.write_text(f"{origin}@{commit}\n" if commit else f"{origin}\n")
+    cache.publish([*files, note], entry, work)
