@@ -1,0 +1,1 @@
+"""What the services share: config, errors, logs and gRPC server set-up."""

@@ -1,0 +1,36 @@
+"""Errors that a person can act on. Any other exception is a bug."""
+
+from enum import StrEnum
+
+
+class UserError(Exception):
+    """A fault in what the operator gave us. The command line prints it as one line."""
+
+
+class Reason(StrEnum):
+    """The `ErrorInfo.reason` of a failed request. Callers match on these, so never rename one."""
+
+    INVALID_FIELD = "INVALID_FIELD"
+    REQUEST_TOO_LARGE = "REQUEST_TOO_LARGE"
+    PROMPT_TOO_LONG = "PROMPT_TOO_LONG"
+    TEMPLATE_REFUSED = "TEMPLATE_REFUSED"
+    MODEL_NOT_FOUND = "MODEL_NOT_FOUND"
+    NO_ENGINE = "NO_ENGINE"
+    SHUTTING_DOWN = "SHUTTING_DOWN"
+    ENGINE_LOST = "ENGINE_LOST"
+    DEADLINE_PASSED = "DEADLINE_PASSED"
+    INTERNAL_ERROR = "INTERNAL_ERROR"
+
+
+class RequestError(Exception):
+    """Ends one request. The router maps its reason to a gRPC status."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def quote(text: str, limit: int = 80) -> str:
+    """Quotes a user's text for a message: on one line, and short enough for gRPC's trailers."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:limit])
+    return f'"{shown}..."' if len(text) > limit else f'"{shown}"'

@@ -1,0 +1,20 @@
+"""A channel from one of our services to another."""
+
+import grpc
+
+_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    # gRPC's own backoff grows to two minutes, and a peer that is back would sit unused.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # A frozen peer is noticed within 15 seconds.
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", -1),
+]
+
+
+def internal_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, options=_OPTIONS)

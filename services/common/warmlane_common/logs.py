@@ -1,0 +1,40 @@
+"""Logs go to stderr: readable on a terminal, JSON lines anywhere else."""
+
+import logging
+import sys
+
+import structlog
+from structlog.typing import Processor
+
+
+def configure_logs(service: str) -> None:
+    shared: list[Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(
+            fmt="%H:%M:%S" if sys.stderr.isatty() else "iso", utc=not sys.stderr.isatty()
+        ),
+        lambda _logger, _method, event: {"event": event["event"], "service": service, **event},
+    ]
+    # Tracebacks are plain, since the rich ones show local variables, and those hold prompts.
+    render: list[Processor] = [
+        structlog.processors.format_exc_info,
+        structlog.dev.ConsoleRenderer(
+            pad_event_to=18, sort_keys=False, exception_formatter=structlog.dev.plain_traceback
+        )
+        if sys.stderr.isatty()
+        else structlog.processors.JSONRenderer(),
+    ]
+    structlog.configure(
+        processors=shared + render,
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+    libraries = logging.StreamHandler()
+    libraries.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            foreign_pre_chain=shared,
+            processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *render],
+        )
+    )
+    logging.basicConfig(handlers=[libraries], level=logging.WARNING, force=True)

@@ -1,0 +1,25 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_path():
+    """The test model, converted at the default quantization."""
+    from warmlane_engine.models.pull import pull
+
+    return pull(MODEL)
+
+
+@pytest.fixture(scope="session")
+def checkpoint():
+    """The folder of the test model's original weights and tokenizer."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
