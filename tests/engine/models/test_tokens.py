@@ -105,3 +105,11 @@ def test_the_chat_template_is_found_wherever_it_is_kept(folder, setting, file, e
     if file:
         (folder / "chat_template.jinja").write_text(file)
     assert converted(folder, "chat_template") == expected
+
+
+@pytest.mark.parametrize("scheme", ["first", "always", "never"])
+def test_a_metaspace_tokenizer_such_as_mistrals_keeps_its_ids(tmp_path, scheme):
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    tokenizer = tiny.sentencepiece_tokenizer() | {"normalizer": None, "pre_tokenizer": metaspace}
+    folder = tiny.write_checkpoint(tmp_path / "tiny", tokenizer, bos_token_id=1)
+    assert converted_ids(pull(str(folder))) == own_ids(folder)

@@ -1,0 +1,1 @@
+"""The engine: one model, continuously batched on llama.cpp."""

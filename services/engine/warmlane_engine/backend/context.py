@@ -1,0 +1,92 @@
+"""Runs plans with `llama_decode`. Only the step loop's thread may use a context."""
+
+import ctypes
+from typing import Self
+
+import llama_cpp
+import numpy as np
+
+from warmlane_common.errors import UserError
+from warmlane_engine.backend import native_log
+from warmlane_engine.backend.model import Model
+from warmlane_engine.limits import Limits
+from warmlane_engine.sampling import Logits
+from warmlane_engine.scheduling.plan import Chunk, Plan, Sequence
+
+# From this many tokens up, attention multiplies whole tiles, also for rows of other sequences.
+_TILE_TOKENS = 64
+
+
+class Context:
+    """Owns a native context, its KV cache and its batch."""
+
+    def __init__(self, model: Model, limits: Limits, threads: int) -> None:
+        self._batch_tokens = max(
+            limits.max_batch_prefill_tokens, limits.max_sequences, _TILE_TOKENS
+        )
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = max(limits.max_batch_total_tokens, self._batch_tokens)
+        params.n_batch = self._batch_tokens
+        params.n_ubatch = min(self._batch_tokens, 512)
+        params.n_seq_max = params.n_outputs_max = limits.max_sequences
+        params.n_threads = params.n_threads_batch = threads
+        # One pool of cells for all sequences. Only flash attention skips the cells of others.
+        params.kv_unified = True
+        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        params.offload_kqv = params.op_offload = False
+        handle = llama_cpp.llama_init_from_model(model.handle, params)
+        if not handle:
+            raise UserError(f"cannot start {model.path}: {native_log.take_cause()}")
+        self._handle = handle
+        memory = llama_cpp.llama_get_memory(handle)
+        assert memory is not None
+        self._memory = memory
+        self._batch = llama_cpp.llama_batch_init(self._batch_tokens, 0, 1)
+        self._vocabulary_size = model.vocabulary_size
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self._handle)
+
+    def run(self, plan: Plan) -> dict[Sequence, Logits]:
+        for slot in plan.cleared_slots:
+            llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
+        if sum(len(chunk.tokens) for chunk in plan.chunks) < _TILE_TOKENS:
+            return self._decode(plan.chunks)
+        decodes = [chunk for chunk in plan.chunks if len(chunk.tokens) == 1]
+        prompts = [chunk for chunk in plan.chunks if len(chunk.tokens) > 1]
+        return self._decode(decodes) | self._decode(prompts)
+
+    def _decode(self, chunks: list[Chunk]) -> dict[Sequence, Logits]:
+        if not chunks:
+            return {}
+        batch = self._batch
+        batch.n_tokens = sum(len(chunk.tokens) for chunk in chunks)
+        assert batch.n_tokens <= self._batch_tokens
+        tokens, positions, outputs = batch.token, batch.pos, batch.logits
+        slot_counts, slots = batch.n_seq_id, batch.seq_id
+        rows: dict[Sequence, int] = {}
+        row = -1
+        for chunk in chunks:
+            for position, token in enumerate(chunk.tokens, start=chunk.start):
+                row += 1
+                tokens[row], positions[row], outputs[row] = token, position, False
+                slot_counts[row], slots[row][0] = 1, chunk.slot
+            if chunk.yields_logits:
+                outputs[row] = True
+                rows[chunk.sequence] = row
+        # The scheduler has counted the cells, so a failure is a bug. The engine exits on it
+        # rather than go on with a cache that is half written.
+        if status := llama_cpp.llama_decode(self._handle, batch):
+            raise RuntimeError(f"llama_decode returned {status}: {native_log.take_cause()}")
+        return {sequence: self._logits(row) for sequence, row in rows.items()}
+
+    def _logits(self, row: int) -> Logits:
+        """A copy, since the next call overwrites llama.cpp's buffer."""
+        logits = np.empty(self._vocabulary_size, np.float32)
+        source = llama_cpp.llama_get_logits_ith(self._handle, row)
+        ctypes.memmove(logits.ctypes.data, source, logits.nbytes)
+        return logits

@@ -1,0 +1,90 @@
+"""A GGUF model: its weights, vocabulary and shape."""
+
+import ctypes
+import os
+from pathlib import Path
+from typing import Literal, Self
+
+import llama_cpp
+
+from warmlane_common.errors import UserError
+from warmlane_engine.backend import native_log
+from warmlane_engine.backend.vocabulary import Vocabulary
+from warmlane_engine.limits import Shape
+
+
+class Model:
+    """Owns a native model. Contexts and the vocabulary must not outlive it."""
+
+    def __init__(self, path: Path, load: Literal["weights", "shape", "vocabulary"]) -> None:
+        """Loads as much as `load` says. "shape" also proves that no tensor is cut off."""
+        _check_magic(path)
+        params = llama_cpp.llama_model_default_params()
+        params.n_gpu_layers = 0
+        # Weights are repacked for the CPU as they load. A mapped file would stay resident
+        # beside that copy, and would crash us if someone overwrote it.
+        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
+        params.no_alloc = load == "shape"
+        params.vocab_only = load == "vocabulary"
+        handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        if not handle:
+            raise UserError(_explain(path, native_log.take_cause()))
+        self.handle: llama_cpp.llama_model_p = handle
+        self.path = path
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        llama_cpp.llama_model_free(self.handle)
+
+    @property
+    def vocabulary_size(self) -> int:
+        vocab = llama_cpp.llama_model_get_vocab(self.handle)
+        assert vocab is not None
+        return int(llama_cpp.llama_vocab_n_tokens(vocab))
+
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.handle)
+
+    def shape(self) -> Shape:
+        model = self.handle
+        if llama_cpp.llama_model_has_encoder(model) or self._hyper("attention.causal") == "false":
+            raise UserError(f"{self.path} is an encoder model, which cannot generate text.")
+        heads = llama_cpp.llama_model_n_head(model) or 1
+        head_size = llama_cpp.llama_model_n_embd(model) // heads
+        key_size = int(self._hyper("attention.key_length") or head_size)
+        value_size = int(self._hyper("attention.value_length") or head_size)
+        kv_heads = llama_cpp.llama_model_n_head_kv(model) or heads
+        kv_values = llama_cpp.llama_model_n_layer(model) * kv_heads * (key_size + value_size)
+        return Shape(
+            context_tokens=llama_cpp.llama_model_n_ctx_train(model),
+            weights_bytes=llama_cpp.llama_model_size(model),
+            cell_bytes=2 * kv_values,  # F16: a quantized cache loses the fast attention kernel.
+            recurrent=llama_cpp.llama_model_is_recurrent(model)
+            or llama_cpp.llama_model_is_hybrid(model),
+        )
+
+    def _hyper(self, key: str) -> str:
+        return self._metadata(f"{self._metadata('general.architecture')}.{key}")
+
+    def _metadata(self, key: str) -> str:
+        buffer = ctypes.create_string_buffer(256)
+        llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
+        return buffer.value.decode(errors="replace")
+
+
+def _check_magic(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        raise UserError(f"cannot read model {path}: {error.strerror}.") from error
+    if magic != b"GGUF":
+        raise UserError(f"{path} is not a GGUF file.")
+
+
+def _explain(path: Path, cause: str) -> str:
+    if "file bounds" in cause or cause.startswith("gguf_"):
+        return f"{path} is truncated or damaged. Fetch it again. ({cause})"
+    return f"cannot load {path}: {cause}"

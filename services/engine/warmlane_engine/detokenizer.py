@@ -1,0 +1,52 @@
+"""Token bytes to text that is safe to stream."""
+
+import codecs
+from collections.abc import Iterable
+
+from warmlane.v1.inference_pb2 import Token
+
+
+class Detokenizer:
+    """Holds back half a character, and any token in which a stop string may have begun."""
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._stops = list(stops)
+        # Bytes that never become a character are dropped: a U+FFFD would be our invention.
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+        self._held: list[Token] = []
+        self.stopped = False
+
+    def push(self, token_id: int, piece: bytes) -> list[Token]:
+        """Returns the tokens that this one releases. After a stop string, sets `stopped`."""
+        self._held.append(Token(id=token_id, text=self._decoder.decode(piece)))
+        if not self._stops:
+            return self.flush()
+        text = "".join(token.text for token in self._held)
+        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
+            self.stopped = True
+            self._cut(min(found))
+            return self.flush()
+        return self._release(self._safe_length(text))
+
+    def flush(self) -> list[Token]:
+        released, self._held = self._held, []
+        return released
+
+    def _safe_length(self, text: str) -> int:
+        for index in range(len(text)):
+            tail = text[index:]
+            if any(stop.startswith(tail) for stop in self._stops):
+                return index
+        return len(text)
+
+    def _release(self, length: int) -> list[Token]:
+        released = []
+        while self._held and len(self._held[0].text) <= length:
+            length -= len(self._held[0].text)
+            released.append(self._held.pop(0))
+        return released
+
+    def _cut(self, length: int) -> None:
+        for token in self._held:
+            token.text = token.text[:length]
+            length -= len(token.text)

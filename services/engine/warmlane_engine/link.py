@@ -1,0 +1,87 @@
+"""The engine's end of the stream that it shares with one router."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from warmlane.internal.v1 import engine_pb2 as wire
+from warmlane_common.errors import RequestError
+from warmlane_engine.answer import Answer
+from warmlane_engine.engine import Engine
+
+
+class Link:
+    """Every submission gets exactly one last `Progress`, unless the link breaks first."""
+
+    def __init__(
+        self, engine: Engine, prepare: Callable[[wire.Submission], Awaitable[Answer]]
+    ) -> None:
+        self._engine = engine
+        self._prepare = prepare
+        self._loop = asyncio.get_running_loop()
+        self._outbox: asyncio.Queue[wire.LinkResponse] = asyncio.Queue()
+        self._preparing: dict[int, asyncio.Task[None]] = {}
+        self._answers: dict[int, Answer] = {}
+        self._timers: dict[int, asyncio.TimerHandle] = {}
+
+    def send(self, response: wire.LinkResponse) -> None:
+        self._outbox.put_nowait(response)
+
+    async def serve(
+        self,
+        requests: AsyncIterator[wire.LinkRequest],
+        write: Callable[[wire.LinkResponse], Awaitable[None]],
+    ) -> None:
+        writer = asyncio.create_task(self._write_all(write))
+        try:
+            async for request in requests:
+                for submission in request.submissions:
+                    self._open(submission)
+                for submission_id in request.cancellations:
+                    self._cancel(submission_id)
+        finally:
+            for submission_id in [*self._preparing, *self._answers]:
+                self._cancel(submission_id)
+            writer.cancel()
+            await asyncio.gather(writer, return_exceptions=True)
+
+    async def _write_all(self, write: Callable[[wire.LinkResponse], Awaitable[None]]) -> None:
+        while True:
+            await write(await self._outbox.get())
+
+    def _open(self, submission: wire.Submission) -> None:
+        self._preparing[submission.id] = asyncio.create_task(self._submit(submission))
+        if submission.HasField("timeout_seconds"):
+            self._timers[submission.id] = self._loop.call_later(
+                submission.timeout_seconds, self._cancel, submission.id, True
+            )
+
+    async def _submit(self, submission: wire.Submission) -> None:
+        try:
+            answer = await self._prepare(submission)
+        except RequestError as error:
+            refusal = wire.Refusal(reason=error.reason, message=str(error))
+            self._report([wire.Progress(id=submission.id, refused=refusal)])
+        else:
+            self._answers[submission.id] = answer
+            self._engine.submit(answer, self._report_from_step_loop)
+        del self._preparing[submission.id]
+
+    def _cancel(self, submission_id: int, timed_out: bool = False) -> None:
+        if task := self._preparing.pop(submission_id, None):
+            task.cancel()
+            end = wire.Progress(timed_out=True) if timed_out else wire.Progress(cancelled=True)
+            end.id = submission_id
+            self._report([end])
+        elif answer := self._answers.get(submission_id):
+            self._engine.cancel(answer, timed_out)
+
+    def _report_from_step_loop(self, news: list[wire.Progress]) -> None:
+        self._loop.call_soon_threadsafe(self._report, news)
+
+    def _report(self, news: list[wire.Progress]) -> None:
+        for progress in news:
+            if progress.HasField("end"):
+                self._answers.pop(progress.id, None)
+                if timer := self._timers.pop(progress.id, None):
+                    timer.cancel()
+        self.send(wire.LinkResponse(progress=news))

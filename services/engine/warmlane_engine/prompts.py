@@ -1,0 +1,86 @@
+"""A request's prompt or messages, as token ids within the model's limits."""
+
+import bisect
+from collections.abc import Sequence
+
+from warmlane.v1.inference_pb2 import GenerateRequest, Message, Model, TokenizeRequest
+from warmlane_common.errors import Reason, RequestError
+from warmlane_engine.template import ChatTemplate
+from warmlane_engine.tokenizer import Tokenizer
+
+
+class Prompts:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, model: Model) -> None:
+        self._tokenizer = tokenizer
+        self._template = template
+        self._model = model
+
+    def tokenize(self, request: GenerateRequest | TokenizeRequest) -> list[int]:
+        if request.messages:
+            return self._tokenize_chat(request.messages)
+        return self._tokenizer.encode_raw(request.prompt)
+
+    def fit(self, request: GenerateRequest) -> list[int]:
+        """Tokenizes, then refuses a prompt that is too long, or cuts it if the caller asked."""
+        model = self._model
+        if request.max_new_tokens >= model.max_total_tokens:
+            raise RequestError(
+                Reason.INVALID_FIELD,
+                f'max_new_tokens is {request.max_new_tokens:,}; model "{model.name}" accepts '
+                f"{model.max_total_tokens:,} tokens with the prompt (max_total_tokens). Lower it.",
+            )
+        room = min(model.max_input_length, model.max_total_tokens - request.max_new_tokens)
+        ids = self.tokenize(request)
+        if len(ids) > room and request.truncate:
+            ids = self._drop_turns(request.messages, room) or self._drop_text(request, ids, room)
+        if len(ids) > room:
+            raise RequestError(Reason.PROMPT_TOO_LONG, self._explain_excess(request, len(ids)))
+        if not ids:
+            raise RequestError(
+                Reason.INVALID_FIELD, "prompt holds nothing that the model can read."
+            )
+        return ids
+
+    def _tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
+        def render(contents: list[str]) -> str:
+            turns = zip(messages, contents, strict=True)
+            return self._template.render([{"role": m.role, "content": text} for m, text in turns])
+
+        return self._tokenizer.encode_rendered(render, [m.content for m in messages])
+
+    def _drop_text(self, request: GenerateRequest, ids: list[int], room: int) -> list[int]:
+        leading = self._tokenizer.encode_raw("")
+        if request.messages or room <= len(leading):
+            return ids
+        return leading + ids[len(leading) - room :]
+
+    def _drop_turns(self, messages: Sequence[Message], room: int) -> list[int]:
+        """Keeps the most turns that fit, from a user's turn on, or else the last such turn."""
+
+        def keep_from(start: int) -> list[int]:
+            system = [message for message in messages[:start] if message.role == "system"]
+            return self._tokenize_chat([*system, *messages[start:]])
+
+        starts = [index for index, message in enumerate(messages) if message.role == "user"]
+        if not starts:
+            return []
+        first_fitting = bisect.bisect_left(
+            starts, True, hi=len(starts) - 1, key=lambda start: len(keep_from(start)) <= room
+        )
+        return keep_from(starts[first_fitting])
+
+    def _explain_excess(self, request: GenerateRequest, prompt_tokens: int) -> str:
+        model = self._model
+        if prompt_tokens > model.max_input_length:
+            excess = f'; model "{model.name}" accepts {model.max_input_length:,} (max_input_length)'
+        else:
+            excess = (
+                f' and max_new_tokens is {request.max_new_tokens:,}; model "{model.name}" accepts '
+                f"{model.max_total_tokens:,} together (max_total_tokens)"
+            )
+        advice = (
+            "Shorten it: truncate never cuts the system message or the last turn."
+            if request.truncate
+            else "Shorten it or set truncate."
+        )
+        return f"prompt has {prompt_tokens:,} tokens{excess}. {advice}"

@@ -1,0 +1,103 @@
+"""Chooses the next token from logits.
+
+A draw depends only on the seed and the position in the answer, so a sequence that is rebuilt
+after a preemption or on another engine goes on as it would have.
+"""
+
+import hashlib
+import struct
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmlane.v1.inference_pb2 import Sampling
+
+Logits = NDArray[np.float32]
+_Ids = NDArray[np.intp]
+
+DEFAULT_TEMPERATURE = 0.7
+_GREEDY_BELOW = 1e-5
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling, prompt_ids: list[int], banned_ids: list[int]) -> None:
+        def optional(name: str, default: float) -> float:
+            return getattr(sampling, name) if sampling.HasField(name) else default  # type: ignore[arg-type]
+
+        self._sampling = sampling
+        self._temperature = optional("temperature", DEFAULT_TEMPERATURE)
+        self._top_p = optional("top_p", 1)
+        self._typical_p = optional("typical_p", 1)
+        self._repetition_penalty = optional("repetition_penalty", 1)
+        self._banned_ids = np.array(banned_ids, dtype=np.intp)
+        self._seen = set(prompt_ids) if self._repetition_penalty != 1 else set()
+        self._counts: Counter[int] = Counter()
+        self._position = 0
+
+    def choose(self, logits: Logits) -> int:
+        """Returns the next token, overwriting `logits`. Pass it to `accept` before the next."""
+        logits[self._banned_ids] = -np.inf
+        self._penalize(logits)
+        if self._temperature < _GREEDY_BELOW:
+            return int(logits.argmax())
+        logits -= logits.max()
+        logits *= 1 / self._temperature
+        # Denormal floats are slow, and e to the -60 is as good as never.
+        weights = np.exp(logits, out=np.zeros_like(logits), where=logits > -60)
+        ids = self._candidates(weights)
+        bounds = weights[ids].cumsum(dtype=np.float64)
+        return int(ids[bounds.searchsorted(self._draw() * bounds[-1])])
+
+    def accept(self, token_id: int) -> None:
+        self._position += 1
+        self._seen.add(token_id)
+        self._counts[token_id] += 1
+
+    def _penalize(self, logits: Logits) -> None:
+        if (penalty := self._repetition_penalty) != 1:
+            ids = np.fromiter(self._seen, np.intp)
+            logits[ids] *= np.where(logits[ids] > 0, 1 / penalty, penalty)
+        frequency, presence = self._sampling.frequency_penalty, self._sampling.presence_penalty
+        if frequency or presence:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            logits[np.fromiter(self._counts, np.intp)] -= frequency * counts + presence
+
+    def _candidates(self, weights: Logits) -> _Ids:
+        """The ids that survive the filters. The likeliest token has weight 1."""
+        if 0 < (top_k := self._sampling.top_k) < len(weights):
+            ids = _heaviest(weights, count=top_k)[:top_k]
+            ids = _up_to_share(ids, weights[ids], self._top_p * weights[ids].sum())
+        elif self._top_p < 1:
+            mass = self._top_p * weights.sum()
+            ids = _heaviest(weights, mass=mass)
+            ids = _up_to_share(ids, weights[ids], mass)
+        else:
+            ids = np.flatnonzero(weights > 0)
+        if self._sampling.min_p:
+            ids = ids[weights[ids] >= self._sampling.min_p]
+        if self._typical_p < 1:
+            probabilities = weights[ids] / weights[ids].sum()
+            surprise = -np.log(probabilities)
+            order = np.abs(surprise - (probabilities * surprise).sum()).argsort(kind="stable")
+            ids = _up_to_share(ids[order], probabilities[order], self._typical_p)
+        return ids
+
+    def _draw(self) -> float:
+        """Uniform in (0, 1]."""
+        key = struct.pack("<QQ", self._sampling.seed, self._position)
+        bits = int.from_bytes(hashlib.blake2b(key, digest_size=6).digest())
+        return (bits + 1) / 2**48
+
+
+def _heaviest(weights: Logits, count: int = 1, mass: float = 0) -> _Ids:
+    """At least `count` ids and `mass` weight, heaviest first, without sorting the vocabulary."""
+    for floor in (1e-2, 1e-4, 1e-6, 1e-9, 0):
+        ids = np.flatnonzero(weights > floor)
+        if len(ids) >= count and weights[ids].sum() >= mass:
+            break
+    return ids[(-weights[ids]).argsort(kind="stable")]
+
+
+def _up_to_share(ids: _Ids, weights: Logits, mass: float) -> _Ids:
+    return ids[: weights.cumsum(dtype=np.float64).searchsorted(mass) + 1]

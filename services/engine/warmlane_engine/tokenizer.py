@@ -1,0 +1,84 @@
+"""Text to token ids, with control tokens matched only where we mean them to be."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Protocol
+
+_ASCII_SPACE = " \t\n\r\v\f"
+# A lone surrogate cannot arrive in a protobuf string, so this mark is never a caller's.
+_MARK = "\ud800"
+
+
+class ControlToken(NamedTuple):
+    id: int
+    strips_left: bool = False
+    strips_right: bool = False
+
+
+class PlainVocabulary(Protocol):
+    leading_ids: list[int]
+    # Which runs of text get a leading space if they lack one: "first", "always" or "never".
+    space_scheme: str
+    control_tokens: dict[str, ControlToken]
+
+    def encode(self, text: str) -> list[int]: ...
+
+
+class Tokenizer:
+    def __init__(self, vocabulary: PlainVocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._controls = vocabulary.control_tokens
+        self._control_pattern = re.compile(f"({_any_of(self._controls)})")
+        self._control_starts = {t[:n] for t in self._controls for n in range(1, len(t))}
+        self._longest_control = max(map(len, self._controls), default=0)
+
+    def encode_raw(self, text: str) -> list[int]:
+        """Tokenizes a caller's own template: control tokens count, and BOS stands once."""
+        ids = self._encode(text)
+        leading = self._vocabulary.leading_ids
+        return ids if ids[: len(leading)] == leading else leading + ids
+
+    def encode_rendered(self, render: Callable[[list[str]], str], texts: list[str]) -> list[int]:
+        """Tokenizes `render(texts)`, where control tokens count only if `render` wrote them.
+
+        Look-alikes in `texts` are broken by a mark while they pass through `render`.
+        """
+        return self._encode(render([self._break_controls(text) for text in texts]))
+
+    def _break_controls(self, text: str) -> str:
+        while self._control_pattern.search(text):  # Again, in case two of them overlap.
+            text = self._control_pattern.sub(lambda m: m[0][0] + _MARK + m[0][1:], text)
+        # What follows in the template could complete a control token that the text begins.
+        end = len(text.rstrip())
+        starts = range(max(0, end - self._longest_control), end)
+        if any(text[start:end] in self._control_starts for start in starts):
+            return text[:end] + _MARK + text[end:]
+        return text
+
+    def _encode(self, text: str) -> list[int]:
+        parts = self._control_pattern.split(text)
+        controls = [self._controls[part] for part in parts[1::2]]
+        ids: list[int] = []
+        # Each run between control tokens is tokenized whole: merges cross any other cut, and
+        # SentencePiece starts every call with a space.
+        for before, run, after in zip(
+            [None, *controls], parts[::2], [*controls, None], strict=True
+        ):
+            run = run.replace(_MARK, "")
+            if before and before.strips_right:
+                run = run.lstrip(_ASCII_SPACE)
+            if after and after.strips_left:
+                run = run.rstrip(_ASCII_SPACE)
+            if run:
+                scheme = self._vocabulary.space_scheme
+                if scheme == "always" or (scheme == "first" and not before):
+                    run = run if run.startswith(" ") else f" {run}"
+                ids += self._vocabulary.encode(run)
+            if after:
+                ids.append(after.id)
+        return ids
+
+
+def _any_of(tokens: Iterable[str]) -> str:
+    longest_first = sorted((t for t in tokens if len(t) > 1), key=len, reverse=True)
+    return "|".join(map(re.escape, longest_first)) or "(?!)"

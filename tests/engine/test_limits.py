@@ -1,0 +1,35 @@
+import pytest
+
+from warmlane_common.config import LimitSettings
+from warmlane_common.errors import UserError
+from warmlane_engine.limits import Shape, engine_bytes, resolve_limits
+
+GIB = 2**30
+SEVEN_B = Shape(context_tokens=131_072, weights_bytes=4 * GIB, cell_bytes=512 * 1024)
+
+
+def test_defaults_shrink_to_fit_the_budget():
+    limits = resolve_limits(LimitSettings(), SEVEN_B, 8 * GIB)
+    assert limits.max_batch_total_tokens == limits.max_total_tokens == 7424
+    assert limits.max_input_length == 7423
+    assert engine_bytes(SEVEN_B, 7424) <= 8 * GIB < engine_bytes(SEVEN_B, 7424 + 256)
+
+
+def test_the_default_cache_grows_to_hold_one_longest_request():
+    assert resolve_limits(LimitSettings(), SEVEN_B, 99 * GIB).max_batch_total_tokens == 32_768
+    settings = LimitSettings(max_total_tokens=100_000)
+    assert resolve_limits(settings, SEVEN_B, 99 * GIB).max_batch_total_tokens == 100_000
+
+
+@pytest.mark.parametrize(
+    ("settings", "budget", "message"),
+    [
+        ({}, 4 * GIB, "memory_budget is 4.0 GiB"),
+        ({"max_batch_total_tokens": 32_768}, 8 * GIB, "32,768 KV cells .* need 20.4 GiB"),
+        ({"max_total_tokens": 200_000}, 999 * GIB, "trained on 131,072"),
+        ({"max_input_length": 131_072}, 999 * GIB, "max_input_length is 131,072"),
+    ],
+)
+def test_what_cannot_fit_is_refused(settings, budget, message):
+    with pytest.raises(UserError, match=message):
+        resolve_limits(LimitSettings(**settings), SEVEN_B, budget)
