@@ -1,0 +1,32 @@
+"""The one place where a request's error becomes a gRPC status."""
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+
+from warmlane_common.errors import Reason, RequestError
+
+ERROR_DOMAIN = "warmlane"
+
+CODES = {
+    Reason.INVALID_FIELD: grpc.StatusCode.INVALID_ARGUMENT,
+    Reason.REQUEST_TOO_LARGE: grpc.StatusCode.INVALID_ARGUMENT,
+    Reason.PROMPT_TOO_LONG: grpc.StatusCode.INVALID_ARGUMENT,
+    Reason.TEMPLATE_REFUSED: grpc.StatusCode.INVALID_ARGUMENT,
+    Reason.MODEL_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    Reason.NO_ENGINE: grpc.StatusCode.UNAVAILABLE,
+    Reason.SHUTTING_DOWN: grpc.StatusCode.UNAVAILABLE,
+    Reason.ENGINE_LOST: grpc.StatusCode.ABORTED,
+    Reason.DEADLINE_PASSED: grpc.StatusCode.DEADLINE_EXCEEDED,
+    Reason.INTERNAL_ERROR: grpc.StatusCode.INTERNAL,
+}
+
+
+def to_status(error: RequestError, request_id: str) -> grpc.Status:
+    status = status_pb2.Status(code=CODES[error.reason].value[0], message=str(error))
+    status.details.add().Pack(
+        error_details_pb2.ErrorInfo(
+            reason=error.reason, domain=ERROR_DOMAIN, metadata={"request_id": request_id}
+        )
+    )
+    return rpc_status.to_status(status)
