@@ -1,0 +1,3 @@
+from warmlane_cli.main import main
+
+main()

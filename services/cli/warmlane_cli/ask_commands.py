@@ -1,0 +1,83 @@
+"""Commands that call a running router."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from warmlane_common.addresses import DEFAULT_ADDRESS
+
+Address = Annotated[
+    str, Option(metavar="HOST:PORT", envvar="WARMLANE_ADDRESS", help="The router to call.")
+]
+ModelName = Annotated[str, Option(metavar="NAME", help="Which model, if not the default one.")]
+System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
+MaxNewTokens = Annotated[
+    int | None, Option(metavar="N", max=2**31 - 1, min=1, help="[default: as many as fit]")
+]
+Temperature = Annotated[float | None, Option(help="0 is greedy. [default: 0.7]")]
+Seed = Annotated[int | None, Option(metavar="N", min=0, max=2**64 - 1, help="[default: random]")]
+
+
+def generate(
+    text: Annotated[str, Argument(help="What to ask, or - to read it from stdin.")],
+    address: Address = DEFAULT_ADDRESS,
+    model: ModelName = "",
+    system: System = None,
+    raw: Annotated[bool, Option("--raw", help="Continue TEXT, with no chat template.")] = False,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="Repeatable.")] = None,
+) -> None:
+    """Stream one answer, then show its speed."""
+    from warmlane_cli.terminal import connect, opening, print_answer, read_stdin
+
+    text = read_stdin() if text == "-" else text
+    with connect(address) as client:
+        print_answer(
+            client.stream(
+                model=model,
+                prompt=(system or "") + text if raw else "",
+                messages=[] if raw else [*opening(system), {"role": "user", "content": text}],
+                max_new_tokens=max_new_tokens,
+                temperature=temperature,
+                seed=seed,
+                stop=stop or [],
+            )
+        )
+
+
+def chat(
+    address: Address = DEFAULT_ADDRESS,
+    model: ModelName = "",
+    system: System = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
+) -> None:
+    """Hold a conversation. Ctrl-C stops an answer, and Ctrl-D leaves."""
+    from warmlane.client import WarmlaneError
+    from warmlane_cli.terminal import connect, opening, print_answer, read_turns
+
+    messages = opening(system)
+    with connect(address) as client:
+        client.list_models()  # Fails now, and not after the first question has been typed.
+        for text in read_turns():
+            question = {"role": "user", "content": text}
+            chunks = client.stream(
+                model=model,
+                messages=[*messages, question],
+                truncate=True,
+                max_new_tokens=max_new_tokens,
+                temperature=temperature,
+                seed=seed,
+            )
+            try:
+                messages += [question, {"role": "assistant", "content": print_answer(chunks)}]
+            except KeyboardInterrupt:
+                chunks.close()
+            except WarmlaneError as error:
+                if not sys.stdin.isatty():
+                    raise
+                print(f"error: {error}", file=sys.stderr)

@@ -1,0 +1,41 @@
+"""The entry point. Commands import what they need when they run, so `--help` answers at once."""
+
+import os
+import sys
+
+import typer
+
+from warmlane_cli import ask_commands, serve_commands, setup_commands
+from warmlane_common.errors import UserError
+
+app = typer.Typer(
+    help="Serve language models on CPUs, over gRPC.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (
+    serve_commands.up,
+    ask_commands.generate,
+    ask_commands.chat,
+    setup_commands.pull,
+    setup_commands.init,
+    setup_commands.check,
+    serve_commands.router,
+    serve_commands.engine,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    # gRPC's core logs in a format of its own, and repeats errors that we report ourselves.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # NumPy's idle BLAS threads would spin on the cores that run the model.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        app(prog_name="warmlane")
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

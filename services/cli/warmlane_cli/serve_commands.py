@@ -1,0 +1,102 @@
+"""Commands that run services."""
+
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from warmlane_common.addresses import DEFAULT_ADDRESS
+
+ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A TOML config.")]
+DefaultModel = Annotated[
+    str | None,
+    Option(
+        metavar="SOURCE",
+        help='Serve as "default" a .gguf path, a folder, or ORG/REPO[@REVISION][:QUANT].',
+    ),
+]
+Listen = Annotated[
+    str | None,
+    Option(
+        metavar="HOST:PORT", help=f"Overrides the config's listen. [default: {DEFAULT_ADDRESS}]"
+    ),
+]
+Limit = Annotated[int | None, Option(metavar="N", help="As in a config's model table.")]
+
+
+def up(
+    model: DefaultModel = None,
+    listen: Listen = None,
+    config: ConfigFile = None,
+    state_dir: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="This stack's own folder. [default: ~/.local/state/warmlane/PORT]",
+        ),
+    ] = None,
+    sample: Annotated[
+        bool, Option("--sample", help="Once serving, stream a sample answer.")
+    ] = False,
+) -> None:
+    """Run a router and its engines in the foreground."""
+    from warmlane_cli.stack import run_stack
+    from warmlane_common.config_file import ConfigSource
+
+    _run("up", run_stack(ConfigSource(config, model, listen), state_dir, sample))
+
+
+def router(
+    engine: Annotated[
+        list[str], Option(metavar="ADDRESS", help="An engine's HOST:PORT or unix:PATH. Repeatable.")
+    ],
+    config: ConfigFile = None,
+    model: DefaultModel = None,
+    listen: Listen = None,
+) -> None:
+    """Run a router alone, in front of engines that you start."""
+    from warmlane_common.config_file import ConfigSource
+    from warmlane_router.main import serve
+
+    _run("router", serve(ConfigSource(config, model, listen).load(), engine))
+
+
+def engine(
+    model: Annotated[str, Option(metavar="SOURCE", help="The model, as for pull.")],
+    listen: Annotated[str, Option(metavar="ADDRESS", help="HOST:PORT or unix:PATH.")],
+    name: Annotated[str, Option(help="The model's name in the router's config.")] = "default",
+    threads: Annotated[
+        int | None, Option(metavar="N", help="Compute threads. [default: the usable cores]")
+    ] = None,
+    memory_budget: Annotated[
+        str | None, Option(metavar="SIZE", help="Such as 8GiB. [default: 3/4 of usable memory]")
+    ] = None,
+    drain_timeout: Annotated[
+        str | None,
+        Option(metavar="TIME", help="How long SIGTERM waits for answers. [default: 30s]"),
+    ] = None,
+    max_input_length: Limit = None,
+    max_total_tokens: Limit = None,
+    max_batch_prefill_tokens: Limit = None,
+    max_batch_total_tokens: Limit = None,
+    max_waiting_tokens: Limit = None,
+) -> None:
+    """Run one engine alone, for routers to connect to."""
+    flags = {key: value for key, value in locals().items() if value is not None}
+    from warmlane_common.config import EngineSettings
+    from warmlane_common.config_file import validate
+    from warmlane_engine.main import serve
+
+    _run("engine", serve(validate(EngineSettings, flags)))
+
+
+def _run(service: str, main: Coroutine[None, None, None]) -> None:
+    import asyncio
+
+    from warmlane_common.lifecycle import exit_with_supervisor
+    from warmlane_common.logs import configure_logs
+
+    configure_logs(service)
+    exit_with_supervisor()
+    asyncio.run(main)
