@@ -1,0 +1,1 @@
+"""Benchmarks that start their own servers. docs/performance.md has the results."""

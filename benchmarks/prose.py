@@ -1,0 +1,25 @@
+"""Real English for prompts: the paragraphs of Python's language reference, which it ships."""
+
+import re
+from pydoc_data.topics import topics
+
+
+class Prose:
+    """Hands out stretches that never overlap, the same ones in every run."""
+
+    def __init__(self) -> None:
+        paragraphs = dict.fromkeys(
+            " ".join(paragraph.split())
+            for topic in topics.values()
+            for paragraph in topic.split("\n\n")
+        )
+        plain = [
+            text for text in paragraphs if re.fullmatch(r"[A-Z][\w ,.;:()'\"\u2019-]{120,}", text)
+        ]
+        self._words = iter(" ".join(plain).replace('"', "").split())
+
+    def take(self, words: int) -> str:
+        return " ".join([next(self._words) for _ in range(words)])
+
+    def question(self, words: int) -> list[dict[str, str]]:
+        return [{"role": "user", "content": self.take(words)}]

@@ -1,0 +1,47 @@
+"""The named workloads. Each drives a server and returns one figure."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from benchmarks.prose import Prose
+from benchmarks.targets import Messages, Target
+
+WIDE = "-np 16 -c 32768"
+
+
+@dataclass(frozen=True)
+class Workload:
+    run: Callable[[Target], Awaitable[float]]
+    unit: str
+    peer_setups: list[str]
+
+
+async def single(target: Target) -> float:
+    prose = Prose()
+    return await _throughput(target, [prose.question(12) for _ in range(12)], users=1, tokens=48)
+
+
+async def crowd(target: Target) -> float:
+    prose = Prose()
+    return await _throughput(target, [prose.question(30) for _ in range(32)], users=16, tokens=48)
+
+
+async def _throughput(target: Target, chats: list[Messages], users: int, tokens: int) -> float:
+    remaining = iter(chats)
+
+    async def user() -> None:
+        for messages in remaining:
+            reply = await target.ask(messages, tokens)
+            assert reply.generated_tokens == tokens
+
+    start = time.perf_counter()
+    await asyncio.gather(*(user() for _ in range(users)))
+    return len(chats) * tokens / (time.perf_counter() - start)
+
+
+WORKLOADS = {
+    "single": Workload(single, "tokens/s", ["", "-fa off"]),
+    "crowd": Workload(crowd, "tokens/s", ["", WIDE, f"{WIDE} -kvu", f"{WIDE} -fa off"]),
+}
