@@ -1,6 +1,7 @@
 """The step loop. One thread runs it, and other threads reach it through its inbox."""
 
 import queue
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Protocol
@@ -13,6 +14,10 @@ from warmlane_engine.scheduling.scheduler import Scheduler
 
 Listener = Callable[[list[Progress]], None]
 """Receives one step's news of the answers that were submitted with it."""
+
+# Each report wakes three processes on the cores that run the model, so quick steps share one.
+# A first or last token never waits.
+_REPORT_SECONDS = 0.03
 
 
 class Backend(Protocol):
@@ -27,6 +32,7 @@ class Engine:
         self._answers: dict[Sequence, tuple[Answer, Listener]] = {}
         self._news: defaultdict[Listener, list[Progress]] = defaultdict(list)
         self._running = True
+        self._publish_at = 0.0
 
     def submit(self, answer: Answer, listener: Listener) -> None:
         self._inbox.put(lambda: self._add(answer, listener))
@@ -46,9 +52,10 @@ class Engine:
     def _step(self) -> None:
         plan = self._scheduler.plan()
         self._announce_starts(plan)
+        start = time.monotonic()
         logits = self._backend.run(plan)
         self._commit(plan, logits)
-        self._publish()
+        self._publish(next_step_seconds=time.monotonic() - start)
 
     def _read_inbox(self) -> None:
         if self._scheduler.idle:
@@ -61,8 +68,8 @@ class Engine:
             answer, listener = self._answers[chunk.sequence]
             if not answer.started:
                 answer.started = True
-                self._news[listener].append(Progress(id=answer.id, usage=answer.usage()))
-        self._publish()
+                self._report(chunk.sequence, Progress(id=answer.id, usage=answer.usage()))
+        self._publish(next_step_seconds=0)
 
     def _commit(self, plan: Plan, logits: dict[Sequence, Logits]) -> None:
         self._scheduler.commit(plan)
@@ -83,11 +90,17 @@ class Engine:
     def _report(self, sequence: Sequence, progress: Progress) -> None:
         _, listener = self._answers[sequence]
         self._news[listener].append(progress)
+        if progress.usage.generated_tokens <= 1 or progress.HasField("end"):
+            self._publish_at = 0
         if progress.HasField("end"):
             del self._answers[sequence]
             self._scheduler.remove(sequence)
 
-    def _publish(self) -> None:
+    def _publish(self, next_step_seconds: float) -> None:
+        now = time.monotonic()
+        if not self._news or now + next_step_seconds < self._publish_at:
+            return
+        self._publish_at = now + _REPORT_SECONDS
         while self._news:
             listener, news = self._news.popitem()
             listener(news)
