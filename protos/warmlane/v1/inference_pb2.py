@@ -25,43 +25,43 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bwarmlane/v1/inference.proto\x12\x0bwarmlane.v1\x1a\x1egoogle/protobuf/duration.proto\"\xe5\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12&\n\x08messages\x18\x03 \x03(\x0b\x32\x14.warmlane.v1.Message\x12\x1b\n\x0emax_new_tokens\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12\x10\n\x08truncate\x18\x07 \x01(\x08\x12\'\n\x08sampling\x18\x08 \x01(\x0b\x32\x15.warmlane.v1.SamplingB\x11\n\x0f_max_new_tokens\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x9f\x02\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x16\n\ttypical_p\x18\x05 \x01(\x01H\x02\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x11\n\x04seed\x18\t \x01(\x04H\x04\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x0c\n\n_typical_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seed\"\x8c\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.warmlane.v1.Token\x12#\n\x06\x66inish\x18\x03 \x01(\x0b\x32\x13.warmlane.v1.Finish\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\"\x92\x01\n\x16GenerateStreamResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.warmlane.v1.Token\x12#\n\x06\x66inish\x18\x03 \x01(\x0b\x32\x13.warmlane.v1.Finish\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\"!\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x8b\x01\n\x06\x46inish\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.warmlane.v1.FinishReason\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12%\n\x07timings\x18\x03 \x01(\x0b\x32\x14.warmlane.v1.Timings\x12!\n\x05usage\x18\x04 \x01(\x0b\x32\x12.warmlane.v1.Usage\"\x8e\x01\n\x07Timings\x12)\n\x06queued\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0b\x66irst_token\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12(\n\x05total\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"8\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x18\n\x10generated_tokens\x18\x02 \x01(\x05\"X\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12&\n\x08messages\x18\x03 \x03(\x0b\x32\x14.warmlane.v1.Message\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x13\n\x11ListModelsRequest\"8\n\x12ListModelsResponse\x12\"\n\x06models\x18\x01 \x03(\x0b\x32\x12.warmlane.v1.Model\"Y\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x18\n\x10max_input_length\x18\x03 \x01(\x05\x12\x18\n\x10max_total_tokens\x18\x04 \x01(\x05*\x8b\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x1d\n\x19\x46INISH_REASON_END_OF_TEXT\x10\x01\x12\x1f\n\x1b\x46INISH_REASON_STOP_SEQUENCE\x10\x02\x12\x1c\n\x18\x46INISH_REASON_MAX_TOKENS\x10\x03\x32\xca\x02\n\x10InferenceService\x12G\n\x08Generate\x12\x1c.warmlane.v1.GenerateRequest\x1a\x1d.warmlane.v1.GenerateResponse\x12U\n\x0eGenerateStream\x12\x1c.warmlane.v1.GenerateRequest\x1a#.warmlane.v1.GenerateStreamResponse0\x01\x12G\n\x08Tokenize\x12\x1c.warmlane.v1.TokenizeRequest\x1a\x1d.warmlane.v1.TokenizeResponse\x12M\n\nListModels\x12\x1e.warmlane.v1.ListModelsRequest\x1a\x1f.warmlane.v1.ListModelsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bwarmlane/v1/inference.proto\x12\x0bwarmlane.v1\x1a\x1egoogle/protobuf/duration.proto\"\xfa\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12&\n\x08messages\x18\x03 \x03(\x0b\x32\x14.warmlane.v1.Message\x12\x1b\n\x0emax_new_tokens\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12\x10\n\x08truncate\x18\x07 \x01(\x08\x12\'\n\x08sampling\x18\x08 \x01(\x0b\x32\x15.warmlane.v1.Sampling\x12\x13\n\x0brouting_key\x18\t \x01(\tB\x11\n\x0f_max_new_tokens\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x9f\x02\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x16\n\ttypical_p\x18\x05 \x01(\x01H\x02\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x11\n\x04seed\x18\t \x01(\x04H\x04\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x0c\n\n_typical_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seed\"\x8c\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.warmlane.v1.Token\x12#\n\x06\x66inish\x18\x03 \x01(\x0b\x32\x13.warmlane.v1.Finish\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\"\x92\x01\n\x16GenerateStreamResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.warmlane.v1.Token\x12#\n\x06\x66inish\x18\x03 \x01(\x0b\x32\x13.warmlane.v1.Finish\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\"!\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x8b\x01\n\x06\x46inish\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.warmlane.v1.FinishReason\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12%\n\x07timings\x18\x03 \x01(\x0b\x32\x14.warmlane.v1.Timings\x12!\n\x05usage\x18\x04 \x01(\x0b\x32\x12.warmlane.v1.Usage\"\x8e\x01\n\x07Timings\x12)\n\x06queued\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0b\x66irst_token\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12(\n\x05total\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x18\n\x10generated_tokens\x18\x02 \x01(\x05\x12\x16\n\x0ethread_seconds\x18\x03 \x01(\x01\"m\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12&\n\x08messages\x18\x03 \x03(\x0b\x32\x14.warmlane.v1.Message\x12\x13\n\x0brouting_key\x18\x04 \x01(\t\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x13\n\x11ListModelsRequest\"8\n\x12ListModelsResponse\x12\"\n\x06models\x18\x01 \x03(\x0b\x32\x12.warmlane.v1.Model\"Y\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x18\n\x10max_input_length\x18\x03 \x01(\x05\x12\x18\n\x10max_total_tokens\x18\x04 \x01(\x05*\xa9\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x1d\n\x19\x46INISH_REASON_END_OF_TEXT\x10\x01\x12\x1f\n\x1b\x46INISH_REASON_STOP_SEQUENCE\x10\x02\x12\x1c\n\x18\x46INISH_REASON_MAX_TOKENS\x10\x03\x12\x1c\n\x18\x46INISH_REASON_TIME_LIMIT\x10\x04\x32\xca\x02\n\x10InferenceService\x12G\n\x08Generate\x12\x1c.warmlane.v1.GenerateRequest\x1a\x1d.warmlane.v1.GenerateResponse\x12U\n\x0eGenerateStream\x12\x1c.warmlane.v1.GenerateRequest\x1a#.warmlane.v1.GenerateStreamResponse0\x01\x12G\n\x08Tokenize\x12\x1c.warmlane.v1.TokenizeRequest\x1a\x1d.warmlane.v1.TokenizeResponse\x12M\n\nListModels\x12\x1e.warmlane.v1.ListModelsRequest\x1a\x1f.warmlane.v1.ListModelsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'warmlane.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1612
-  _globals['_FINISHREASON']._serialized_end=1751
+  _globals['_FINISHREASON']._serialized_start=1678
+  _globals['_FINISHREASON']._serialized_end=1847
   _globals['_GENERATEREQUEST']._serialized_start=77
-  _globals['_GENERATEREQUEST']._serialized_end=306
-  _globals['_MESSAGE']._serialized_start=308
-  _globals['_MESSAGE']._serialized_end=348
-  _globals['_SAMPLING']._serialized_start=351
-  _globals['_SAMPLING']._serialized_end=638
-  _globals['_GENERATERESPONSE']._serialized_start=641
-  _globals['_GENERATERESPONSE']._serialized_end=781
-  _globals['_GENERATESTREAMRESPONSE']._serialized_start=784
-  _globals['_GENERATESTREAMRESPONSE']._serialized_end=930
-  _globals['_TOKEN']._serialized_start=932
-  _globals['_TOKEN']._serialized_end=965
-  _globals['_FINISH']._serialized_start=968
-  _globals['_FINISH']._serialized_end=1107
-  _globals['_TIMINGS']._serialized_start=1110
-  _globals['_TIMINGS']._serialized_end=1252
-  _globals['_USAGE']._serialized_start=1254
-  _globals['_USAGE']._serialized_end=1310
-  _globals['_TOKENIZEREQUEST']._serialized_start=1312
-  _globals['_TOKENIZEREQUEST']._serialized_end=1400
-  _globals['_TOKENIZERESPONSE']._serialized_start=1402
-  _globals['_TOKENIZERESPONSE']._serialized_end=1439
-  _globals['_LISTMODELSREQUEST']._serialized_start=1441
-  _globals['_LISTMODELSREQUEST']._serialized_end=1460
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1462
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1518
-  _globals['_MODEL']._serialized_start=1520
-  _globals['_MODEL']._serialized_end=1609
-  _globals['_INFERENCESERVICE']._serialized_start=1754
-  _globals['_INFERENCESERVICE']._serialized_end=2084
+  _globals['_GENERATEREQUEST']._serialized_end=327
+  _globals['_MESSAGE']._serialized_start=329
+  _globals['_MESSAGE']._serialized_end=369
+  _globals['_SAMPLING']._serialized_start=372
+  _globals['_SAMPLING']._serialized_end=659
+  _globals['_GENERATERESPONSE']._serialized_start=662
+  _globals['_GENERATERESPONSE']._serialized_end=802
+  _globals['_GENERATESTREAMRESPONSE']._serialized_start=805
+  _globals['_GENERATESTREAMRESPONSE']._serialized_end=951
+  _globals['_TOKEN']._serialized_start=953
+  _globals['_TOKEN']._serialized_end=986
+  _globals['_FINISH']._serialized_start=989
+  _globals['_FINISH']._serialized_end=1128
+  _globals['_TIMINGS']._serialized_start=1131
+  _globals['_TIMINGS']._serialized_end=1273
+  _globals['_USAGE']._serialized_start=1275
+  _globals['_USAGE']._serialized_end=1355
+  _globals['_TOKENIZEREQUEST']._serialized_start=1357
+  _globals['_TOKENIZEREQUEST']._serialized_end=1466
+  _globals['_TOKENIZERESPONSE']._serialized_start=1468
+  _globals['_TOKENIZERESPONSE']._serialized_end=1505
+  _globals['_LISTMODELSREQUEST']._serialized_start=1507
+  _globals['_LISTMODELSREQUEST']._serialized_end=1526
+  _globals['_LISTMODELSRESPONSE']._serialized_start=1528
+  _globals['_LISTMODELSRESPONSE']._serialized_end=1584
+  _globals['_MODEL']._serialized_start=1586
+  _globals['_MODEL']._serialized_end=1675
+  _globals['_INFERENCESERVICE']._serialized_start=1850
+  _globals['_INFERENCESERVICE']._serialized_end=2180
 # @@protoc_insertion_point(module_scope)

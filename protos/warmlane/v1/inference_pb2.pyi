@@ -34,6 +34,8 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """The model wrote one of the request's stop strings."""
     FINISH_REASON_MAX_TOKENS: _FinishReason.ValueType  # 3
     """The answer reached max_new_tokens, or the model's max_total_tokens."""
+    FINISH_REASON_TIME_LIMIT: _FinishReason.ValueType  # 4
+    """The tenant's max_runtime ended an answer that had begun."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why an answer ended."""
@@ -46,6 +48,8 @@ FINISH_REASON_STOP_SEQUENCE: FinishReason.ValueType  # 2
 """The model wrote one of the request's stop strings."""
 FINISH_REASON_MAX_TOKENS: FinishReason.ValueType  # 3
 """The answer reached max_new_tokens, or the model's max_total_tokens."""
+FINISH_REASON_TIME_LIMIT: FinishReason.ValueType  # 4
+"""The tenant's max_runtime ended an answer that had begun."""
 global___FinishReason = FinishReason
 
 @typing.final
@@ -62,6 +66,7 @@ class GenerateRequest(google.protobuf.message.Message):
     IGNORE_EOS_FIELD_NUMBER: builtins.int
     TRUNCATE_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
+    ROUTING_KEY_FIELD_NUMBER: builtins.int
     model: builtins.str
     """A name from ListModels. Empty means the default model."""
     prompt: builtins.str
@@ -73,6 +78,10 @@ class GenerateRequest(google.protobuf.message.Message):
     truncate: builtins.bool
     """Cuts an input that is too long instead of refusing it. Drops the oldest text of a prompt,
     or the oldest turns of messages but not the system message.
+    """
+    routing_key: builtins.str
+    """If model is an alias, requests with the same key get the same model: a user's id, say.
+    Empty means a fresh draw. At most 256 bytes.
     """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
@@ -97,9 +106,10 @@ class GenerateRequest(google.protobuf.message.Message):
         ignore_eos: builtins.bool = ...,
         truncate: builtins.bool = ...,
         sampling: global___Sampling | None = ...,
+        routing_key: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "max_new_tokens", b"max_new_tokens", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "ignore_eos", b"ignore_eos", "max_new_tokens", b"max_new_tokens", "messages", b"messages", "model", b"model", "prompt", b"prompt", "sampling", b"sampling", "stop", b"stop", "truncate", b"truncate"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "ignore_eos", b"ignore_eos", "max_new_tokens", b"max_new_tokens", "messages", b"messages", "model", b"model", "prompt", b"prompt", "routing_key", b"routing_key", "sampling", b"sampling", "stop", b"stop", "truncate", b"truncate"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_new_tokens", b"_max_new_tokens"]) -> typing.Literal["max_new_tokens"] | None: ...
 
 global___GenerateRequest = GenerateRequest
@@ -365,17 +375,21 @@ class Usage(google.protobuf.message.Message):
 
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: builtins.int
+    THREAD_SECONDS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     """Tokens in the prompt, after the template and any truncation."""
     generated_tokens: builtins.int
     """Tokens generated, including the one that ended the answer."""
+    thread_seconds: builtins.float
+    """Its part of the engine's threads times seconds. Work that we had to repeat is free."""
     def __init__(
         self,
         *,
         prompt_tokens: builtins.int = ...,
         generated_tokens: builtins.int = ...,
+        thread_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens", "thread_seconds", b"thread_seconds"]) -> None: ...
 
 global___Usage = Usage
 
@@ -388,9 +402,12 @@ class TokenizeRequest(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     PROMPT_FIELD_NUMBER: builtins.int
     MESSAGES_FIELD_NUMBER: builtins.int
+    ROUTING_KEY_FIELD_NUMBER: builtins.int
     model: builtins.str
     """As in GenerateRequest."""
     prompt: builtins.str
+    """As in GenerateRequest."""
+    routing_key: builtins.str
     """As in GenerateRequest."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
@@ -402,8 +419,9 @@ class TokenizeRequest(google.protobuf.message.Message):
         model: builtins.str = ...,
         prompt: builtins.str = ...,
         messages: collections.abc.Iterable[global___Message] | None = ...,
+        routing_key: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "model", b"model", "prompt", b"prompt"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "model", b"model", "prompt", b"prompt", "routing_key", b"routing_key"]) -> None: ...
 
 global___TokenizeRequest = TokenizeRequest
 

@@ -1,16 +1,32 @@
-"""How a service learns that it should stop, and how it tells `warmlane up` that it is ready.
+"""How a service learns that it should stop, and how it talks with `warmlane up`.
 
 `up` holds the other end of a child's stdin and stdout. That works on every platform, and the
 pipes close even if `up` is killed.
 """
 
 import asyncio
+import contextlib
+import json
 import os
+import queue
 import signal
 import threading
+from collections.abc import Callable
+from typing import TypedDict
 
 SUPERVISED = "WARMLANE_SUPERVISED"
 READY = "ready"
+
+
+class Order(TypedDict, total=False):
+    """One line of JSON from `up`. Each key that is present replaces its earlier value."""
+
+    threads: int  # For an engine.
+    engines: list[str]  # For a router: the addresses to link to.
+    problem: str  # For a router: why the engines do not match the config, or "".
+
+
+_orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
 
 
 def stop_on_signal() -> asyncio.Event:
@@ -22,12 +38,26 @@ def stop_on_signal() -> asyncio.Event:
 
 def exit_with_supervisor() -> None:
     def watch() -> None:
-        while os.read(0, 1):
-            pass
+        # Unbuffered, since Python cannot exit while a thread holds a buffer's lock.
+        with open(0, "rb", buffering=0, closefd=False) as stdin:
+            for line in stdin:
+                _orders.put(json.loads(line))
         os._exit(1)
 
     if SUPERVISED in os.environ:
         threading.Thread(target=watch, name="supervisor-watch", daemon=True).start()
+
+
+def follow_orders(obey: Callable[[Order], None]) -> None:
+    """Calls `obey` on the running loop with every order, those that came earlier too."""
+    loop = asyncio.get_running_loop()
+
+    def relay() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            while True:
+                loop.call_soon_threadsafe(obey, _orders.get())
+
+    threading.Thread(target=relay, name="supervisor-orders", daemon=True).start()
 
 
 def tell_supervisor(line: str) -> None:

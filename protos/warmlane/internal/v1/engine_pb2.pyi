@@ -21,6 +21,7 @@ class LinkRequest(google.protobuf.message.Message):
 
     SUBMISSIONS_FIELD_NUMBER: builtins.int
     CANCELLATIONS_FIELD_NUMBER: builtins.int
+    SHARES_FIELD_NUMBER: builtins.int
     @property
     def submissions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Submission]:
         """Sequences to start."""
@@ -29,15 +30,52 @@ class LinkRequest(google.protobuf.message.Message):
     def cancellations(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Sequences to stop, by id. Each still gets its last Progress."""
 
+    @property
+    def shares(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Share]:
+        """Shares that are new or have changed. They apply before the submissions beside them."""
+
     def __init__(
         self,
         *,
         submissions: collections.abc.Iterable[global___Submission] | None = ...,
         cancellations: collections.abc.Iterable[builtins.int] | None = ...,
+        shares: collections.abc.Iterable[global___Share] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cancellations", b"cancellations", "submissions", b"submissions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancellations", b"cancellations", "shares", b"shares", "submissions", b"submissions"]) -> None: ...
 
 global___LinkRequest = LinkRequest
+
+@typing.final
+class Share(google.protobuf.message.Message):
+    """A tenant's part of this engine. It holds until another replaces it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    WEIGHT_FIELD_NUMBER: builtins.int
+    MAX_THREADS_FIELD_NUMBER: builtins.int
+    INTER_TOKEN_SECONDS_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """The tenant's name."""
+    weight: builtins.float
+    """Its claim on compute, slots and cells, against the other tenants that have work. Above 0."""
+    max_threads: builtins.float
+    """The most threads that it may use on average. Unset means no cap."""
+    inter_token_seconds: builtins.float
+    """The longest pause that its streams should see."""
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        weight: builtins.float = ...,
+        max_threads: builtins.float | None = ...,
+        inter_token_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_threads", b"_max_threads", "max_threads", b"max_threads"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_threads", b"_max_threads", "inter_token_seconds", b"inter_token_seconds", "max_threads", b"max_threads", "tenant", b"tenant", "weight", b"weight"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_threads", b"_max_threads"]) -> typing.Literal["max_threads"] | None: ...
+
+global___Share = Share
 
 @typing.final
 class Submission(google.protobuf.message.Message):
@@ -48,13 +86,29 @@ class Submission(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    MAX_INPUT_LENGTH_FIELD_NUMBER: builtins.int
+    MAX_NEW_TOKENS_FIELD_NUMBER: builtins.int
+    GENERATED_IDS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the link."""
     timeout_seconds: builtins.float
     """Seconds from now until the engine gives up on it. Unset means never."""
+    tenant: builtins.str
+    """Whose it is."""
+    max_input_length: builtins.int
+    """The tenant's limit on prompt tokens. 0 means none."""
+    max_new_tokens: builtins.int
+    """The tenant's limit on the answer. Unlike the request's own, it need not fit. 0 means none."""
     @property
     def request(self) -> warmlane.v1.inference_pb2.GenerateRequest:
         """Validated, and with its seed set."""
+
+    @property
+    def generated_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The tokens that an engine has already sent. The answer goes on after them, and its usage
+        counts them, but not the thread-seconds that were spent on them.
+        """
 
     def __init__(
         self,
@@ -62,9 +116,13 @@ class Submission(google.protobuf.message.Message):
         id: builtins.int = ...,
         request: warmlane.v1.inference_pb2.GenerateRequest | None = ...,
         timeout_seconds: builtins.float | None = ...,
+        tenant: builtins.str = ...,
+        max_input_length: builtins.int = ...,
+        max_new_tokens: builtins.int = ...,
+        generated_ids: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "request", b"request", "timeout_seconds", b"timeout_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "id", b"id", "request", b"request", "timeout_seconds", b"timeout_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "generated_ids", b"generated_ids", "id", b"id", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_timeout_seconds", b"_timeout_seconds"]) -> typing.Literal["timeout_seconds"] | None: ...
 
 global___Submission = Submission
@@ -78,6 +136,7 @@ class LinkResponse(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
+    LOAD_FIELD_NUMBER: builtins.int
     draining: builtins.bool
     """The engine is shutting down: it finishes what it has, and wants nothing more."""
     @property
@@ -88,21 +147,74 @@ class LinkResponse(google.protobuf.message.Message):
     def progress(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Progress]:
         """The sequences that have news."""
 
+    @property
+    def load(self) -> global___Load:
+        """Set in the first message, and about twice a second from then on."""
+
     def __init__(
         self,
         *,
         model: warmlane.v1.inference_pb2.Model | None = ...,
         progress: collections.abc.Iterable[global___Progress] | None = ...,
         draining: builtins.bool = ...,
+        load: global___Load | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "model", b"model", "progress", b"progress"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["load", b"load", "model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "load", b"load", "model", b"model", "progress", b"progress"]) -> None: ...
 
 global___LinkResponse = LinkResponse
 
 @typing.final
+class Load(google.protobuf.message.Message):
+    """How busy an engine is, with the sequences of all routers."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    THREADS_FIELD_NUMBER: builtins.int
+    RUNNING_SEQUENCES_FIELD_NUMBER: builtins.int
+    WAITING_SEQUENCES_FIELD_NUMBER: builtins.int
+    MAX_SEQUENCES_FIELD_NUMBER: builtins.int
+    USED_CELLS_FIELD_NUMBER: builtins.int
+    TOTAL_CELLS_FIELD_NUMBER: builtins.int
+    TOKEN_THREAD_SECONDS_FIELD_NUMBER: builtins.int
+    BATCH_SEQUENCES_FIELD_NUMBER: builtins.int
+    threads: builtins.int
+    """Its compute threads."""
+    running_sequences: builtins.int
+    """Sequences that hold a slot."""
+    waiting_sequences: builtins.int
+    """Sequences that wait for one."""
+    max_sequences: builtins.int
+    """Slots."""
+    used_cells: builtins.int
+    """KV cells that running sequences hold or have reserved."""
+    total_cells: builtins.int
+    """KV cells."""
+    token_thread_seconds: builtins.float
+    """What a token has lately cost in a full step, whether read or generated."""
+    batch_sequences: builtins.int
+    """The sequences in its last step. 0 while it is idle."""
+    def __init__(
+        self,
+        *,
+        threads: builtins.int = ...,
+        running_sequences: builtins.int = ...,
+        waiting_sequences: builtins.int = ...,
+        max_sequences: builtins.int = ...,
+        used_cells: builtins.int = ...,
+        total_cells: builtins.int = ...,
+        token_thread_seconds: builtins.float = ...,
+        batch_sequences: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_sequences", b"batch_sequences", "max_sequences", b"max_sequences", "running_sequences", b"running_sequences", "threads", b"threads", "token_thread_seconds", b"token_thread_seconds", "total_cells", b"total_cells", "used_cells", b"used_cells", "waiting_sequences", b"waiting_sequences"]) -> None: ...
+
+global___Load = Load
+
+@typing.final
 class Progress(google.protobuf.message.Message):
-    """The news of one sequence. Its first says that the engine has begun to read its prompt."""
+    """The news of one sequence. One is sent before the step that begins to read its prompt, and one
+    after every step that it was part of.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -118,7 +230,7 @@ class Progress(google.protobuf.message.Message):
     finished: warmlane.v1.inference_pb2.FinishReason.ValueType
     """It finished its answer."""
     cancelled: builtins.bool
-    """It was cancelled."""
+    """It was cancelled. Tokens that were held back for a stop string come with it."""
     timed_out: builtins.bool
     """Its timeout passed."""
     @property
