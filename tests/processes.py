@@ -56,6 +56,13 @@ def health(address, service=""):
     return health_pb2.HealthCheckResponse.ServingStatus.Name(response.status)
 
 
+def _arguments(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
 class Service:
     """A `warmlane` command that listens. Its output is kept in `folder`."""
 
@@ -108,7 +115,7 @@ class Service:
 
     def children(self, command=None):
         children = psutil.Process(self.process.pid).children()
-        return [child for child in children if command is None or command in child.cmdline()]
+        return [child for child in children if command is None or command in _arguments(child)]
 
 
 class Stack(Service):
@@ -120,7 +127,8 @@ class Stack(Service):
         if config is not None:
             self.config_path.write_text(config)
             arguments += ("--config", self.config_path)
-        super().__init__(folder, "up", "--state-dir", folder / "state", *arguments, **options)
+        self.state_dir = folder / "state"
+        super().__init__(folder, "up", "--state-dir", self.state_dir, *arguments, **options)
 
     def __enter__(self):
         try:
@@ -129,3 +137,12 @@ class Stack(Service):
             self.__exit__()
             raise
         return self
+
+    def engines(self, model):
+        return self.children(f"--name={model}")
+
+    def rewrite(self, config):
+        """Replaces the config file in one step, as a careful editor does."""
+        draft = self.config_path.with_suffix(".draft")
+        draft.write_text(config)
+        draft.replace(self.config_path)

@@ -1,14 +1,7 @@
 import pytest
 
-from warmlane_common.machine import usable_cores, usable_memory_bytes
-
-
-def fake_root(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(f"{content}\n")
-    return root
-
+from tests.topologies import EPYC, XEON, fake_root, sysfs
+from warmlane_common.machine import Topology, read_topology, usable_cores, usable_memory_bytes
 
 V2 = {"proc/self/cgroup": "0::/pods/one", "sys/fs/cgroup/pods/one/cpu.max": "max 100000"}
 V1 = {
@@ -38,6 +31,32 @@ def test_hyperthreads_of_one_core_count_once(tmp_path):
         for cpu in range(8)
     }
     assert usable_cores(fake_root(tmp_path, files), allowed={0, 1, 2, 4, 5}) == 3
+
+
+def test_a_node_of_memory_alone_is_no_place_for_an_engine(tmp_path):
+    files = XEON.files | sysfs(nodes={2: "", 3: ""})
+    topology = read_topology(fake_root(tmp_path, files), XEON.cpus)
+    assert [len(cores) for cores in topology.nodes] == [12, 12]
+
+
+def test_a_cpuset_hides_other_nodes_and_siblings(tmp_path):
+    topology = read_topology(fake_root(tmp_path, EPYC.files), allowed={4, 5, 6, 52, 55})
+    assert topology == Topology(4, nodes=(({4, 52}, {5}), ({6}, {55})))
+
+
+def test_under_a_quota_no_core_is_ours(tmp_path):
+    files = EPYC.files | V2 | {"sys/fs/cgroup/pods/cpu.max": "600000 100000"}
+    assert read_topology(fake_root(tmp_path, files), EPYC.cpus) == Topology(6, nodes=())
+
+
+def test_without_sysfs_every_cpu_is_a_core_of_one_node(tmp_path):
+    assert read_topology(tmp_path, allowed={0, 1, 2}) == Topology(3, nodes=(({0}, {1}, {2}),))
+
+
+def test_without_an_affinity_mask_cores_are_only_counted(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.sched_getaffinity", raising=False)
+    topology = read_topology(tmp_path)
+    assert topology.cores >= 1 and not topology.nodes
 
 
 @pytest.mark.parametrize(

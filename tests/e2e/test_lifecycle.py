@@ -90,15 +90,21 @@ def test_no_child_outlives_a_killed_up(tmp_path, model_table):
         wait_until(lambda: all(map(gone, children)))
 
 
+def test_a_router_alone_needs_an_engine(model_path):
+    result = warmlane("router", "--model", model_path, "--listen", free_address())
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "Pass --engine" in result.stderr
+
+
 def test_a_router_waits_for_its_engine_and_finds_it_again(tmp_path, model_path):
     engine_address = free_address()
+    env = {"grpc_proxy": "http://127.0.0.1:1", "WARMLANE_ENGINE_KEY": "a key for this test alone"}
 
     def start_engine():
         flags = ["--model", model_path, "--max-batch-total-tokens", 1024]
-        return Service(tmp_path / "engine", "engine", *flags, address=engine_address)
+        return Service(tmp_path / "engine", "engine", *flags, address=engine_address, env=env)
 
     flags = ["--model", model_path, "--engine", engine_address]
-    env = {"grpc_proxy": "http://127.0.0.1:1"}
     with Service(tmp_path / "router", "router", *flags, env=env) as router:
         router.wait_for(lambda: health(router.address, "liveness") == "SERVING")
         with Client(router.address) as client:

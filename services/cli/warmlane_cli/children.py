@@ -1,63 +1,98 @@
-"""A `warmlane` command as a child process of `up`."""
+"""A child process of `up`, from both sides of its pipes."""
 
 import asyncio
 import contextlib
+import json
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Mapping, Set
 
+from warmlane_common import lifecycle
 from warmlane_common.errors import UserError
-from warmlane_common.lifecycle import SUPERVISED
+
+_ERROR = "error: "
+_LONGEST_ERROR = 2000
 
 
-class ChildFailed(Exception):
-    """The child has already said why on stderr."""
+@contextlib.contextmanager
+def as_child() -> Iterator[None]:
+    """If `up` started this process: ends it with `up`, and leaves its error for `up` to report."""
+    lifecycle.exit_with_supervisor()
+    try:
+        yield
+    except UserError as error:
+        if lifecycle.SUPERVISED not in os.environ:
+            raise
+        lifecycle.tell_supervisor(_ERROR + json.dumps(str(error)[:_LONGEST_ERROR]))
+        sys.exit(1)
 
 
 class Child:
-    def __init__(self, name: str, process: asyncio.subprocess.Process) -> None:
-        self.name = name
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
         self.process = process
+        self.error = ""  # What it said of its own failure, if anything.
 
-    async def read_line(self) -> str:
-        """The next line of its stdout, which is how a child tells us of its progress."""
+    async def lines(self) -> AsyncIterator[str]:
+        """Its stdout, which is how a child tells us of its progress. Ends once it has exited."""
         assert self.process.stdout
-        if line := await self.process.stdout.readline():
-            return os.fsdecode(line).rstrip("\n")
-        raise await self.failure()
-
-    async def failure(self) -> Exception:
-        code = await self.process.wait()
-        if code > 0:
-            return ChildFailed()
-        return UserError(f"{self.name} ended: {signal.strsignal(-code) if code else 'stopped'}.")
-
-    async def stop(self, timeout_seconds: float) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            self.process.terminate()
-            try:
-                await asyncio.wait_for(self.process.wait(), timeout_seconds)
-            except TimeoutError:
-                self.process.kill()
+        async for data in self.process.stdout:
+            line = os.fsdecode(data).rstrip("\n")
+            if line.startswith(_ERROR):
+                self.error = json.loads(line.removeprefix(_ERROR))
+            else:
+                yield line
         await self.process.wait()
+
+    def cause(self, name: str) -> str:
+        """Why it has exited, in one line."""
+        code = self.process.returncode or 0
+        how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+        return self.error or f"{name} ended: {how}."
+
+    def send(self, message: object) -> None:
+        assert self.process.stdin
+        if not self.process.stdin.is_closing():
+            self.process.stdin.write(json.dumps(message).encode() + b"\n")
+
+    def signal(self, number: signal.Signals) -> None:
+        if self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
+
+    def pin(self, cpus: Set[int]) -> None:
+        """Moves all its threads to `cpus`, where the system allows. Elsewhere they just float."""
+        if sys.platform != "linux" or self.process.returncode is not None:
+            return
+        pinned: set[str] = set()
+        with contextlib.suppress(OSError):
+            # A thread that we have not reached yet may start another, with its old mask.
+            while threads := set(os.listdir(f"/proc/{self.process.pid}/task")) - pinned:
+                pinned |= threads
+                for thread in threads:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.sched_setaffinity(int(thread), cpus)
 
 
 @contextlib.asynccontextmanager
 async def spawn(
-    *arguments: str, drain_seconds: float = 0, stdout: int | None = asyncio.subprocess.PIPE
+    *arguments: str,
+    module: str = "warmlane_cli",
+    env: Mapping[str, str] | None = None,
+    stdout: int | None = asyncio.subprocess.PIPE,
 ) -> AsyncIterator[Child]:
-    """Leaving the scope drains the child, and kills it if that takes too long."""
+    """Runs a `warmlane` command, or another module. Leaving the scope kills it."""
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "warmlane_cli", *arguments),
+        *(sys.executable, "-P", "-m", module, *arguments),
         stdin=asyncio.subprocess.PIPE,
         stdout=stdout,
-        env=os.environ | {SUPERVISED: "1"},
+        env={**os.environ, **(env or {}), lifecycle.SUPERVISED: "1"},
         # Ctrl-C must reach `up` alone, which then stops its children in the right order.
         start_new_session=True,
     )
-    child = Child(f"warmlane {arguments[0]}", process)
+    child = Child(process)
     try:
         yield child
     finally:
-        await child.stop(drain_seconds + 5)
+        child.signal(signal.SIGKILL)
+        await process.wait()

@@ -1,45 +1,69 @@
 """What `warmlane check` prints."""
 
 import dataclasses
-from collections.abc import Iterator
-from pathlib import Path
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Set
 
-from warmlane_cli.placement import memory_budget, place_engines
-from warmlane_common.config import Config, EngineSettings
+from warmlane_cli.model_files import ModelFile, measure
+from warmlane_cli.placement import Seat, divide_memory, place
+from warmlane_cli.rollout import Entry, wanted_engines
+from warmlane_common import machine
+from warmlane_common.config import Config
 from warmlane_common.errors import UserError
 from warmlane_common.units import format_bytes
-from warmlane_engine.backend.model import Model
 from warmlane_engine.limits import engine_bytes, resolve_limits
 from warmlane_engine.models.pull import cached
 
 
-def describe(config: Config) -> Iterator[str]:
+def describe(config: Config, engines: int | None = None) -> Iterator[str]:
+    """What `up --engines ENGINES` would make of `config` on this machine."""
+    topology = machine.read_topology()
+    budget_bytes = config.memory_budget or machine.default_memory_budget()
     yield f"listen         {config.listen}"
-    yield f"memory_budget  {format_bytes(memory_budget(config))}"
-    paths = {name: cached(model.source) for name, model in config.models.items()}
-    if missing := [config.models[name].source for name, path in paths.items() if not path]:
+    yield f"cores          {topology.cores}"
+    yield f"memory_budget  {format_bytes(budget_bytes)}"
+    wanted = wanted_engines(config, topology, engines)
+    paths = {entry: cached(entry.source) for entry in wanted}
+    if missing := [entry.source for entry, path in paths.items() if not path]:
         yield from (f"Limits are known once you have run: warmlane pull {s}" for s in missing)
         return
-    for engine in place_engines(config, {name: path for name, path in paths.items() if path}):
-        yield f"\nmodels.{engine.name}"
+    files = {entry: measure(path) for entry, path in paths.items() if path}
+    entries = list(Counter(wanted).elements())
+    seats = iter(place(topology, [None] * len(entries)))
+    parts = divide_memory(budget_bytes, [files[entry].shape.weights_bytes for entry in entries])
+    for entry, part_bytes in dict(zip(entries, parts, strict=True)).items():
         try:
-            yield from (f"  {key:<26}{value}" for key, value in _describe_engine(engine))
+            rows = list(_describe_model(entry, files[entry], part_bytes))
         except UserError as error:
-            raise UserError(f"models.{engine.name}: {error}") from error
+            raise UserError(f"models.{entry.name}: {error}") from error
+        rows += [(f"engine {n + 1}", _describe_seat(next(seats))) for n in range(wanted[entry])]
+        yield f"\nmodels.{entry.name}"
+        yield from (f"  {key:<26}{value}" for key, value in rows)
     yield ""
 
 
-def _describe_engine(engine: EngineSettings) -> Iterator[tuple[str, object]]:
-    with Model(Path(engine.model), load="shape") as model:
-        shape = model.shape()
-    limits = resolve_limits(engine, shape, engine.memory_budget)
+def _describe_model(entry: Entry, file: ModelFile, part_bytes: int) -> Iterator[tuple[str, object]]:
+    shape = file.shape
+    limits = resolve_limits(entry.limits, shape, part_bytes)
     cells = limits.max_batch_total_tokens
-    yield "file", engine.model
-    yield "threads", engine.threads
+    yield "file", file.path
     yield from dataclasses.asdict(limits).items()
     yield (
-        "memory",
+        "memory of each engine",
         f"{format_bytes(engine_bytes(shape, cells))} at most, with "
         f"{format_bytes(shape.weights_bytes)} of weights and "
         f"{format_bytes(cells * shape.cell_bytes)} of KV cache",
     )
+
+
+def _describe_seat(seat: Seat) -> str:
+    threads = "1 thread" if seat.threads == 1 else f"{seat.threads} threads"
+    return f"{threads} on CPUs {_ranges(seat.cpus)}" if seat.cpus else f"{threads}, not pinned"
+
+
+def _ranges(cpus: Set[int]) -> str:
+    """As `lscpu` writes them: 0-5,48-53."""
+    groups = itertools.groupby(enumerate(sorted(cpus)), key=lambda item: item[1] - item[0])
+    runs = [[cpu for _, cpu in group] for _, group in groups]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

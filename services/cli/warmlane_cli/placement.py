@@ -1,28 +1,76 @@
-"""Divides this machine among the engines of a config."""
+"""Divides a machine's cores and memory among engines."""
 
-from pathlib import Path
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
-from warmlane_common import machine
-from warmlane_common.config import Config, EngineSettings
-from warmlane_engine.models.shards import shards
+from warmlane_common.machine import Core, Topology
+
+Item = TypeVar("Item")
 
 
-def memory_budget(config: Config) -> int:
-    return config.memory_budget or machine.default_memory_budget()
+@dataclass(frozen=True)
+class Seat:
+    """One engine's part of the cores. Without `cpus` it is not pinned."""
+
+    threads: int
+    cpus: frozenset[int] = frozenset()
+    nodes: frozenset[int] = frozenset()  # Indexes into Topology.nodes.
 
 
-def place_engines(config: Config, paths: dict[str, Path]) -> list[EngineSettings]:
-    """Each engine gets memory for its weights, and an equal part of the rest and of the cores."""
-    weights = {name: sum(s.stat().st_size for s in shards(path)) for name, path in paths.items()}
-    spare_bytes = (memory_budget(config) - sum(weights.values())) // len(paths)
-    return [
-        EngineSettings.model_construct(
-            name=name,
-            model=str(paths[name]),
-            threads=max(1, machine.usable_cores() // len(paths)),
-            memory_budget=max(1, weights[name] + spare_bytes),
-            drain_timeout=config.drain_timeout,
-            **model.model_dump(exclude={"source"}),
-        )
-        for name, model in config.models.items()
+def place(topology: Topology, homes: Sequence[Seat | None]) -> list[Seat]:
+    """A seat for each engine. `homes` has where each has loaded, or None if it is new.
+
+    A loaded engine stays as near to its memory as it can. New ones take turns on the nodes, so
+    that the engines of one model end up on different ones.
+    """
+    free = _divide_cores(topology, len(homes)) if homes else []
+    taken = {}
+    for index, home in enumerate(homes):
+        if home and home.cpus:
+            taken[index] = _nearest(free, home)
+            free.remove(taken[index])
+    return [taken.get(index) or free.pop(0) for index in range(len(homes))]
+
+
+def divide_memory(room_bytes: int, weights_bytes: Sequence[int]) -> list[int]:
+    """Each engine gets room for its weights, and an equal part of the rest."""
+    spare_bytes = room_bytes - sum(weights_bytes)
+    return [max(1, weights + spare_bytes // len(weights_bytes)) for weights in weights_bytes]
+
+
+def _divide_cores(topology: Topology, engines: int) -> list[Seat]:
+    nodes = topology.nodes
+    if engines > topology.cores:  # The kernel shares cores out better than a fixed mask would.
+        return [Seat(threads=1)] * engines
+    if engines == 1 or not nodes:
+        return [Seat(threads=len(part)) for part in _split(range(topology.cores), engines)]
+    if engines <= len(nodes):
+        return [
+            _seat([core for node in group for core in nodes[node]], group)
+            for group in _split(range(len(nodes)), engines)
+        ]
+    counts = [1] * len(nodes)
+    for _ in range(engines - len(nodes)):
+        roomiest = max(range(len(nodes)), key=lambda node: len(nodes[node]) / (counts[node] + 1))
+        counts[roomiest] += 1
+    by_node = [
+        [_seat(cores, [node]) for cores in _split(nodes[node], count)]
+        for node, count in enumerate(counts)
     ]
+    return [seat for turn in itertools.zip_longest(*by_node) for seat in turn if seat]
+
+
+def _seat(cores: Sequence[Core], nodes: Sequence[int]) -> Seat:
+    return Seat(len(cores), frozenset().union(*cores), frozenset(nodes))
+
+
+def _nearest(seats: Sequence[Seat], home: Seat) -> Seat:
+    return max(seats, key=lambda seat: (len(seat.nodes & home.nodes), len(seat.cpus & home.cpus)))
+
+
+def _split(items: Sequence[Item], parts: int) -> list[Sequence[Item]]:
+    """Runs whose lengths differ by one at most."""
+    bounds = [len(items) * part // parts for part in range(parts + 1)]
+    return [items[start:end] for start, end in itertools.pairwise(bounds)]

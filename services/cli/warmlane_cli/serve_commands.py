@@ -1,5 +1,6 @@
 """Commands that run services."""
 
+import os
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from warmlane_common.addresses import DEFAULT_ADDRESS
+from warmlane_common.errors import UserError
 
 ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A TOML config.")]
 DefaultModel = Annotated[
@@ -22,6 +24,10 @@ Listen = Annotated[
         metavar="HOST:PORT", help=f"Overrides the config's listen. [default: {DEFAULT_ADDRESS}]"
     ),
 ]
+AllowAnonymous = Annotated[
+    bool,
+    Option("--allow-anonymous", help="With no tenants, serve callers beyond loopback too."),
+]
 Limit = Annotated[int | None, Option(metavar="N", help="As in a config's model table.")]
 
 
@@ -36,6 +42,16 @@ def up(
             help="This stack's own folder. [default: ~/.local/state/warmlane/PORT]",
         ),
     ] = None,
+    engines: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            max=64,
+            help="Engines for each model that does not say. [default: one per NUMA node]",
+        ),
+    ] = None,
+    allow_anonymous: AllowAnonymous = False,
     sample: Annotated[
         bool, Option("--sample", help="Once serving, stream a sample answer.")
     ] = False,
@@ -44,22 +60,31 @@ def up(
     from warmlane_cli.stack import run_stack
     from warmlane_common.config_file import ConfigSource
 
-    _run("up", run_stack(ConfigSource(config, model, listen), state_dir, sample))
+    source = ConfigSource(config, model, listen, allow_anonymous)
+    _run("up", run_stack(source, state_dir, engines, sample))
 
 
 def router(
     engine: Annotated[
-        list[str], Option(metavar="ADDRESS", help="An engine's HOST:PORT or unix:PATH. Repeatable.")
-    ],
+        list[str] | None,
+        Option(metavar="ADDRESS", help="An engine's HOST:PORT or unix:PATH. Repeatable. Required."),
+    ] = None,
     config: ConfigFile = None,
     model: DefaultModel = None,
     listen: Listen = None,
+    allow_anonymous: AllowAnonymous = False,
+    inherit_config: Annotated[bool, Option("--inherit-config", hidden=True)] = False,
 ) -> None:
     """Run a router alone, in front of engines that you start."""
+    from warmlane_cli.router_process import inherit
     from warmlane_common.config_file import ConfigSource
+    from warmlane_common.lifecycle import SUPERVISED
     from warmlane_router.main import serve
 
-    _run("router", serve(ConfigSource(config, model, listen).load(), engine))
+    if not engine and SUPERVISED not in os.environ:
+        raise UserError("a router needs an engine. Pass --engine ADDRESS, or use `warmlane up`.")
+    source = ConfigSource(config, model, listen, allow_anonymous)
+    _run("router", serve(inherit(source) if inherit_config else source, engine or []))
 
 
 def engine(
@@ -84,19 +109,22 @@ def engine(
 ) -> None:
     """Run one engine alone, for routers to connect to."""
     flags = {key: value for key, value in locals().items() if value is not None}
+    from warmlane_cli.engine_process import PINNABLE
     from warmlane_common.config import EngineSettings
     from warmlane_common.config_file import validate
+    from warmlane_common.lifecycle import tell_supervisor
     from warmlane_engine.main import serve
 
+    tell_supervisor(PINNABLE)
     _run("engine", serve(validate(EngineSettings, flags)))
 
 
 def _run(service: str, main: Coroutine[None, None, None]) -> None:
     import asyncio
 
-    from warmlane_common.lifecycle import exit_with_supervisor
+    from warmlane_cli.children import as_child
     from warmlane_common.logs import configure_logs
 
     configure_logs(service)
-    exit_with_supervisor()
-    asyncio.run(main)
+    with as_child():
+        asyncio.run(main)

@@ -1,75 +1,104 @@
 """`warmlane up`: a router and its engines on one machine."""
 
 import asyncio
-import contextlib
 import json
-import sys
 from pathlib import Path
 
 from warmlane_cli import state_folder
-from warmlane_cli.children import ChildFailed, spawn
-from warmlane_cli.placement import place_engines
+from warmlane_cli.children import spawn
+from warmlane_cli.fleet import Fleet
+from warmlane_cli.router_process import RouterProcess
 from warmlane_common import lifecycle
-from warmlane_common.config import Config
+from warmlane_common.config import Config, check_replacement
 from warmlane_common.config_file import ConfigSource
+from warmlane_common.config_watch import watch
+from warmlane_common.errors import UserError
 
 _QUESTION = "Why is the sky blue?"
 
 
-async def run_stack(source: ConfigSource, folder: Path | None, sample: bool) -> None:
+async def run_stack(
+    source: ConfigSource, folder: Path | None, engines: int | None, sample: bool
+) -> None:
     config = source.load()
-    stop = lifecycle.stop_on_signal()
-    with state_folder.claim(folder or state_folder.default_state_folder(config.listen)) as sockets:
-        serving = asyncio.create_task(_serve(source, config, sockets, sample))
-        serving.add_done_callback(lambda _: stop.set())
-        await stop.wait()
-        serving.cancel()
+    folder = folder or state_folder.default_state_folder(config.listen)
+    stop, changed = lifecycle.stop_on_signal(), asyncio.Event()
+    with state_folder.claim(folder) as sockets:
+        admin_key = state_folder.read_admin_key(folder) or ""
         try:
-            await serving
-        except ChildFailed:
-            sys.exit(1)
-        except asyncio.CancelledError:
-            pass
+            # A task that fails cancels the others, and that kills every child.
+            async with asyncio.TaskGroup() as tasks:
+                router = RouterProcess(source, config, admin_key, changed.set)
+                fleet = Fleet(config, engines, sockets, tasks, changed.set)
+                stack = _Stack(config, router, fleet, changed)
+                routing = tasks.create_task(router.run())
+                chores = [
+                    tasks.create_task(chore)
+                    for chore in (stack.follow(source), stack.reconcile(), stack.greet(sample))
+                ]
+                await stop.wait()
+                for chore in chores:
+                    chore.cancel()
+                # The router stops first, so that its open streams still have engines.
+                router.stop(stack.config.drain_timeout)
+                await routing
+                fleet.stop()
+        except ExceptionGroup as group:
+            if isinstance(first := group.exceptions[0], UserError):
+                raise first from None
+            raise
 
 
-async def _serve(source: ConfigSource, config: Config, sockets: Path, sample: bool) -> None:
-    addresses = [f"unix:{sockets}/{index}.sock" for index in range(len(config.models))]
-    flags = [*source.flags(), *(f"--engine={address}" for address in addresses)]
-    # The router starts first, to find a taken port before a long download. It also stops
-    # first, so that its open streams still have engines.
-    async with (
-        contextlib.AsyncExitStack() as engines,
-        spawn("router", *flags, drain_seconds=config.drain_timeout) as router,
-    ):
-        address = await router.read_line()
-        paths = {name: await _pull(model.source) for name, model in config.models.items()}
-        children = [router]
-        for settings, listen in zip(place_engines(config, paths), addresses, strict=True):
-            flags = settings.model_copy(update={"listen": listen}).flags()
-            children.append(await engines.enter_async_context(spawn("engine", *flags)))
-            await children[-1].read_line()
-        await router.read_line()
-        await _greet(address, sample)
-        exits = [asyncio.create_task(child.failure()) for child in children]
-        raise await next(asyncio.as_completed(exits))
+class _Stack:
+    def __init__(
+        self, config: Config, router: RouterProcess, fleet: Fleet, changed: asyncio.Event
+    ) -> None:
+        self.config = config
+        self._router = router
+        self._fleet = fleet
+        self._changed = changed
+        self._serving = asyncio.Event()
 
+    async def follow(self, source: ConfigSource) -> None:
+        """Takes each config that the router takes. Reporting the others is the router's job."""
+        async for update in watch(source):
+            self._router.reload()
+            if isinstance(update, UserError):
+                continue
+            try:
+                check_replacement(self.config, update)
+            except UserError:
+                continue
+            self.config = update
+            self._router.accept(update)
+            self._fleet.accept(update)
+            self._changed.set()
 
-async def _pull(source: str) -> Path:
-    """In a process of its own, which takes a conversion's memory with it."""
-    async with spawn("pull", "--", source) as child:
-        return Path(await child.read_line())
+    async def reconcile(self) -> None:
+        router, fleet = self._router, self._fleet
+        while await self._changed.wait():
+            self._changed.clear()
+            if not router.started:  # A taken port should be found before a long download.
+                continue
+            if fleet.failures and not self._serving.is_set():
+                raise UserError(next(iter(fleet.failures.values())))
+            fleet.reconcile()
+            router.order({"engines": list(fleet.engines), "problem": fleet.problem})
+            if router.serving and fleet.settled and not fleet.failures:
+                self._serving.set()
 
-
-async def _greet(address: str, sample: bool) -> None:
-    address = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
-    if sample:
-        print(f"\n> {_QUESTION}", flush=True)
-        flags = [f"--address={address}", "--temperature=0", "--max-new-tokens=96"]
-        async with spawn("generate", *flags, _QUESTION, stdout=None) as child:
-            await child.process.wait()
-    request = {"messages": [{"role": "user", "content": _QUESTION}], "max_new_tokens": 64}
-    print(
-        f"\nServing on {address}. Try:\n\n  grpcurl -plaintext -d '{json.dumps(request)}' "
-        f"{address} warmlane.v1.InferenceService/GenerateStream\n",
-        flush=True,
-    )
+    async def greet(self, sample: bool) -> None:
+        await self._serving.wait()
+        address = self._router.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+        if sample:
+            print(f"\n> {_QUESTION}", flush=True)
+            flags = [f"--address={address}", "--temperature=0", "--max-new-tokens=96"]
+            async with spawn("generate", *flags, _QUESTION, stdout=None) as child:
+                await child.process.wait()
+        request = {"messages": [{"role": "user", "content": _QUESTION}], "max_new_tokens": 64}
+        key = '-H "authorization: Bearer $KEY" ' if self.config.tenants else ""
+        print(
+            f"\nServing on {address}. Try:\n\n  grpcurl -plaintext {key}-d '{json.dumps(request)}' "
+            f"{address} warmlane.v1.InferenceService/GenerateStream\n",
+            flush=True,
+        )

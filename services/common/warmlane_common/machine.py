@@ -1,25 +1,55 @@
 """The cores and memory that this process really has, which in a container is not the host's."""
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 ROOT = Path("/")
 
+Core = frozenset[int]  # The logical CPUs of one physical core.
 
-def usable_cores(root: Path = ROOT, allowed: set[int] | None = None) -> int:
-    """Physical cores within the affinity mask and the cgroup quota.
 
-    ggml's threads spin at barriers, so one thread too many stalls them all.
+@dataclass(frozen=True)
+class Topology:
+    """The physical cores that we may use.
+
+    ggml's threads spin at barriers, so one thread more than `cores` stalls them all.
     """
+
+    cores: int
+    # The cores of each NUMA node. Empty if we cannot tell which cores are ours: off Linux, and
+    # under a CPU quota, which is a part of the time of cores that others use too.
+    nodes: tuple[tuple[Core, ...], ...] = ()
+
+
+def read_topology(root: Path = ROOT, allowed: set[int] | None = None) -> Topology:
+    """Within the affinity mask, which `allowed` stands in for, and the cgroup quota."""
     if allowed is None and hasattr(os, "sched_getaffinity"):
         allowed = os.sched_getaffinity(0)
-    cores = len({_siblings(root, cpu) for cpu in allowed}) if allowed else _cores_without_sysfs()
-    return max(1, int(min([cores, *_cpu_quotas(root)])))
+    if not allowed:
+        return Topology(_cores_without_affinity())
+    cores = sorted({_core_of(root, cpu) & allowed for cpu in allowed}, key=min)
+    if quotas := list(_cpu_quotas(root)):
+        return Topology(max(1, int(min(len(cores), *quotas))))
+    node_of = {
+        cpu: path.parent.name
+        for path in root.glob("sys/devices/system/node/node*/cpulist")
+        for cpu in _read_cpus(path)
+    }
+    nodes: dict[str | None, list[Core]] = {}
+    for core in cores:
+        nodes.setdefault(node_of.get(min(core)), []).append(core)
+    return Topology(len(cores), tuple(map(tuple, nodes.values())))
+
+
+def usable_cores(root: Path = ROOT, allowed: set[int] | None = None) -> int:
+    return read_topology(root, allowed).cores
 
 
 def usable_memory_bytes(root: Path = ROOT) -> int:
@@ -37,12 +67,18 @@ def default_memory_budget() -> int:
     return usable_memory_bytes() * 3 // 4
 
 
-def _siblings(root: Path, cpu: int) -> str:
+def _core_of(root: Path, cpu: int) -> Core:
     topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
-    return _read(topology / "thread_siblings_list") or str(cpu)
+    return frozenset({cpu, *_read_cpus(topology / "thread_siblings_list")})
 
 
-def _cores_without_sysfs() -> int:
+def _read_cpus(path: Path) -> Iterator[int]:
+    """The kernel writes a list of CPUs as "0-5,48-53", and as "" for a node of memory alone."""
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", _read(path)):
+        yield from range(int(first), int(last or first) + 1)
+
+
+def _cores_without_affinity() -> int:
     if sys.platform == "darwin":  # Efficiency cores would hold the others back at every barrier.
         command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
         if (count := subprocess.run(command, capture_output=True).stdout.strip()).isdigit():
