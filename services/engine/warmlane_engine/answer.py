@@ -25,38 +25,52 @@ class Answer:
     ) -> None:
         request = submission.request
         self.id = submission.id
-        self.sequence = Sequence(prompt_ids)
-        self.started = False
+        self.sequence = Sequence(prompt_ids, submission.tenant)
         self._vocabulary = vocabulary
         self._prompt_tokens = len(prompt_ids)
-        self._max_tokens = min(
-            max_total_tokens, len(prompt_ids) + (request.max_new_tokens or max_total_tokens)
-        )
+        limits = filter(None, (request.max_new_tokens, submission.max_new_tokens))
+        self._max_tokens = min([max_total_tokens, *(len(prompt_ids) + limit for limit in limits)])
         banned_ids = vocabulary.end_ids if request.ignore_eos else []
         self._sampler = Sampler(request.sampling, prompt_ids, banned_ids)
         self._detokenizer = Detokenizer(request.stop)
+        for token_id in submission.generated_ids:
+            self._append(token_id)
+            self.sequence.paid = len(self.sequence.tokens) - 1
+        self._detokenizer.flush()  # The caller has these already.
 
     def advance(self, logits: Logits) -> Progress:
         """Samples one token, and appends it to the sequence."""
         token_id = self._sampler.choose(logits)
-        self._sampler.accept(token_id)
-        self.sequence.tokens.append(token_id)
-        ends_text = token_id in self._vocabulary.end_ids
-        piece = b"" if ends_text else self._vocabulary.piece(token_id)
-        tokens = self._detokenizer.push(token_id, piece)
-        if ends_text:
+        tokens = self._append(token_id)
+        if token_id in self._vocabulary.end_ids:
             reason = api.FINISH_REASON_END_OF_TEXT
         elif self._detokenizer.stopped:
             reason = api.FINISH_REASON_STOP_SEQUENCE
         elif len(self.sequence.tokens) >= self._max_tokens:
             reason = api.FINISH_REASON_MAX_TOKENS
         else:
-            return Progress(id=self.id, tokens=tokens, usage=self.usage())
+            return Progress(id=self.id, tokens=tokens, usage=self._usage())
         tokens += self._detokenizer.flush()
-        return Progress(id=self.id, tokens=tokens, usage=self.usage(), finished=reason)
+        return Progress(id=self.id, tokens=tokens, usage=self._usage(), finished=reason)
 
-    def usage(self) -> api.Usage:
+    def progress(self) -> Progress:
+        return Progress(id=self.id, usage=self._usage())
+
+    def cut_short(self, timed_out: bool) -> Progress:
+        end = Progress(timed_out=True) if timed_out else Progress(cancelled=True)
+        end.MergeFrom(Progress(id=self.id, tokens=self._detokenizer.flush(), usage=self._usage()))
+        return end
+
+    def _append(self, token_id: int) -> list[api.Token]:
+        self._sampler.accept(token_id)
+        self.sequence.tokens.append(token_id)
+        ends_text = token_id in self._vocabulary.end_ids
+        piece = b"" if ends_text else self._vocabulary.piece(token_id)
+        return self._detokenizer.push(token_id, piece)
+
+    def _usage(self) -> api.Usage:
         return api.Usage(
             prompt_tokens=self._prompt_tokens,
             generated_tokens=len(self.sequence.tokens) - self._prompt_tokens,
+            thread_seconds=self.sequence.thread_seconds,
         )

@@ -1,27 +1,25 @@
 """The step loop. One thread runs it, and other threads reach it through its inbox."""
 
+import contextlib
 import queue
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Protocol
 
 from warmlane.internal.v1.engine_pb2 import Progress
 from warmlane_engine.answer import Answer
+from warmlane_engine.reports import Listener, Reports
 from warmlane_engine.sampling import Logits
+from warmlane_engine.scheduling.lanes import Share
 from warmlane_engine.scheduling.plan import Plan, Sequence
 from warmlane_engine.scheduling.scheduler import Scheduler
 
-Listener = Callable[[list[Progress]], None]
-"""Receives one step's news of the answers that were submitted with it."""
-
-# Each report wakes three processes on the cores that run the model, so quick steps share one.
-# A first or last token never waits.
-_REPORT_SECONDS = 0.03
-
 
 class Backend(Protocol):
-    def run(self, plan: Plan) -> dict[Sequence, Logits]: ...
+    def run(self, plan: Plan) -> tuple[dict[Sequence, Logits], list[float]]:
+        """Returns the logits that the plan asks for, and the seconds that each call took."""
+
+    def set_threads(self, threads: int) -> None: ...
 
 
 class Engine:
@@ -30,9 +28,9 @@ class Engine:
         self._backend = backend
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._answers: dict[Sequence, tuple[Answer, Listener]] = {}
-        self._news: defaultdict[Listener, list[Progress]] = defaultdict(list)
+        self._reports = Reports()
         self._running = True
-        self._publish_at = 0.0
+        self.load = scheduler.load()  # Replaced whole, so any thread may read it.
 
     def submit(self, answer: Answer, listener: Listener) -> None:
         self._inbox.put(lambda: self._add(answer, listener))
@@ -41,41 +39,50 @@ class Engine:
         """Ends an answer before the next step, unless it has ended already."""
         self._inbox.put(lambda: self._cancel(answer, timed_out))
 
+    def set_share(self, tenant: str, share: Share) -> None:
+        self._inbox.put(lambda: self._scheduler.set_share(tenant, share, time.monotonic()))
+
+    def set_threads(self, threads: int) -> None:
+        self._inbox.put(lambda: self._set_threads(threads))
+
     def stop(self) -> None:
         self._inbox.put(lambda: setattr(self, "_running", False))
 
     def run(self) -> None:
         while self._running:
-            self._read_inbox()
-            self._step()
+            if not self._step():
+                self._rest()
+            for _ in range(self._inbox.qsize()):
+                self._inbox.get()()
 
-    def _step(self) -> None:
-        plan = self._scheduler.plan()
+    def _step(self) -> bool:
+        plan = self._scheduler.plan(now=time.monotonic())
         self._announce_starts(plan)
-        start = time.monotonic()
-        logits = self._backend.run(plan)
-        self._commit(plan, logits)
-        self._publish(next_step_seconds=time.monotonic() - start)
+        logits, call_seconds = self._backend.run(plan)
+        self._commit(plan, logits, call_seconds)
+        self._reports.publish(next_step_seconds=sum(call_seconds) if plan.calls else None)
+        self.load = self._scheduler.load()
+        return bool(plan.calls)
 
-    def _read_inbox(self) -> None:
-        if self._scheduler.idle:
-            self._inbox.get()()
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
+    def _rest(self) -> None:
+        wake_at = self._scheduler.wake_at()
+        timeout = None if wake_at is None else min(max(0, wake_at - time.monotonic()), 60)
+        with contextlib.suppress(queue.Empty):
+            self._inbox.get(timeout=timeout)()
 
     def _announce_starts(self, plan: Plan) -> None:
         for chunk in plan.chunks:
-            answer, listener = self._answers[chunk.sequence]
-            if not answer.started:
-                answer.started = True
-                self._report(chunk.sequence, Progress(id=answer.id, usage=answer.usage()))
-        self._publish(next_step_seconds=0)
+            if not chunk.sequence.last_step:
+                answer, _ = self._answers[chunk.sequence]
+                self._report(answer, answer.progress(), urgent=True)
+        self._reports.publish(next_step_seconds=0)
 
-    def _commit(self, plan: Plan, logits: dict[Sequence, Logits]) -> None:
-        self._scheduler.commit(plan)
-        for sequence, row in logits.items():
+    def _commit(self, plan: Plan, logits: dict[Sequence, Logits], seconds: list[float]) -> None:
+        self._scheduler.commit(plan, seconds, now=time.monotonic())
+        for sequence, *_ in plan.chunks:
             answer, _ = self._answers[sequence]
-            self._report(sequence, answer.advance(row))
+            progress = answer.advance(logits[sequence]) if sequence in logits else answer.progress()
+            self._report(answer, progress, urgent=progress.usage.generated_tokens == 1)
 
     def _add(self, answer: Answer, listener: Listener) -> None:
         self._answers[answer.sequence] = answer, listener
@@ -83,24 +90,15 @@ class Engine:
 
     def _cancel(self, answer: Answer, timed_out: bool) -> None:
         if answer.sequence in self._answers:
-            end = Progress(timed_out=True) if timed_out else Progress(cancelled=True)
-            end.MergeFrom(Progress(id=answer.id, usage=answer.usage()))
-            self._report(answer.sequence, end)
+            self._report(answer, answer.cut_short(timed_out))
 
-    def _report(self, sequence: Sequence, progress: Progress) -> None:
-        _, listener = self._answers[sequence]
-        self._news[listener].append(progress)
-        if progress.usage.generated_tokens <= 1 or progress.HasField("end"):
-            self._publish_at = 0
+    def _set_threads(self, threads: int) -> None:
+        self._backend.set_threads(threads)
+        self._scheduler.threads = threads
+
+    def _report(self, answer: Answer, progress: Progress, urgent: bool = False) -> None:
+        _, listener = self._answers[answer.sequence]
+        self._reports.add(listener, progress, urgent or progress.HasField("end"))
         if progress.HasField("end"):
-            del self._answers[sequence]
-            self._scheduler.remove(sequence)
-
-    def _publish(self, next_step_seconds: float) -> None:
-        now = time.monotonic()
-        if not self._news or now + next_step_seconds < self._publish_at:
-            return
-        self._publish_at = now + _REPORT_SECONDS
-        while self._news:
-            listener, news = self._news.popitem()
-            listener(news)
+            del self._answers[answer.sequence]
+            self._scheduler.remove(answer.sequence)

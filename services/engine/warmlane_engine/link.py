@@ -1,12 +1,16 @@
 """The engine's end of the stream that it shares with one router."""
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from warmlane.internal.v1 import engine_pb2 as wire
 from warmlane_common.errors import RequestError
 from warmlane_engine.answer import Answer
 from warmlane_engine.engine import Engine
+from warmlane_engine.scheduling.lanes import Share
+
+_LOAD_SECONDS = 0.5
 
 
 class Link:
@@ -26,14 +30,19 @@ class Link:
     def send(self, response: wire.LinkResponse) -> None:
         self._outbox.put_nowait(response)
 
+    def load(self) -> wire.Load:
+        return wire.Load(**dataclasses.asdict(self._engine.load))
+
     async def serve(
         self,
         requests: AsyncIterator[wire.LinkRequest],
         write: Callable[[wire.LinkResponse], Awaitable[None]],
     ) -> None:
-        writer = asyncio.create_task(self._write_all(write))
+        tasks = [asyncio.create_task(job) for job in (self._write_all(write), self._send_loads())]
         try:
             async for request in requests:
+                for share in request.shares:
+                    self._engine.set_share(share.tenant, _share(share))
                 for submission in request.submissions:
                     self._open(submission)
                 for submission_id in request.cancellations:
@@ -41,12 +50,18 @@ class Link:
         finally:
             for submission_id in [*self._preparing, *self._answers]:
                 self._cancel(submission_id)
-            writer.cancel()
-            await asyncio.gather(writer, return_exceptions=True)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _write_all(self, write: Callable[[wire.LinkResponse], Awaitable[None]]) -> None:
         while True:
             await write(await self._outbox.get())
+
+    async def _send_loads(self) -> None:
+        while True:
+            await asyncio.sleep(_LOAD_SECONDS)
+            self.send(wire.LinkResponse(load=self.load()))
 
     def _open(self, submission: wire.Submission) -> None:
         self._preparing[submission.id] = asyncio.create_task(self._submit(submission))
@@ -85,3 +100,12 @@ class Link:
                 if timer := self._timers.pop(progress.id, None):
                     timer.cancel()
         self.send(wire.LinkResponse(progress=news))
+
+
+def _share(share: wire.Share) -> Share:
+    default = Share()
+    return Share(
+        weight=share.weight or default.weight,
+        max_threads=share.max_threads or None,
+        inter_token_seconds=share.inter_token_seconds or default.inter_token_seconds,
+    )

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import dataclasses
 import hashlib
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 
 import structlog
 
 from warmlane.internal.v1 import engine_pb2, engine_pb2_grpc
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common import lifecycle
+from warmlane_common import engine_key, lifecycle
 from warmlane_common.config import EngineSettings
 from warmlane_common.grpc_server import Server
 from warmlane_engine.backend.context import Context
@@ -29,16 +30,20 @@ log = structlog.get_logger()
 
 
 async def serve(settings: EngineSettings) -> None:
+    engine_key.require_for_tcp(settings.listen)
     name = engine_pb2.DESCRIPTOR.services_by_name["EngineService"].full_name
     server = Server(name, settings.listen, max_message_bytes=-1)
     path = pull(settings.model)
     with Model(path, load="shape") as model:
         limits = resolve_limits(settings, model.shape(), settings.memory_budget)
-    digest = asyncio.get_running_loop().run_in_executor(None, _digest, path)
+    loop = asyncio.get_running_loop()
+    digest = loop.run_in_executor(None, _digest, path)
 
     with (
         Model(path, load="weights") as model,
         Context(model, limits, settings.threads) as context,
+        # OpenMP keeps a pool for each thread that computes, and two pools would share the cores.
+        ThreadPoolExecutor(1, "steps") as step_thread,
     ):
         vocabulary = model.vocabulary()
         description = api.Model(
@@ -49,7 +54,8 @@ async def serve(settings: EngineSettings) -> None:
         )
         template = ChatTemplate(vocabulary.chat_template, vocabulary.bos_text, vocabulary.eos_text)
         prompts = Prompts(Tokenizer(vocabulary), template, description)
-        engine = Engine(Scheduler(limits), context)
+        costs = await loop.run_in_executor(step_thread, context.calibrate)
+        engine = Engine(Scheduler(limits, costs, settings.threads), context)
         service = EngineService(engine, prompts, vocabulary, description)
         engine_pb2_grpc.add_EngineServiceServicer_to_server(service, server.grpc)
         log.info(
@@ -58,19 +64,27 @@ async def serve(settings: EngineSettings) -> None:
             threads=settings.threads,
             **dataclasses.asdict(limits),
         )
-        await _run(server, service, engine, settings.drain_timeout)
+        await _run(server, service, engine, step_thread, settings.drain_timeout)
 
 
 async def _run(
-    server: Server, service: EngineService, engine: Engine, drain_seconds: float
+    server: Server,
+    service: EngineService,
+    engine: Engine,
+    step_thread: Executor,
+    drain_seconds: float,
 ) -> None:
+    def obey(order: lifecycle.Order) -> None:
+        if "threads" in order:
+            engine.set_threads(order["threads"])
+
+    lifecycle.follow_orders(obey)
     stop = lifecycle.stop_on_signal()
-    steps = asyncio.create_task(asyncio.to_thread(engine.run))
+    steps = asyncio.get_running_loop().run_in_executor(step_thread, engine.run)
     steps.add_done_callback(lambda _: stop.set())
     try:
         await server.start()
         await server.set_serving(True)
-        lifecycle.tell_supervisor(lifecycle.READY)
         await stop.wait()
         await server.begin_drain()
         with contextlib.suppress(TimeoutError):

@@ -20,7 +20,7 @@ class Prompts:
             return self._tokenize_chat(request.messages)
         return self._tokenizer.encode_raw(request.prompt)
 
-    def fit(self, request: GenerateRequest) -> list[int]:
+    def fit(self, request: GenerateRequest, tenant_limit: int = 0) -> list[int]:
         """Tokenizes, then refuses a prompt that is too long, or cuts it if the caller asked."""
         model = self._model
         if request.max_new_tokens >= model.max_total_tokens:
@@ -29,12 +29,14 @@ class Prompts:
                 f'max_new_tokens is {request.max_new_tokens:,}; model "{model.name}" accepts '
                 f"{model.max_total_tokens:,} tokens with the prompt (max_total_tokens). Lower it.",
             )
-        room = min(model.max_input_length, model.max_total_tokens - request.max_new_tokens)
+        limit = min(model.max_input_length, tenant_limit or model.max_input_length)
+        room = min(limit, model.max_total_tokens - request.max_new_tokens)
         ids = self.tokenize(request)
         if len(ids) > room and request.truncate:
             ids = self._drop_turns(request.messages, room) or self._drop_text(request, ids, room)
         if len(ids) > room:
-            raise RequestError(Reason.PROMPT_TOO_LONG, self._explain_excess(request, len(ids)))
+            message = self._explain_excess(request, len(ids), limit)
+            raise RequestError(Reason.PROMPT_TOO_LONG, message)
         if not ids:
             raise RequestError(
                 Reason.INVALID_FIELD, "prompt holds nothing that the model can read."
@@ -69,10 +71,11 @@ class Prompts:
         )
         return keep_from(starts[first_fitting])
 
-    def _explain_excess(self, request: GenerateRequest, prompt_tokens: int) -> str:
+    def _explain_excess(self, request: GenerateRequest, prompt_tokens: int, limit: int) -> str:
         model = self._model
-        if prompt_tokens > model.max_input_length:
-            excess = f'; model "{model.name}" accepts {model.max_input_length:,} (max_input_length)'
+        if prompt_tokens > limit:
+            whose = f'model "{model.name}"' if limit == model.max_input_length else "your tenant"
+            excess = f"; {whose} accepts {limit:,} (max_input_length)"
         else:
             excess = (
                 f' and max_new_tokens is {request.max_new_tokens:,}; model "{model.name}" accepts '

@@ -1,55 +1,101 @@
+import itertools
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmlane_engine.limits import Limits
-from warmlane_engine.scheduling.plan import Sequence
-from warmlane_engine.scheduling.scheduler import Scheduler
-
-
-def scheduler_with(cells=1000, prefill=100, waiting=20, slots=8):
-    return Scheduler(Limits(cells - 1, cells, prefill, cells, waiting, slots))
-
-
-def add(scheduler, prompt_tokens):
-    scheduler.add(sequence := Sequence([0] * prompt_tokens))
-    return sequence
-
-
-def step(scheduler):
-    plan = scheduler.plan()
-    scheduler.commit(plan)
-    for chunk in plan.chunks:
-        if chunk.yields_logits:
-            chunk.sequence.tokens.append(0)
-    return {chunk.sequence: len(chunk.tokens) for chunk in plan.chunks}
+from tests.engine.scheduling.simulation import LARGE, SMALL, Simulation
 
 
 def test_a_new_prompt_is_read_in_the_step_that_decodes_the_others():
-    scheduler = scheduler_with()
-    a, b = add(scheduler, 3), add(scheduler, 3)
-    step(scheduler)
-    c = add(scheduler, 150)
-    assert step(scheduler) == {a: 1, b: 1, c: 100}
-    scheduler.remove(a)
-    assert step(scheduler) == {b: 1, c: 50}
+    engine = Simulation(prefill=100)
+    a, b = engine.add(3), engine.add(3)
+    engine.step()
+    c = engine.add(150)
+    assert engine.step() == {a: 1, b: 1, c: 100}
+    engine.remove(a)
+    assert engine.step() == {b: 1, c: 50}
 
 
 def test_a_short_prompt_waits_behind_a_long_one_for_max_waiting_tokens_steps():
-    scheduler = scheduler_with(waiting=2)
-    long, short = add(scheduler, 900), add(scheduler, 10)
-    assert [step(scheduler) for _ in range(3)] == [{long: 100}, {long: 100}, {short: 10, long: 90}]
+    engine = Simulation(prefill=100, waiting=2)
+    long, short = engine.add(900), engine.add(10)
+    assert [engine.step() for _ in range(3)] == [{long: 100}, {long: 100}, {short: 10, long: 90}]
 
 
-@given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 49)), max_size=12))
-def test_every_sequence_finishes_within_the_cache(requests):
-    scheduler = scheduler_with(cells=100, prefill=16, slots=4)
-    ends = {add(scheduler, prompt): prompt + answer for prompt, answer in requests}
-    for _ in range(5000):
-        if scheduler.idle:
-            break
-        step(scheduler)
-        assert sum(sequence.computed for sequence in ends) <= 100
-        for sequence in [s for s in ends if len(s.tokens) == ends[s]]:
-            scheduler.remove(sequence)
-            del ends[sequence]
-    assert not ends and scheduler.free_cells == 100
+@pytest.mark.parametrize("machine", [SMALL, LARGE])
+@pytest.mark.parametrize("reader", ["streaming", "other"])
+def test_pauses_stay_near_the_target_while_a_long_prompt_is_read(machine, reader):
+    engine = Simulation(machine)
+    engine.share("streaming", inter_token_seconds=0.2)
+    streams = [engine.add(20, tenant="streaming") for _ in range(3)]
+    engine.run(2)
+    long = engine.add(3000, 1, tenant=reader)
+    while long in engine.ends:
+        engine.step()
+    pauses = [b - a for s in streams for a, b in itertools.pairwise(engine.token_times[s])]
+    assert max(pauses) < 0.2 * 1.2  # The simulated machine is up to a fifth slower than predicted.
+
+
+def test_steps_are_large_when_no_stream_waits_but_end_in_half_a_second():
+    engine = Simulation(SMALL)
+    engine.add(2000)
+    assert 200 < sum(engine.step().values()) < 512
+    assert engine.now < 0.6
+
+
+def test_a_target_that_cannot_be_met_still_batches_four_sequences():
+    engine = Simulation(LARGE)
+    for tenant in "abcd":
+        engine.share(tenant, inter_token_seconds=0.001)
+        engine.add(1, tenant=tenant)
+    assert len(engine.step()) == 4
+
+
+def test_a_prompt_is_read_even_when_decodes_fill_every_step():
+    engine = Simulation(SMALL)
+    for _ in range(100):
+        engine.add(1)
+    engine.run(1)
+    prompt = engine.add(200, 1)
+    engine.run(20)
+    assert prompt not in engine.ends
+
+
+def test_recomputing_a_preempted_sequence_is_free():
+    engine = Simulation(SMALL, cells=500)
+    first, second = engine.add(200, 200), engine.add(200, 200)
+    engine.run(60)
+    assert second.thread_seconds == pytest.approx(first.thread_seconds, rel=0.1)
+    assert engine.spent[""] > 1.1 * (first.thread_seconds + second.thread_seconds)
+
+
+def test_all_of_a_step_is_billed():
+    engine = Simulation(SMALL)
+    sequences = [engine.add(size, 20) for size in (5, 50, 500)]
+    engine.run(60)
+    assert sum(s.thread_seconds for s in sequences) == pytest.approx(2 * engine.now)
+
+
+requests = st.tuples(st.integers(1, 150), st.integers(1, 49), st.sampled_from("abc"))
+shares = st.fixed_dictionaries(
+    {"weight": st.sampled_from([0.05, 1, 30]), "max_threads": st.sampled_from([None, 0.1])}
+)
+
+
+@given(st.lists(requests | st.integers(0, 9), max_size=30), st.lists(shares, min_size=3))
+def test_every_sequence_finishes_and_every_cell_and_slot_comes_back(events, shares):
+    engine = Simulation(SMALL, cells=200, prefill=16, slots=4)
+    for tenant, share in zip("abc", shares, strict=False):
+        engine.share(tenant, **share)
+    for event in events:
+        if isinstance(event, tuple):
+            engine.add(*event)
+        elif event < len(engine.ends):
+            engine.remove(list(engine.ends)[event])
+        engine.step()
+    engine.run(3600)
+    assert not engine.ends and engine.scheduler.load().used_cells == 0
+    for _ in range(4):
+        engine.add(1, tenant="d")
+    assert len(engine.step()) == 4

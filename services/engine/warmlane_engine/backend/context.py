@@ -1,6 +1,7 @@
 """Runs plans with `llama_decode`. Only the step loop's thread may use a context."""
 
 import ctypes
+import time
 from typing import Self
 
 import llama_cpp
@@ -11,19 +12,15 @@ from warmlane_engine.backend import native_log
 from warmlane_engine.backend.model import Model
 from warmlane_engine.limits import Limits
 from warmlane_engine.sampling import Logits
-from warmlane_engine.scheduling.plan import Chunk, Plan, Sequence
-
-# From this many tokens up, attention multiplies whole tiles, also for rows of other sequences.
-_TILE_TOKENS = 64
+from warmlane_engine.scheduling.costs import CostModel
+from warmlane_engine.scheduling.plan import Call, Plan, Sequence
 
 
 class Context:
     """Owns a native context, its KV cache and its batch."""
 
     def __init__(self, model: Model, limits: Limits, threads: int) -> None:
-        self._batch_tokens = max(
-            limits.max_batch_prefill_tokens, limits.max_sequences, _TILE_TOKENS
-        )
+        self._batch_tokens = limits.max_batch_prefill_tokens + limits.max_sequences
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = max(limits.max_batch_total_tokens, self._batch_tokens)
         params.n_batch = self._batch_tokens
@@ -51,18 +48,31 @@ class Context:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._handle)
 
-    def run(self, plan: Plan) -> dict[Sequence, Logits]:
+    def run(self, plan: Plan) -> tuple[dict[Sequence, Logits], list[float]]:
         for slot in plan.cleared_slots:
             llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
-        if sum(len(chunk.tokens) for chunk in plan.chunks) < _TILE_TOKENS:
-            return self._decode(plan.chunks)
-        decodes = [chunk for chunk in plan.chunks if len(chunk.tokens) == 1]
-        prompts = [chunk for chunk in plan.chunks if len(chunk.tokens) > 1]
-        return self._decode(decodes) | self._decode(prompts)
+        logits: dict[Sequence, Logits] = {}
+        call_seconds = []
+        for call in plan.calls:
+            start = time.monotonic()
+            logits |= self._decode(call)
+            call_seconds.append(time.monotonic() - start)
+        return logits, call_seconds
 
-    def _decode(self, chunks: list[Chunk]) -> dict[Sequence, Logits]:
-        if not chunks:
-            return {}
+    def set_threads(self, threads: int) -> None:
+        llama_cpp.llama_set_n_threads(self._handle, threads, threads)
+
+    def calibrate(self) -> CostModel:
+        return CostModel.calibrate(self._time_prompt, self._batch_tokens)
+
+    def _time_prompt(self, tokens: int) -> float:
+        """Reads a prompt of that length in slot 0, which must be empty and is left so."""
+        chunk = Sequence([0] * tokens, slot=0).next_chunk(tokens)
+        _, (seconds,) = self.run(Plan(calls=[[chunk]]))
+        self.run(Plan(cleared_slots=[0]))
+        return seconds
+
+    def _decode(self, chunks: Call) -> dict[Sequence, Logits]:
         batch = self._batch
         batch.n_tokens = sum(len(chunk.tokens) for chunk in chunks)
         assert batch.n_tokens <= self._batch_tokens

@@ -9,13 +9,23 @@ class Sequence:
     """A prompt and its answer so far. It wants a step whenever `computed < len(tokens)`."""
 
     tokens: list[int]
+    tenant: str = ""
     computed: int = 0
+    paid: int = 0  # Computing these leading tokens again is our doing, and is not billed.
+    thread_seconds: float = 0
     slot: int | None = None  # llama.cpp's sequence id, while it holds KV cells.
-    steps_left_out: int = 0
+    last_step: int = 0  # The number of the last step that it was part of.
+    overdue: bool = False  # Its prompt has waited for max_waiting_tokens steps.
+    displaced: bool = False  # It has given up its cells to another tenant's newcomer.
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    def next_chunk(self, count: int) -> "Chunk":
+        assert self.slot is not None
+        tokens = self.tokens[self.computed : self.computed + count]
+        return Chunk(self, self.slot, self.computed, tokens, yields_logits=count == self.pending)
 
 
 class Chunk(NamedTuple):
@@ -28,9 +38,17 @@ class Chunk(NamedTuple):
     yields_logits: bool
 
 
+Call = list[Chunk]
+"""What one `llama_decode` computes."""
+
+
 @dataclass
 class Plan:
-    """One step: first empty these slots, then compute these chunks."""
+    """One step: first empty these slots, then make these calls."""
 
     cleared_slots: list[int] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return [chunk for call in self.calls for chunk in call]

@@ -1,85 +1,111 @@
-"""Continuous batching, with no prefill phase and no decode phase."""
+"""Continuous batching, with no prefill phase and no decode phase, shared fairly among tenants."""
 
-from collections import deque
+from collections import defaultdict
+from dataclasses import dataclass
 
 from warmlane_engine.limits import Limits
-from warmlane_engine.scheduling.plan import Chunk, Plan, Sequence
+from warmlane_engine.scheduling.costs import CostModel
+from warmlane_engine.scheduling.filling import Filling
+from warmlane_engine.scheduling.lanes import Lane, Share
+from warmlane_engine.scheduling.plan import Call, Plan, Sequence
+from warmlane_engine.scheduling.residency import Residency
+
+_TYPICAL_STEP_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Load:
+    """The fields of the link's message of that name."""
+
+    threads: int
+    running_sequences: int
+    waiting_sequences: int
+    max_sequences: int
+    used_cells: int
+    total_cells: int
+    token_thread_seconds: float
+    batch_sequences: int
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, costs: CostModel, threads: int) -> None:
+        self.threads = threads
         self._limits = limits
-        self._waiting: deque[Sequence] = deque()
-        self._running: list[Sequence] = []  # Oldest first.
-        self._free_slots = list(reversed(range(limits.max_sequences)))
-        self._cleared_slots: list[int] = []
+        self._costs = costs
+        self._residency = Residency(limits)
+        self._lanes: defaultdict[str, Lane] = defaultdict(Lane)
+        self._step = 0
+        self._turn = 0.0  # The lowest turn among the lanes that could run in the last step.
 
-    @property
-    def idle(self) -> bool:
-        return not self._waiting and not self._running
-
-    @property
-    def free_cells(self) -> int:
-        """A running sequence reserves a cell for each of its tokens, computed or not."""
-        return self._limits.max_batch_total_tokens - sum(len(s.tokens) for s in self._running)
+    def set_share(self, tenant: str, share: Share, now: float) -> None:
+        self._lanes[tenant].reshare(share, now)
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting.append(sequence)
+        if not self._busy_lanes():  # After a lull, nobody owes anybody.
+            self._turn = max((lane.turn for lane in self._lanes.values()), default=0)
+        self._lanes[sequence.tenant].waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        lane = self._lanes[sequence.tenant]
         if sequence.slot is None:
-            self._waiting.remove(sequence)
+            lane.waiting.remove(sequence)
         else:
-            self._release(sequence)
+            self._residency.release(lane, sequence)
 
-    def plan(self) -> Plan:
-        while self.free_cells < 0:
-            youngest = self._running[-1]
-            self._release(youngest)
-            self._waiting.appendleft(youngest)
-        self._admit()
-        plan = Plan(self._cleared_slots, self._choose_chunks())
-        self._cleared_slots = []
-        return plan
+    def plan(self, now: float) -> Plan:
+        """A plan without calls means that nothing can run before `wake_at`."""
+        busy = self._busy_lanes()
+        cleared_slots = self._residency.arrange(busy)
+        ready = [lane for lane in busy if lane.running and lane.capped_until <= now]
+        if not ready:
+            return Plan(cleared_slots)
+        for lane in ready:
+            lane.turn = max(lane.turn, self._turn)  # Idle time earns no credit.
+        self._turn = min(lane.turn for lane in ready)
+        chunks = Filling(ready, self._costs, self._limits, self.threads).fill()
+        return Plan(cleared_slots, self._costs.split_into_calls(chunks))
 
-    def commit(self, plan: Plan) -> None:
+    def commit(self, plan: Plan, call_seconds: list[float], now: float) -> None:
+        self._step += 1
+        for call, seconds in zip(plan.calls, call_seconds, strict=True):
+            self._charge(call, seconds, step_start=now - sum(call_seconds))
+            self._costs.learn(call, seconds)
         for chunk in plan.chunks:
-            chunk.sequence.computed += len(chunk.tokens)
+            sequence = chunk.sequence
+            sequence.computed += len(chunk.tokens)
+            sequence.paid = max(sequence.paid, sequence.computed)
+            sequence.last_step = self._step
 
-    def _admit(self) -> None:
-        free_cells = self.free_cells
-        while self._waiting and self._free_slots:
-            free_cells -= len(self._waiting[0].tokens)
-            # Without room for the others to grow, a newcomer would be preempted at once.
-            if free_cells < 16 * len(self._running):
-                return
-            sequence = self._waiting.popleft()
-            sequence.slot = self._free_slots.pop()
-            self._running.append(sequence)
+    def wake_at(self) -> float | None:
+        """When the first capped lane may run again, or None if there is no work."""
+        return min((lane.capped_until for lane in self._busy_lanes() if lane.running), default=None)
 
-    def _choose_chunks(self) -> list[Chunk]:
-        chunks = [_chunk(s, 1) for s in self._running if s.pending == 1]
-        prompts = [s for s in self._running if s.pending > 1]
-        prompts.sort(key=lambda s: s.steps_left_out < self._limits.max_waiting_tokens)
-        budget = self._limits.max_batch_prefill_tokens
-        for sequence in prompts:
-            count = min(sequence.pending, budget)
-            budget -= count
-            sequence.steps_left_out = 0 if count else sequence.steps_left_out + 1
-            if count:
-                chunks.append(_chunk(sequence, count))
-        return chunks
+    def load(self) -> Load:
+        lanes = self._busy_lanes()
+        running = [sequence for lane in lanes for sequence in lane.running]
+        depth = sum(sequence.computed for sequence in running) // max(1, len(running))
+        step_seconds = self._costs.seconds.call + self._costs.chunk_seconds(
+            depth, _TYPICAL_STEP_TOKENS
+        )
+        return Load(
+            threads=self.threads,
+            running_sequences=len(running),
+            waiting_sequences=sum(len(lane.waiting) for lane in lanes),
+            max_sequences=self._limits.max_sequences,
+            used_cells=self._limits.max_batch_total_tokens - max(0, self._residency.free_cells),
+            total_cells=self._limits.max_batch_total_tokens,
+            token_thread_seconds=self.threads * step_seconds / _TYPICAL_STEP_TOKENS,
+            batch_sequences=sum(0 < sequence.last_step == self._step for sequence in running),
+        )
 
-    def _release(self, sequence: Sequence) -> None:
-        assert sequence.slot is not None
-        self._running.remove(sequence)
-        self._free_slots.append(sequence.slot)
-        self._cleared_slots.append(sequence.slot)
-        sequence.slot, sequence.computed = None, 0
+    def _charge(self, call: Call, seconds: float, step_start: float) -> None:
+        """Splits a call's time by the cost model. Work that we repeat takes turns, but is free."""
+        costs = [self._costs.chunk_seconds(chunk.start, len(chunk.tokens)) for chunk in call]
+        scale = seconds / sum(costs)
+        for (sequence, _, start, tokens, _), cost in zip(call, costs, strict=True):
+            self._lanes[sequence.tenant].charge(cost * scale, self.threads, step_start)
+            new_part = max(0, start + len(tokens) - max(start, sequence.paid)) / len(tokens)
+            sequence.thread_seconds += new_part * cost * scale * self.threads
 
-
-def _chunk(sequence: Sequence, count: int) -> Chunk:
-    assert sequence.slot is not None
-    start = sequence.computed
-    tokens = sequence.tokens[start : start + count]
-    return Chunk(sequence, sequence.slot, start, tokens, yields_logits=count == sequence.pending)
+    def _busy_lanes(self) -> list[Lane]:
+        return [lane for lane in self._lanes.values() if lane.running or lane.waiting]

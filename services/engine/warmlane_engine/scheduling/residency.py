@@ -1,0 +1,128 @@
+"""Which sequences hold a slot and KV cells. Both are shared by weight, as compute is."""
+
+from enum import IntEnum
+
+from warmlane_engine.limits import Limits
+from warmlane_engine.scheduling.lanes import Lane
+from warmlane_engine.scheduling.plan import Sequence
+
+# Without room for the others to grow, a newcomer would be preempted at once.
+_GROWTH_CELLS = 16
+
+
+class _Claim(IntEnum):
+    """A lane whose next sequence does not fit holds back every lane with a weaker claim."""
+
+    OVERTAKEN = 0  # Shut out, while a whole engine's worth of others' sequences got in.
+    SHUT_OUT = 1
+    WITHIN_SHARE = 2
+    BORROWING = 3
+
+
+class Residency:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._running: set[Sequence] = set()
+        self._free_slots = list(reversed(range(limits.max_sequences)))
+        self._cleared_slots: list[int] = []
+
+    @property
+    def free_cells(self) -> int:
+        """A running sequence reserves a cell for each of its tokens, computed or not."""
+        return self._limits.max_batch_total_tokens - sum(len(s.tokens) for s in self._running)
+
+    def arrange(self, lanes: list[Lane]) -> list[int]:
+        """Preempts and admits, and returns the slots that must be emptied before the step."""
+        while self.free_cells < 0:
+            self._preempt(max(lanes, key=lambda lane: _cells(lane) / lane.share.weight))
+        self._admit(lanes)
+        cleared, self._cleared_slots = self._cleared_slots, []
+        return cleared
+
+    def release(self, lane: Lane, sequence: Sequence) -> None:
+        assert sequence.slot is not None
+        lane.running.remove(sequence)
+        self._running.remove(sequence)
+        self._free_slots.append(sequence.slot)
+        self._cleared_slots.append(sequence.slot)
+        sequence.slot, sequence.computed = None, 0
+
+    def _admit(self, lanes: list[Lane]) -> None:
+        asking = [lane for lane in lanes if self._asks(lane)]
+        while asking:
+            claims = {lane: self._claim(lane, lanes) for lane in asking}
+            lane = min(asking, key=lambda lane: (claims[lane], self._hold(lane), -lane.overtaken))
+            newcomer = lane.waiting[0]
+            if self._within_share(lane, lanes):
+                while not self._fits(newcomer) and (victim := self._most_over_share(lanes, lane)):
+                    self._preempt(victim).displaced = True
+            if self._fits(newcomer):
+                self._seat(lane, lanes)
+                asking = [other for other in asking if self._asks(other)]
+            elif claims[lane] is _Claim.OVERTAKEN:
+                return
+            else:
+                asking = [o for o in asking if o is not lane and claims[o] <= claims[lane]]
+
+    def _seat(self, lane: Lane, lanes: list[Lane]) -> None:
+        sequence = lane.waiting.popleft()
+        sequence.slot = self._free_slots.pop()
+        lane.running.append(sequence)
+        self._running.add(sequence)
+        for other in lanes:
+            other.overtaken = 0 if other.running else other.overtaken + 1
+
+    def _asks(self, lane: Lane) -> bool:
+        """A prompt takes its cells only shortly before it is read."""
+        if not lane.waiting:
+            return False
+        prompts = lane.prompts
+        next_in_line = any(not s.overdue and not s.last_step for s in prompts)
+        unread_tokens = sum(sequence.pending for sequence in prompts)
+        return not next_in_line or unread_tokens < self._limits.max_batch_prefill_tokens
+
+    def _fits(self, sequence: Sequence) -> bool:
+        needed_cells = len(sequence.tokens) + _GROWTH_CELLS * len(self._running)
+        return bool(self._free_slots) and needed_cells <= self.free_cells
+
+    def _claim(self, lane: Lane, lanes: list[Lane]) -> _Claim:
+        if not lane.running:
+            overtaken = lane.overtaken >= self._limits.max_sequences
+            return _Claim.OVERTAKEN if overtaken else _Claim.SHUT_OUT
+        return _Claim.WITHIN_SHARE if self._within_share(lane, lanes) else _Claim.BORROWING
+
+    def _within_share(self, lane: Lane, lanes: list[Lane]) -> bool:
+        """Whether it would be, with its next sequence. One slot is within anyone's share."""
+        hold = self._hold(lane, len(lane.waiting[0].tokens), 1 if lane.running else 0)
+        return hold <= _fair_hold(lanes)
+
+    def _most_over_share(self, lanes: list[Lane], asking: Lane) -> Lane | None:
+        over = [
+            lane
+            for lane in lanes
+            if lane is not asking
+            and self._hold(lane) > _fair_hold(lanes)
+            # A tenant's only sequence gives way once. Otherwise a large one might never finish.
+            and (len(lane.running) > 1 or not lane.running[0].displaced)
+        ]
+        return max(over, key=self._hold, default=None)
+
+    def _hold(self, lane: Lane, more_cells: int = 0, more_slots: int = 0) -> float:
+        """Its fraction of the cells or of the slots, whichever is larger, per unit of weight."""
+        cells = (_cells(lane) + more_cells) / self._limits.max_batch_total_tokens
+        slots = (len(lane.running) + more_slots) / self._limits.max_sequences
+        return max(cells, slots) / lane.share.weight
+
+    def _preempt(self, lane: Lane) -> Sequence:
+        youngest = lane.running[-1]
+        self.release(lane, youngest)
+        lane.waiting.appendleft(youngest)
+        return youngest
+
+
+def _cells(lane: Lane) -> int:
+    return sum(len(sequence.tokens) for sequence in lane.running)
+
+
+def _fair_hold(lanes: list[Lane]) -> float:
+    return 1 / sum(lane.share.weight for lane in lanes)

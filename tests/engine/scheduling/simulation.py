@@ -1,0 +1,111 @@
+"""A scheduler on a made-up machine with a made-up clock."""
+
+import random
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from warmlane_engine.limits import Limits
+from warmlane_engine.scheduling.costs import CostModel, Terms
+from warmlane_engine.scheduling.lanes import Share
+from warmlane_engine.scheduling.plan import Sequence
+from warmlane_engine.scheduling.scheduler import Scheduler
+
+
+@dataclass(frozen=True)
+class Machine:
+    threads: int
+    seconds: Terms
+
+
+# Fitted to measured steps of SmolLM2-135M at Q4_0 on two Zen 3 cores.
+SMALL = Machine(2, Terms(0.003, 0.0017, 0.001, 0.0006, 6e-6, 1.2e-6))
+# Estimated, for a 7B model at Q4_0 on 64 cores: 4 GB of weights at 100 GB/s for each call, 14
+# GFLOP a token at 5 TFLOP/s, and 512 KiB of KV a cell.
+LARGE = Machine(64, Terms(0.04, 0.0028, 0.001, 0.0001, 5e-6, 6e-7))
+# So fast that time never limits a step.
+INSTANT = Machine(2, Terms(*[1e-9] * 6))
+
+
+class Simulation:
+    """The scheduler starts from its own calibration, and each call's time is off by up to 20%."""
+
+    def __init__(self, machine=INSTANT, cells=32_768, prefill=512, waiting=20, slots=128):
+        self.machine = machine
+        self.limits = Limits(cells - 1, cells, prefill, cells, waiting, slots)
+        self._truth = CostModel(machine.seconds)
+        self._random = random.Random(0)
+        self.costs = CostModel.calibrate(self._time_prompt, 512)
+        self.scheduler = Scheduler(self.limits, self.costs, machine.threads)
+        self.now = 0.0
+        self.ends = {}  # The length at which each open sequence finishes.
+        self.token_times = defaultdict(list)
+        self.spent = Counter()  # True thread-seconds, by tenant.
+        self._loops = {}
+        self._slots = defaultdict(list)  # What the backend's cells would hold.
+
+    def share(self, tenant, **share):
+        self.scheduler.set_share(tenant, Share(**share), self.now)
+
+    def add(self, prompt_tokens, answer_tokens=10**9, tenant=""):
+        tokens = [self._random.randrange(10**9) for _ in range(prompt_tokens)]
+        self.scheduler.add(sequence := Sequence(tokens, tenant))
+        self.ends[sequence] = prompt_tokens + answer_tokens
+        return sequence
+
+    def keep_open(self, tenant, streams, prompt_tokens, answer_tokens):
+        """Callers who send another request as soon as one has been answered."""
+        for _ in range(streams):
+            request = prompt_tokens, answer_tokens, tenant
+            self._loops[self.add(*request)] = request
+
+    def remove(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.ends[sequence]
+        if request := self._loops.pop(sequence, None):
+            self._loops[self.add(*request)] = request
+
+    def step(self):
+        """Returns the number of tokens that it computed for each sequence."""
+        plan = self.scheduler.plan(self.now)
+        self._check(plan)
+        seconds = [self._time(call) for call in plan.calls]
+        self.now += sum(seconds)
+        self.scheduler.commit(plan, seconds, self.now)
+        for sequence in [chunk.sequence for chunk in plan.chunks if chunk.yields_logits]:
+            sequence.tokens.append(self._random.randrange(10**9))
+            self.token_times[sequence].append(self.now)
+            if len(sequence.tokens) == self.ends[sequence]:
+                self.remove(sequence)
+        if not plan.calls and self.ends:
+            assert self.scheduler.wake_at() > self.now, "work waits though no cap holds it"
+            self.now = self.scheduler.wake_at()
+        return {chunk.sequence: len(chunk.tokens) for chunk in plan.chunks}
+
+    def run(self, seconds):
+        """Returns the threads that each tenant used on average."""
+        start, before = self.now, self.spent.copy()
+        while self.ends and self.now < start + seconds:
+            self.step()
+        return {t: (self.spent[t] - before[t]) / (self.now - start) for t in self.spent}
+
+    def _time(self, call):
+        seconds = self._truth.call_seconds(call) * self._random.uniform(0.8, 1.2)
+        costs = [self._truth.chunk_seconds(chunk.start, len(chunk.tokens)) for chunk in call]
+        for chunk, cost in zip(call, costs, strict=True):
+            self.spent[chunk.sequence.tenant] += self.machine.threads * seconds * cost / sum(costs)
+        return seconds
+
+    def _time_prompt(self, tokens):
+        return self._truth.call_seconds([Sequence([0] * tokens, slot=0).next_chunk(tokens)])
+
+    def _check(self, plan):
+        """What llama.cpp would abort on, or silently get wrong."""
+        for slot in plan.cleared_slots:
+            self._slots[slot].clear()
+        for sequence, slot, start, tokens, _ in plan.chunks:
+            assert 0 <= slot < self.limits.max_sequences
+            assert self._slots[slot] == sequence.tokens[:start]
+            self._slots[slot] += tokens
+        assert sum(map(len, self._slots.values())) <= self.limits.max_batch_total_tokens
+        largest_call = self.limits.max_batch_prefill_tokens + self.limits.max_sequences
+        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= largest_call

@@ -1,0 +1,107 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.engine.scheduling.simulation import LARGE, SMALL, Simulation
+
+on_both_machines = pytest.mark.parametrize("machine", [SMALL, LARGE], ids=["135M", "7B"])
+
+
+@on_both_machines
+@pytest.mark.parametrize(
+    "small_load",
+    [(8, 60, 48), (24, 60, 48), (8, 1500, 1), (400, 10, 200)],
+    ids=["the same", "three times the streams", "long prompts", "a flood"],
+)
+def test_saturating_tenants_share_by_their_threads(machine, small_load):
+    engine = Simulation(machine)
+    engine.share("large", weight=0.75 * machine.threads)
+    engine.share("small", weight=0.25 * machine.threads)
+    engine.keep_open("large", 8, 60, 48)
+    engine.keep_open("small", *small_load)
+    threads = engine.run(60)
+    assert threads["large"] / threads["small"] == pytest.approx(3, rel=0.15)
+
+
+@on_both_machines
+def test_a_tenant_alone_gets_the_whole_machine(machine):
+    engine = Simulation(machine)
+    engine.share("idle", weight=100)
+    engine.share("busy", weight=0.5)
+    engine.keep_open("busy", 8, 60, 48)
+    assert engine.run(30)["busy"] == pytest.approx(machine.threads)
+
+
+@on_both_machines
+@pytest.mark.parametrize("neighbours", [0, 8])
+def test_a_cap_holds_and_leaves_the_rest_to_others(machine, neighbours):
+    engine = Simulation(machine)
+    engine.share("capped", weight=10, max_threads=machine.threads / 4)
+    engine.keep_open("capped", 8, 60, 48)
+    engine.keep_open("other", neighbours, 60, 48)
+    threads = engine.run(60)
+    assert threads["capped"] == pytest.approx(machine.threads / 4, rel=0.15)
+    if neighbours:
+        assert sum(threads.values()) == pytest.approx(machine.threads, rel=0.01)
+
+
+def test_lifting_a_cap_ends_its_pause():
+    engine = Simulation(SMALL)
+    engine.share("", max_threads=1e-6)
+    sequence = engine.add(1)
+    engine.step()
+    engine.share("")
+    assert engine.step() == {sequence: 1}
+
+
+@on_both_machines
+def test_idle_time_earns_no_credit(machine):
+    engine = Simulation(machine)
+    engine.add(1, 1, tenant="late")
+    engine.keep_open("early", 8, 60, 48)
+    engine.run(60)
+    engine.keep_open("late", 8, 60, 48)
+    threads = engine.run(5)
+    assert threads["late"] == pytest.approx(threads["early"], rel=0.15)
+
+
+@on_both_machines
+def test_batch_work_gets_little_but_not_nothing(machine):
+    engine = Simulation(machine)
+    engine.share("batch", weight=0.05, inter_token_seconds=0.5)
+    engine.keep_open("batch", 200, 300, 48)
+    engine.run(5)
+    engine.keep_open("web", 4, 60, 48)
+    assert 0.02 < engine.run(60)["batch"] / machine.threads < 0.07
+
+
+@pytest.mark.parametrize("scarce", [{"slots": 8}, {"cells": 1000}])
+def test_a_flood_cannot_shut_a_newcomer_out(scarce):
+    engine = Simulation(SMALL, **scarce)
+    engine.keep_open("flood", 100, 60, 800)
+    engine.run(5)
+    newcomer = engine.add(30, tenant="quiet")
+    assert newcomer in engine.step()
+
+
+@settings(max_examples=40)
+@given(
+    floods=st.lists(
+        st.tuples(st.sampled_from([0.05, 1, 2]), st.integers(1, 20), st.integers(1, 300)),
+        min_size=1,
+        max_size=3,
+    ),
+    weight=st.sampled_from([0.05, 1]),
+    prompt_tokens=st.integers(1, 390),
+)
+def test_no_tenant_starves_behind_endless_floods(floods, weight, prompt_tokens):
+    engine = Simulation(SMALL, cells=400, slots=6)
+    for index, (flood_weight, streams, size) in enumerate(floods):
+        engine.share(f"flood{index}", weight=flood_weight)
+        engine.keep_open(f"flood{index}", streams, size, 20)
+    engine.run(1)
+    engine.share("quiet", weight=weight)
+    request = engine.add(prompt_tokens, 5, tenant="quiet")
+    while request in engine.ends:
+        engine.step()
+        assert engine.now < 300

@@ -1,0 +1,54 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from warmlane.internal.v1.engine_pb2 import Submission
+from warmlane.v1.inference_pb2 import FINISH_REASON_MAX_TOKENS, GenerateRequest, Sampling
+from warmlane_engine.answer import Answer
+
+
+class Vocabulary:
+    end_ids = ()
+
+    def piece(self, token_id):
+        return [b"a", b"b", b"ab", b"\xc3", b"\xa9", b"c"][token_id]
+
+
+def answer_to(request, **submission):
+    return Answer(Submission(request=request, **submission), [0], Vocabulary(), 100)
+
+
+def run(answer, steps=100):
+    """Returns the tokens sent, and the last progress. Logits depend on the position alone."""
+    tokens = []
+    for _ in range(steps):
+        logits = np.random.default_rng(len(answer.sequence.tokens)).random(6, np.float32)
+        progress = answer.advance(logits)
+        tokens += progress.tokens
+        if progress.finished:
+            break
+    return tokens, progress
+
+
+@given(seed=st.integers(0, 1000), steps=st.integers(1, 30))
+def test_a_resumed_answer_is_the_one_that_would_have_come(seed, steps):
+    sampling = Sampling(seed=seed, temperature=1, repetition_penalty=1.5, frequency_penalty=0.3)
+    request = GenerateRequest(max_new_tokens=40, stop=["abc", "éé"], sampling=sampling)
+    whole, end = run(answer_to(request))
+    before, progress = run(answer_to(request), steps)
+    after = []
+    if not progress.finished:
+        after, progress = run(answer_to(request, generated_ids=[token.id for token in before]))
+    assert before + after == whole
+    assert (progress.finished, progress.usage) == (end.finished, end.usage)
+
+
+def test_the_tenants_limit_ends_an_answer_that_has_none_of_its_own():
+    tokens, end = run(answer_to(GenerateRequest(), max_new_tokens=7))
+    assert len(tokens) == 7 and end.finished == FINISH_REASON_MAX_TOKENS
+
+
+def test_an_answer_that_is_cut_short_releases_what_it_held_back():
+    answer = answer_to(GenerateRequest(stop=["ac"], sampling=Sampling(temperature=0)))
+    assert not answer.advance(np.array([1, 0, 0, 0, 0, 0], np.float32)).tokens
+    assert [token.text for token in answer.cut_short(timed_out=False).tokens] == ["a"]
