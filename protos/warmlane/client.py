@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 
+from warmlane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from warmlane.v1 import inference_pb2 as api
-from warmlane.v1 import inference_pb2_grpc
 
 if TYPE_CHECKING:
     from warmlane.v1.inference_pb2_grpc import InferenceServiceAsyncStub
@@ -33,6 +33,7 @@ class Input(TypedDict, total=False):
     """Give either `prompt` (text to continue) or `messages` (a chat)."""
 
     model: str
+    routing_key: str
     prompt: str
     messages: Sequence[Mapping[str, str]]
 
@@ -56,16 +57,25 @@ class GenerateOptions(Input, total=False):
 
 
 class WarmlaneError(Exception):
-    """A failed call. `reason` is stable, and empty if the call never reached a router."""
+    """A failed call. `reason` is stable, and empty if the call never reached a router.
+
+    `retry_after_seconds` is set when a budget was full, and says when to try again.
+    """
 
     def __init__(
-        self, message: str, code: grpc.StatusCode, reason: str = "", request_id: str = ""
+        self,
+        message: str,
+        code: grpc.StatusCode,
+        reason: str = "",
+        request_id: str = "",
+        retry_after_seconds: float | None = None,
     ) -> None:
-        super().__init__(message, code, reason, request_id)
+        super().__init__(message, code, reason, request_id, retry_after_seconds)
         self.message = message
         self.code = code
         self.reason = reason
         self.request_id = request_id
+        self.retry_after_seconds = retry_after_seconds
 
     def __str__(self) -> str:
         return f"{self.code.name}: {self.message}"
@@ -74,7 +84,8 @@ class WarmlaneError(Exception):
 class Client:
     """Safe to share between threads. `timeout` is in seconds, and covers a whole call."""
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
+    def __init__(self, address: str = _DEFAULT_ADDRESS, api_key: str | None = None) -> None:
+        self._metadata = _credentials(api_key)
         self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
         self._stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
 
@@ -82,13 +93,17 @@ class Client:
         self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> api.GenerateResponse:
         with _translated_errors():
-            return self._stub.Generate(_generate_request(options), timeout=timeout)
+            return self._stub.Generate(
+                _generate_request(options), timeout=timeout, metadata=self._metadata
+            )
 
     def stream(
         self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> Generator[api.GenerateStreamResponse, None, None]:
         """Yields the answer in parts. Closing the generator stops the server's work."""
-        call = self._stub.GenerateStream(_generate_request(options), timeout=timeout)
+        call = self._stub.GenerateStream(
+            _generate_request(options), timeout=timeout, metadata=self._metadata
+        )
         try:
             with _translated_errors():
                 yield from call
@@ -97,11 +112,27 @@ class Client:
 
     def tokenize(self, *, timeout: float | None = None, **text: Unpack[Input]) -> list[int]:
         with _translated_errors():
-            return list(self._stub.Tokenize(_tokenize_request(text), timeout=timeout).token_ids)
+            return list(
+                self._stub.Tokenize(
+                    _tokenize_request(text), timeout=timeout, metadata=self._metadata
+                ).token_ids
+            )
 
     def list_models(self, *, timeout: float | None = None) -> list[api.Model]:
         with _translated_errors():
-            return list(self._stub.ListModels(api.ListModelsRequest(), timeout=timeout).models)
+            return list(
+                self._stub.ListModels(
+                    api.ListModelsRequest(), timeout=timeout, metadata=self._metadata
+                ).models
+            )
+
+    def status(self, *, timeout: float | None = None) -> admin_pb2.GetStatusResponse:
+        """What the router is doing. `api_key` must be an admin key."""
+        stub = admin_pb2_grpc.AdminServiceStub(self._channel)
+        with _translated_errors():
+            return stub.GetStatus(
+                admin_pb2.GetStatusRequest(), timeout=timeout, metadata=self._metadata
+            )
 
     def close(self) -> None:
         self._channel.close()
@@ -116,7 +147,8 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Create it inside the event loop that will use it."""
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
+    def __init__(self, address: str = _DEFAULT_ADDRESS, api_key: str | None = None) -> None:
+        self._metadata = _credentials(api_key)
         self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
         self._stub = cast("InferenceServiceAsyncStub", stub)
@@ -125,13 +157,17 @@ class AsyncClient:
         self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> api.GenerateResponse:
         with _translated_errors():
-            return await self._stub.Generate(_generate_request(options), timeout=timeout)
+            return await self._stub.Generate(
+                _generate_request(options), timeout=timeout, metadata=self._metadata
+            )
 
     async def stream(
         self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> AsyncGenerator[api.GenerateStreamResponse, None]:
         """Yields the answer in parts. Closing the generator stops the server's work."""
-        call = self._stub.GenerateStream(_generate_request(options), timeout=timeout)
+        call = self._stub.GenerateStream(
+            _generate_request(options), timeout=timeout, metadata=self._metadata
+        )
         try:
             with _translated_errors():
                 async for chunk in call:
@@ -141,12 +177,16 @@ class AsyncClient:
 
     async def tokenize(self, *, timeout: float | None = None, **text: Unpack[Input]) -> list[int]:
         with _translated_errors():
-            response = await self._stub.Tokenize(_tokenize_request(text), timeout=timeout)
+            response = await self._stub.Tokenize(
+                _tokenize_request(text), timeout=timeout, metadata=self._metadata
+            )
         return list(response.token_ids)
 
     async def list_models(self, *, timeout: float | None = None) -> list[api.Model]:
         with _translated_errors():
-            response = await self._stub.ListModels(api.ListModelsRequest(), timeout=timeout)
+            response = await self._stub.ListModels(
+                api.ListModelsRequest(), timeout=timeout, metadata=self._metadata
+            )
         return list(response.models)
 
     async def close(self) -> None:
@@ -157,6 +197,13 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _credentials(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    key = (api_key or "").strip()  # A key read from a file brings its line end along.
+    if not (key.isascii() and key.isprintable()):  # gRPC's own error would quote it.
+        raise ValueError("an API key is one line of ASCII characters.")
+    return (("authorization", f"Bearer {key}"),) if key else ()
 
 
 def _generate_request(options: Mapping[str, Any]) -> api.GenerateRequest:
@@ -177,10 +224,14 @@ def _translated_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        info = error_details_pb2.ErrorInfo()
+        info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
         for key, value in cast(Any, error.trailing_metadata() or ()):
             if key == "grpc-status-details-bin":
                 for detail in status_pb2.Status.FromString(value).details:
                     detail.Unpack(info)
+                    detail.Unpack(retry)
         request_id = info.metadata.get("request_id", "")
-        raise WarmlaneError(error.details() or "", error.code(), info.reason, request_id) from None
+        delay = retry.retry_delay.ToNanoseconds() / 1e9 if retry.HasField("retry_delay") else None
+        raise WarmlaneError(
+            error.details() or "", error.code(), info.reason, request_id, delay
+        ) from None

@@ -68,11 +68,11 @@ class GenerateRequest(google.protobuf.message.Message):
     SAMPLING_FIELD_NUMBER: builtins.int
     ROUTING_KEY_FIELD_NUMBER: builtins.int
     model: builtins.str
-    """A name from ListModels. Empty means the default model."""
+    """A name from ListModels. Empty means the tenant's default."""
     prompt: builtins.str
     """Text to continue as it stands. No template is applied, and control tokens in it count."""
     max_new_tokens: builtins.int
-    """The most tokens to generate, 1 or more. Unset means as many as fit."""
+    """The most tokens to generate, 1 or more. Unset means as many as fit and the tenant may have."""
     ignore_eos: builtins.bool
     """Keeps the model from ending its answer, so that only a limit or a stop string does."""
     truncate: builtins.bool
@@ -213,7 +213,7 @@ class GenerateResponse(google.protobuf.message.Message):
     request_id: builtins.str
     """Names this request in the server's logs."""
     model: builtins.str
-    """The model that answered."""
+    """The model that answered, never an alias."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Token]:
         """Every generated token, in order."""
@@ -252,7 +252,7 @@ class GenerateStreamResponse(google.protobuf.message.Message):
     request_id: builtins.str
     """Names this request in the server's logs. Set in the first message only."""
     model: builtins.str
-    """The model that answers. Set in the first message only."""
+    """The model that answers, never an alias. Set in the first message only."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Token]:
         """The tokens behind text. One message may carry several."""
@@ -479,7 +479,7 @@ global___ListModelsResponse = ListModelsResponse
 
 @typing.final
 class Model(google.protobuf.message.Message):
-    """A model and its limits."""
+    """A model or an alias, and the caller's limits on it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -490,7 +490,9 @@ class Model(google.protobuf.message.Message):
     name: builtins.str
     """What to put in a request's model field."""
     digest: builtins.str
-    """"sha256:" and the hash of its GGUF file, or of the parts of a split file in order."""
+    """"sha256:" and the hash of its GGUF file, or of the parts of a split file in order.
+    Empty for an alias that splits its traffic between different files.
+    """
     max_input_length: builtins.int
     """The most tokens in a prompt."""
     max_total_tokens: builtins.int

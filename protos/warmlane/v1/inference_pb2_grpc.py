@@ -28,7 +28,9 @@ if _version_not_supported:
 class InferenceServiceStub(object):
     """Generates text with the models behind a warmlane router.
 
-    Every error carries a google.rpc.ErrorInfo whose reason is stable.
+    If the router has tenants, send the metadata "authorization: Bearer KEY".
+    Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
+    also carries a google.rpc.RetryInfo.
     """
 
     def __init__(self, channel):
@@ -62,7 +64,9 @@ class InferenceServiceStub(object):
 class InferenceServiceServicer(object):
     """Generates text with the models behind a warmlane router.
 
-    Every error carries a google.rpc.ErrorInfo whose reason is stable.
+    If the router has tenants, send the metadata "authorization: Bearer KEY".
+    Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
+    also carries a google.rpc.RetryInfo.
     """
 
     def Generate(self, request, context):
@@ -127,7 +131,9 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 class InferenceService(object):
     """Generates text with the models behind a warmlane router.
 
-    Every error carries a google.rpc.ErrorInfo whose reason is stable.
+    If the router has tenants, send the metadata "authorization: Bearer KEY".
+    Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
+    also carries a google.rpc.RetryInfo.
     """
 
     @staticmethod

@@ -20,7 +20,9 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class InferenceServiceStub:
     """Generates text with the models behind a warmlane router.
 
-    Every error carries a google.rpc.ErrorInfo whose reason is stable.
+    If the router has tenants, send the metadata "authorization: Bearer KEY".
+    Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
+    also carries a google.rpc.RetryInfo.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -51,7 +53,9 @@ class InferenceServiceStub:
 class InferenceServiceAsyncStub:
     """Generates text with the models behind a warmlane router.
 
-    Every error carries a google.rpc.ErrorInfo whose reason is stable.
+    If the router has tenants, send the metadata "authorization: Bearer KEY".
+    Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
+    also carries a google.rpc.RetryInfo.
     """
 
     Generate: grpc.aio.UnaryUnaryMultiCallable[
@@ -81,7 +85,9 @@ class InferenceServiceAsyncStub:
 class InferenceServiceServicer(metaclass=abc.ABCMeta):
     """Generates text with the models behind a warmlane router.
 
-    Every error carries a google.rpc.ErrorInfo whose reason is stable.
+    If the router has tenants, send the metadata "authorization: Bearer KEY".
+    Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
+    also carries a google.rpc.RetryInfo.
     """
 
     @abc.abstractmethod

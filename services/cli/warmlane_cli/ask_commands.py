@@ -30,7 +30,7 @@ def generate(
     seed: Seed = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="Repeatable.")] = None,
 ) -> None:
-    """Stream one answer, then show its speed."""
+    """Stream one answer, then show its speed. The key is WARMLANE_API_KEY."""
     from warmlane_cli.terminal import connect, opening, print_answer, read_stdin
 
     text = read_stdin() if text == "-" else text
@@ -56,7 +56,10 @@ def chat(
     temperature: Temperature = None,
     seed: Seed = None,
 ) -> None:
-    """Hold a conversation. Ctrl-C stops an answer, and Ctrl-D leaves."""
+    """Hold a conversation. Ctrl-C stops an answer, and Ctrl-D leaves.
+
+    The key is WARMLANE_API_KEY.
+    """
     from warmlane.client import WarmlaneError
     from warmlane_cli.terminal import connect, opening, print_answer, read_turns
 

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from warmlane_cli import ask_commands, serve_commands, setup_commands
+from warmlane_cli import ask_commands, serve_commands, setup_commands, status_command
 from warmlane_common.errors import UserError
 
 app = typer.Typer(
@@ -20,9 +20,11 @@ for command in (
     serve_commands.up,
     ask_commands.generate,
     ask_commands.chat,
+    status_command.status,
     setup_commands.pull,
     setup_commands.init,
     setup_commands.check,
+    setup_commands.key,
     serve_commands.router,
     serve_commands.engine,
 ):

@@ -25,6 +25,11 @@ source = {source}
 # max_input_length = 4096           # one prompt
 # max_total_tokens = 8192           # one prompt plus its answer
 # max_batch_total_tokens = 32768    # KV cells in one engine
+
+# With no tenants, anyone on this machine may call. `warmlane key` makes a key and its digest.
+# [tenants.support]
+# api_keys = ["sha256:..."]
+# threads = 1.5                     # guaranteed; it may borrow what is idle
 """
 
 
@@ -64,3 +69,11 @@ def check(config: Annotated[Path, Argument(help="The TOML file.")] = DEFAULT_CON
 
     print("\n".join(describe(ConfigSource(config).load())))
     print(f"{config} is valid.")
+
+
+def key() -> None:
+    """Print a fresh API key for a caller, then its digest for api_keys."""
+    from warmlane_common import keys
+
+    fresh = keys.new_key()
+    print(fresh, keys.digest(fresh), sep="\n")

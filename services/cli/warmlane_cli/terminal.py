@@ -1,6 +1,7 @@
 """Questions from a terminal, and answers onto it."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -13,9 +14,13 @@ from warmlane_common.errors import UserError
 
 
 @contextlib.contextmanager
-def connect(address: str) -> Iterator[Client]:
+def connect(address: str, api_key: str | None = None) -> Iterator[Client]:
     try:
-        with Client(address) as client:
+        client = Client(address, api_key or os.environ.get("WARMLANE_API_KEY"))
+    except ValueError as error:
+        raise UserError(str(error)) from error
+    try:
+        with client:
             yield client
     except UnicodeError as error:
         raise UserError("the text is not valid UTF-8.") from error
@@ -24,6 +29,8 @@ def connect(address: str) -> Iterator[Client]:
             raise UserError(
                 f"no router answers at {address}. Start one with `warmlane up`, or pass --address."
             ) from error
+        if error.code is grpc.StatusCode.UNAUTHENTICATED and not api_key:
+            raise UserError(f"set WARMLANE_API_KEY to a key that {address} knows.") from error
         raise UserError(str(error)) from error
 
 

@@ -1,5 +1,7 @@
 """Where a service listens: HOST:PORT, or unix:PATH."""
 
+import ipaddress
+
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
@@ -12,6 +14,15 @@ def split_address(address: str) -> tuple[str, int]:
 
 def socket_path(address: str) -> str | None:
     return address.removeprefix("unix:") if address.startswith("unix:") else None
+
+
+def is_local(address: str) -> bool:
+    """Whether only this machine can reach it."""
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost" or bool(socket_path(address))
 
 
 def check_address(address: str) -> str:

@@ -1,8 +1,8 @@
-"""Every setting, with its default. docs/configuration.md explains them."""
+"""Every setting, with its default. docs/configuration.md and docs/tenants.md explain them."""
 
 import os
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,15 +15,23 @@ from pydantic import (
     model_validator,
 )
 
-from warmlane_common import machine
+from warmlane_common import keys, machine
 from warmlane_common.addresses import DEFAULT_ADDRESS, check_address
+from warmlane_common.errors import UserError
 from warmlane_common.units import parse_bytes, parse_seconds
+
+
+def _to_digests(entries: list[str], info: ValidationInfo) -> list[str]:
+    return [digest for entry in entries for digest in keys.resolve(entry, info.context or Path())]
+
 
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
 Bytes = Annotated[int, BeforeValidator(parse_bytes), Field(gt=0)]
 Address = Annotated[str, AfterValidator(check_address)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]{0,63}$")]
+Threads = Annotated[float, Field(ge=0.01, le=100_000)]
+KeyDigests = Annotated[list[str], AfterValidator(_to_digests)]
 
 
 class Section(BaseModel):
@@ -58,6 +66,8 @@ class LimitSettings(Section):
 
 class ModelSettings(LimitSettings):
     source: Annotated[str, Field(min_length=1)]
+    engines: Annotated[int, Field(ge=1, le=64)] | None = None
+    dedicated_to: str | None = None
 
     @field_validator("source")
     @classmethod
@@ -87,8 +97,84 @@ class EngineSettings(LimitSettings):
         ]
 
 
+class AliasSettings(Section):
+    targets: dict[str, Annotated[float, Field(ge=0, le=10**9)]]
+
+    @field_validator("targets")
+    @classmethod
+    def _check_weights(cls, targets: dict[str, float]) -> dict[str, float]:
+        if not any(targets.values()):
+            raise ValueError("at least one model needs a weight above 0")
+        return targets
+
+
+class TenantSettings(Section):
+    api_keys: KeyDigests = Field(repr=False)
+    models: Annotated[list[str], Field(min_length=1)] | None = None
+    default_model: str | None = None
+    system_prompt: Annotated[str, Field(max_length=100_000)] = ""
+    priority: Literal["interactive", "batch"] = "interactive"
+    threads: Threads = 1.0
+    max_threads: Threads | None = None
+    inter_token_target: Seconds | None = None
+    max_streams: Count | None = None
+    max_queue_wait: Seconds = 300.0
+    max_runtime: Seconds = 600.0
+    requests_per_minute: Count | None = None
+    tokens_per_minute: Count | None = None
+    max_input_length: Count | None = None
+    max_new_tokens: Count | None = None
+
+    @model_validator(mode="after")
+    def _check_threads(self) -> Self:
+        if "threads" in self.model_fields_set and self.threads > (self.max_threads or self.threads):
+            raise ValueError(
+                f"threads ({self.threads:g}) must not be above max_threads ({self.max_threads:g})"
+            )
+        return self
+
+
 class Config(Section):
     listen: Address = DEFAULT_ADDRESS
     memory_budget: Bytes | None = None
     drain_timeout: Seconds = 30.0
+    allow_anonymous: bool = False
+    admin_keys: KeyDigests = Field(default=[], repr=False)
+    router_memory: Bytes = 2**30
+    request_memory_limit: Bytes = 2**20
     models: dict[Name, ModelSettings] = {}
+    aliases: dict[Name, AliasSettings] = {}
+    tenants: dict[Name, TenantSettings] = {}
+
+    @property
+    def workers(self) -> int:
+        return self.router_memory // self.request_memory_limit
+
+    def usable_names(self, tenant: str) -> list[str]:
+        """The models and aliases that a tenant may use. The first is its default, unless set."""
+        lanes = [name for name, model in self.models.items() if model.dedicated_to == tenant]
+        listed = self.tenants[tenant].models if tenant in self.tenants else None
+        if listed:
+            return list(dict.fromkeys(listed + lanes))
+        names = sorted([*self.models, *self.aliases], key=lambda name: name != "default")
+        return list(dict.fromkeys(lanes + [n for n in names if self.owners(n) <= {tenant}]))
+
+    def owners(self, name: str) -> set[str]:
+        """The tenants whose dedicated lanes a model or an alias leads to."""
+        models = self.aliases[name].targets if name in self.aliases else [name]
+        return {owner for model in models if (owner := self.models[model].dedicated_to)}
+
+
+def check_replacement(old: Config, new: Config) -> None:
+    """Refuses a config that is valid, but must not take over from the one that is running."""
+    if not new.models:
+        raise UserError("the new config removes every model.")
+    if old.tenants and not new.tenants:
+        raise UserError(
+            "the new config removes every tenant, which would let anyone in. "
+            "Restart warmlane if you mean that."
+        )
+    if new.listen != old.listen:
+        raise UserError(
+            f"listen cannot change from {old.listen} to {new.listen} without a restart."
+        )

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from warmlane_common.config import Config, ModelSettings
+from warmlane_common.config_checks import check_whole
 from warmlane_common.errors import UserError, quote
 from warmlane_common.text_files import read_text
 
@@ -25,26 +26,29 @@ class ConfigSource:
     path: Path | None = None
     model: str | None = None
     listen: str | None = None
+    allow_anonymous: bool = False
 
     def load(self) -> Config:
         table = _read_table(self.path) if self.path else {}
         if self.listen is not None:
             table["listen"] = validate(Config, {"listen": self.listen}).listen
+        if self.allow_anonymous:
+            table["allow_anonymous"] = True
         if self.model is not None and isinstance(models := table.setdefault("models", {}), dict):
             source = validate(ModelSettings, {"source": self.model}).source
             entry = models.get("default")
             models["default"] = (entry if isinstance(entry, dict) else {}) | {"source": source}
         try:
             config = validate(Config, table, folder=self.path.parent if self.path else Path())
-            if not config.models:
-                raise UserError("no model is named. Add a [models.NAME] table, or pass --model.")
+            check_whole(config)
         except UserError as error:
             raise UserError(f"{self.path}: {error}" if self.path else str(error)) from error
         return config
 
     def flags(self) -> list[str]:
         given = {"config": self.path, "model": self.model, "listen": self.listen}
-        return [f"--{name}={value}" for name, value in given.items() if value is not None]
+        flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
+        return flags + ["--allow-anonymous"] * self.allow_anonymous
 
 
 def _read_table(path: Path) -> dict[str, Any]:
@@ -82,6 +86,9 @@ def _explain(schema: type[BaseModel], problem: ErrorDetails) -> str:
         return f"{key} should be a table."
     if problem["type"] == "string_pattern_mismatch":
         return f"{key}: a name is 1 to 64 letters, digits and . _ / -"
+    if {"api_keys", "admin_keys"} & set(path):  # The value is a secret.
+        wrong_type = problem["type"] in ("list_type", "string_type")
+        return f"{key} should be in a list of strings." if wrong_type else f"{key}: {message}."
     if isinstance(value := problem["input"], dict | list):
         return f"{key}: {message}." if key else f"{message}."
     return f"{key} is {quote(value) if isinstance(value, str) else value}, but {message}."

@@ -14,20 +14,30 @@ class Reason(StrEnum):
     REQUEST_TOO_LARGE = "REQUEST_TOO_LARGE"
     PROMPT_TOO_LONG = "PROMPT_TOO_LONG"
     TEMPLATE_REFUSED = "TEMPLATE_REFUSED"
+    INVALID_KEY = "INVALID_KEY"
+    MODEL_NOT_ALLOWED = "MODEL_NOT_ALLOWED"
     MODEL_NOT_FOUND = "MODEL_NOT_FOUND"
+    STREAM_LIMIT = "STREAM_LIMIT"
+    ROUTER_FULL = "ROUTER_FULL"
+    REQUEST_RATE_LIMIT = "REQUEST_RATE_LIMIT"
+    TOKEN_RATE_LIMIT = "TOKEN_RATE_LIMIT"
+    QUEUE_WAIT_LIMIT = "QUEUE_WAIT_LIMIT"
+    RUNTIME_LIMIT = "RUNTIME_LIMIT"
     NO_ENGINE = "NO_ENGINE"
     SHUTTING_DOWN = "SHUTTING_DOWN"
     ENGINE_LOST = "ENGINE_LOST"
     DEADLINE_PASSED = "DEADLINE_PASSED"
+    REQUEST_KILLS_ENGINES = "REQUEST_KILLS_ENGINES"
     INTERNAL_ERROR = "INTERNAL_ERROR"
 
 
 class RequestError(Exception):
     """Ends one request. The router maps its reason to a gRPC status."""
 
-    def __init__(self, reason: Reason, message: str) -> None:
+    def __init__(self, reason: Reason, message: str, retry_seconds: float | None = None) -> None:
         super().__init__(message)
         self.reason = reason
+        self.retry_seconds = retry_seconds
 
 
 def quote(text: str, limit: int = 80) -> str:

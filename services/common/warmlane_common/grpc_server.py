@@ -2,6 +2,7 @@
 
 import errno
 import socket
+from collections.abc import Sequence
 
 import grpc
 from google.protobuf import descriptor_pool
@@ -27,9 +28,18 @@ _OPTIONS = [
 
 
 class Server:
-    """Serves `service_name`. Add its servicer to `grpc`, then call `start`."""
+    """Serves `service_name`, which health speaks of, and any `other_names`.
 
-    def __init__(self, service_name: str, address: str, max_message_bytes: int) -> None:
+    Add their servicers to `grpc`, then call `start`.
+    """
+
+    def __init__(
+        self,
+        service_name: str,
+        address: str,
+        max_message_bytes: int,
+        other_names: Sequence[str] = (),
+    ) -> None:
         self._service_name = service_name
         self.grpc = grpc.aio.server(
             options=[*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
@@ -38,7 +48,7 @@ class Server:
         self._health = health.aio.HealthServicer()
         self._stopping = False
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
-        names = [service_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        names = [service_name, *other_names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.grpc, pool=_PoolWithMethods())  # type: ignore[arg-type]
 
     async def start(self) -> None:

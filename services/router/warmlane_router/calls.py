@@ -60,6 +60,15 @@ class Calls:
             await asyncio.sleep(0.02)
 
 
+def bearer_key(context: Context) -> str:
+    """The key that the caller sent, or "" if it sent none."""
+    for name, value in context.invocation_metadata() or ():
+        if name == "authorization":
+            scheme, _, key = str(value).strip().partition(" ")
+            return key.strip() if scheme.lower() == "bearer" else ""
+    return ""
+
+
 def _log_end(rpc: str, call: Call, code: grpc.StatusCode, error: RequestError | None) -> None:
     now = time.monotonic()
     if error:

@@ -1,59 +1,93 @@
-"""The router's record of one answer: what the engine has sent and the caller has yet to read."""
+"""The router's record of one answer: what engines have sent and the caller has yet to read."""
 
 import asyncio
 import time
+from array import array
 from datetime import timedelta
 
 from warmlane.internal.v1.engine_pb2 import Progress, Submission
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import Reason, RequestError
+from warmlane_router.accounts import Ticket
 from warmlane_router.calls import Call
 
 
 class EngineLost(Exception):
-    """The link broke before the answer ended."""
+    """The answer's engine went away, and no other took over."""
+
+
+class OutOfTime(Exception):
+    """The tenant's max_runtime has passed."""
 
 
 class Generation:
     """Unread tokens pile up in one message, so a slow reader costs at most its own answer."""
 
-    def __init__(self, call: Call, model: str, request: api.GenerateRequest) -> None:
-        self.model = model
+    def __init__(self, call: Call, ticket: Ticket, request: api.GenerateRequest) -> None:
+        self.ticket = ticket
+        self.model = ticket.model
+        self.tenant = ticket.account.name
+        self.settings = ticket.account.settings  # A reload does not move a running answer's end.
+        self.generated_ids = array("i")
+        self.digest = ""  # Of the model that wrote them.
+        self.stop_cause: Exception | None = None
+        self.ended = asyncio.Event()  # No engine has it, and none will.
         self._call = call
         self._request = request
-        self._unread = api.GenerateStreamResponse(request_id=call.request_id, model=model)
+        self._unread = api.GenerateStreamResponse(request_id=call.request_id, model=self.model)
         self._news = asyncio.Event()
         self._error: Exception | None = None
-        self._usage = api.Usage()
+        self._engines = 0
+        self._earlier_thread_seconds = 0.0
         self._reason = api.FINISH_REASON_UNSPECIFIED
         self._seconds: dict[str, float] = {}  # By the names of the fields of Timings.
 
-    def submission(self) -> Submission:
-        submission = Submission(request=self._request)
+    def submit_to(self, digest: str) -> Submission:
+        """What to send to its next engine, which serves the model file with this digest."""
+        self.digest = digest
+        self._engines += 1
+        self._earlier_thread_seconds = self.ticket.usage.thread_seconds
+        submission = Submission(
+            request=self._request,
+            tenant=self.tenant,
+            max_input_length=self.settings.max_input_length or 0,
+            max_new_tokens=self.settings.max_new_tokens or 0,
+            generated_ids=self.generated_ids,
+        )
         if self._call.deadline is not None:
             submission.timeout_seconds = self._call.deadline - time.monotonic()
         return submission
 
     def receive(self, progress: Progress) -> None:
-        elapsed = time.monotonic() - self._call.arrived
-        self._usage.CopyFrom(progress.usage)
-        self._seconds.setdefault("queued", elapsed)
-        if progress.usage.generated_tokens:
-            self._seconds.setdefault("first_token", elapsed)
-        self._unread.tokens.extend(progress.tokens)
-        if progress.finished:
-            self._reason, self._seconds["total"] = progress.finished, elapsed
-            self._unread.finish.CopyFrom(self._finish())
-        elif progress.HasField("refused"):
-            self.fail(RequestError(Reason(progress.refused.reason), progress.refused.message))
-        elif progress.timed_out:
-            self.fail(RequestError(Reason.DEADLINE_PASSED, "the call's deadline passed."))
-        if progress.tokens or progress.finished:
+        # A sequence that ends in the queue has used nothing, whatever its prompt's length.
+        if progress.usage.thread_seconds or progress.finished or not progress.HasField("end"):
+            self._record(progress.usage)
+        if progress.tokens:
+            self.generated_ids.extend(token.id for token in progress.tokens)
+            self._unread.tokens.extend(progress.tokens)
             self._news.set()
+        if progress.finished:
+            self._finish(progress.finished)
+        elif progress.HasField("refused"):
+            self.end(RequestError(Reason(progress.refused.reason), progress.refused.message))
+        elif progress.timed_out:
+            self.end(RequestError(Reason.DEADLINE_PASSED, "the call's deadline passed."))
+        elif progress.cancelled:
+            self.end(self.stop_cause or EngineLost())
 
-    def fail(self, error: Exception) -> None:
-        self._error = error
+    def end(self, cause: Exception) -> None:
+        if isinstance(cause, OutOfTime):
+            if self.generated_ids:
+                self._finish(api.FINISH_REASON_TIME_LIMIT)
+                return
+            cause = RequestError(
+                Reason.RUNTIME_LIMIT,
+                f"no token was ready within the {self.settings.max_runtime:g} s of tenant "
+                f'"{self.tenant}" (max_runtime). Shorten the prompt, or send fewer at once.',
+            )
+        self._error = cause
         self._news.set()
+        self.ended.set()
 
     async def read(self) -> api.GenerateStreamResponse:
         """Waits for news and returns all of it. An error comes after the tokens before it."""
@@ -67,19 +101,38 @@ class Generation:
         return chunk
 
     def log_fields(self) -> dict[str, object]:
+        usage = self.ticket.usage
         fields: dict[str, object] = {
-            "prompt_tokens": self._usage.prompt_tokens,
-            "generated_tokens": self._usage.generated_tokens,
+            "prompt_tokens": usage.prompt_tokens,
+            "generated_tokens": usage.generated_tokens,
+            "thread_seconds": round(usage.thread_seconds, 4),
         }
+        if self._engines > 1:
+            fields["failovers"] = self._engines - 1
         if self._reason:
             fields["finish"] = api.FinishReason.Name(self._reason).removeprefix("FINISH_REASON_")
         return fields | {
             f"{name}_seconds": round(s, 3) for name, s in self._seconds.items() if name != "total"
         }
 
-    def _finish(self) -> api.Finish:
+    def _record(self, reported: api.Usage) -> None:
+        usage = api.Usage()
+        usage.CopyFrom(reported)  # Holding on to `reported` would keep its whole message alive.
+        usage.thread_seconds += self._earlier_thread_seconds
+        self.ticket.record(usage)
+        elapsed = time.monotonic() - self._call.arrived
+        self._seconds.setdefault("queued", elapsed)
+        if usage.generated_tokens:
+            self._seconds.setdefault("first_token", elapsed)
+
+    def _finish(self, reason: "api.FinishReason.ValueType") -> None:
+        self._reason, self._seconds["total"] = reason, time.monotonic() - self._call.arrived
         timings = api.Timings()
         for name, seconds in self._seconds.items():
             getattr(timings, name).FromTimedelta(timedelta(seconds=seconds))
         seed = self._request.sampling.seed
-        return api.Finish(reason=self._reason, seed=seed, timings=timings, usage=self._usage)
+        self._unread.finish.CopyFrom(
+            api.Finish(reason=reason, seed=seed, timings=timings, usage=self.ticket.usage)
+        )
+        self._news.set()
+        self.ended.set()

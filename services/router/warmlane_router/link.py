@@ -3,18 +3,19 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import grpc
 import structlog
 
 from warmlane.internal.v1 import engine_pb2 as wire
 from warmlane.internal.v1 import engine_pb2_grpc
+from warmlane.v1 import admin_pb2 as admin
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common import engine_key
 from warmlane_common.errors import Reason, RequestError
 from warmlane_common.grpc_channel import internal_channel
-from warmlane_router.generation import EngineLost, Generation
+from warmlane_router.generation import Generation
 
 if TYPE_CHECKING:
     from warmlane.internal.v1.engine_pb2_grpc import EngineServiceAsyncStub
@@ -23,47 +24,85 @@ _Stream = grpc.aio.StreamStreamCall[wire.LinkRequest, wire.LinkResponse]
 log = structlog.get_logger()
 
 
+class Listener(Protocol):
+    def engines_changed(self) -> None: ...
+    def progressed(self, generation: Generation, progress: wire.Progress) -> None: ...
+    def lost(self, generations: list[Generation]) -> None: ...
+
+
 class Link:
-    def __init__(self, address: str, on_change: Callable[[], None]) -> None:
+    def __init__(self, address: str, listener: Listener) -> None:
         self.address = address
-        self.model: api.Model | None = None  # Set while the engine takes work.
-        self._on_change = on_change
+        self.state = admin.ENGINE_STATE_CONNECTING
+        self.model = api.Model()  # What it serves, or last served.
+        self.load = wire.Load()
+        self.retired = False
+        self._listener = listener
         self._channel = internal_channel(address)
         self._stub = cast(
             "EngineServiceAsyncStub", engine_pb2_grpc.EngineServiceStub(self._channel)
         )
         self._ids = itertools.count(1)
-        self._open: dict[int, tuple[Generation, asyncio.Event]] = {}
+        self._open: dict[int, Generation] = {}
+        self._foreign_sequences = 0
+        self._shares: dict[str, wire.Share] = {}
         self._unsent = wire.LinkRequest()
         self._has_unsent = asyncio.Event()
 
+    @property
+    def serving(self) -> bool:
+        return self.state == admin.ENGINE_STATE_SERVING
+
+    @property
+    def idle(self) -> bool:
+        return not self._open
+
+    @property
+    def sequences(self) -> int:
+        """Ours as of now, and other routers' as of the last report."""
+        return len(self._open) + self._foreign_sequences
+
     async def run(self) -> None:
-        """Keeps the link up until cancelled."""
+        """Keeps the link up until it is cancelled, or is retired and has no stream left."""
         async with self._channel:
-            while True:
-                with contextlib.suppress(grpc.aio.AioRpcError):
-                    await self._exchange(self._stub.Link(wait_for_ready=True))
+            while not self.retired:
+                try:
+                    metadata = engine_key.metadata()
+                    await self._exchange(self._stub.Link(wait_for_ready=True, metadata=metadata))
+                except grpc.aio.AioRpcError as error:
+                    if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+                        self._note_refused_key()
+                        await asyncio.sleep(1)
                 await asyncio.sleep(0.1)
 
-    @contextlib.asynccontextmanager
-    async def generating(self, generation: Generation) -> AsyncIterator[None]:
-        """Runs a generation on this engine. Leaving the scope stops it and awaits its usage."""
-        submission, ended = generation.submission(), asyncio.Event()
+    def retire(self) -> None:
+        self.retired = True
+        self._enter(admin.ENGINE_STATE_DRAINING)
+
+    def set_share(self, share: wire.Share) -> None:
+        if self._shares.get(share.tenant) != share:
+            self._shares[share.tenant] = share
+            self._unsent.shares.append(share)
+            self._has_unsent.set()
+
+    def submit(self, generation: Generation) -> int:
+        """The listener hears of it until its last progress, or until it is lost."""
+        submission = generation.submit_to(self.model.digest)
         submission.id = next(self._ids)
-        self._open[submission.id] = generation, ended
+        self._open[submission.id] = generation
         self._unsent.submissions.append(submission)
         self._has_unsent.set()
-        try:
-            yield
-        finally:
-            if not ended.is_set():
-                self._unsent.cancellations.append(submission.id)
-                self._has_unsent.set()
-                await ended.wait()
+        return submission.id
+
+    def cancel(self, submission_id: int) -> None:
+        self._unsent.cancellations.append(submission_id)
+        self._has_unsent.set()
 
     async def tokenize(self, request: api.TokenizeRequest) -> list[int]:
         try:
-            response = await self._stub.Tokenize(wire.TokenizeRequest(request=request))
+            response = await self._stub.Tokenize(
+                wire.TokenizeRequest(request=request), metadata=engine_key.metadata()
+            )
         except grpc.aio.AioRpcError as error:
             raise RequestError(Reason.NO_ENGINE, "the engine went away. Retry.") from error
         if response.HasField("refused"):
@@ -75,17 +114,18 @@ class Link:
         try:
             async for response in stream:
                 self._receive(response)
-                if self.model is None and not self._open:
+                if not self.serving and self.idle:
                     break  # Hanging up tells a draining engine that it may exit.
         finally:
             writer.cancel()
             stream.cancel()
-            self._set_model(None)
-            self._unsent = wire.LinkRequest()
-            while self._open:
-                _, (generation, ended) = self._open.popitem()
-                generation.fail(EngineLost())
-                ended.set()
+            lost, self._open = list(self._open.values()), {}
+            self.load, self._shares, self._unsent = wire.Load(), {}, wire.LinkRequest()
+            if self.state != admin.ENGINE_STATE_KEY_REFUSED:
+                self._enter(admin.ENGINE_STATE_CONNECTING)
+            if lost:
+                log.warning("engine lost", model=self.model.name, streams=len(lost))
+                self._listener.lost(lost)
 
     async def _write_all(self, stream: _Stream) -> None:
         # The reader sees the same failure, and deals with it.
@@ -96,20 +136,33 @@ class Link:
                 await stream.write(request)
 
     def _receive(self, response: wire.LinkResponse) -> None:
-        if response.draining:
-            self._set_model(None)
-        elif response.HasField("model"):
-            self._set_model(response.model)
         for progress in response.progress:
-            generation, ended = self._open[progress.id]
-            generation.receive(progress)
-            if progress.HasField("end"):
-                del self._open[progress.id]
-                ended.set()
+            ends = progress.HasField("end")
+            generation = self._open.pop(progress.id) if ends else self._open[progress.id]
+            self._listener.progressed(generation, progress)
+        if response.HasField("load"):
+            self.load = load = response.load
+            reported = load.running_sequences + load.waiting_sequences
+            self._foreign_sequences = max(0, reported - len(self._open))
+        if response.HasField("model"):
+            self.model = response.model
+        if response.draining:
+            self._enter(admin.ENGINE_STATE_DRAINING)
+        elif response.HasField("model"):
+            self._enter(admin.ENGINE_STATE_SERVING)
 
-    def _set_model(self, model: api.Model | None) -> None:
-        if described := model or self.model:
-            event = "engine linked" if model else "engine unlinked"
-            log.info(event, model=described.name, engine=self.address)
-            self.model = model
-            self._on_change()
+    def _enter(self, state: "admin.EngineState.ValueType") -> None:
+        was_serving, self.state = self.serving, state
+        if self.serving != was_serving:
+            event = "engine linked" if self.serving else "engine unlinked"
+            log.info(event, model=self.model.name, engine=self.address)
+            self._listener.engines_changed()
+
+    def _note_refused_key(self) -> None:
+        if self.state != admin.ENGINE_STATE_KEY_REFUSED:
+            self._enter(admin.ENGINE_STATE_KEY_REFUSED)
+            log.error(
+                "engine refused our key",
+                engine=self.address,
+                advice=f"Set {engine_key.VARIABLE} to the same value for it and this router.",
+            )

@@ -5,11 +5,14 @@ import contextlib
 
 import structlog
 
-from warmlane.v1 import inference_pb2, inference_pb2_grpc
-from warmlane_common import lifecycle
-from warmlane_common.config import Config
+from warmlane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
+from warmlane_common import config_watch, lifecycle
+from warmlane_common.config_file import ConfigSource
 from warmlane_common.grpc_server import Server
+from warmlane_router.admin import AdminService
 from warmlane_router.calls import Calls
+from warmlane_router.dispatch import Dispatcher
+from warmlane_router.live_config import LiveConfig
 from warmlane_router.pool import Pool
 from warmlane_router.service import InferenceService
 from warmlane_router.validation import MAX_REQUEST_BYTES
@@ -17,38 +20,61 @@ from warmlane_router.validation import MAX_REQUEST_BYTES
 log = structlog.get_logger()
 
 
-async def serve(config: Config, engine_addresses: list[str]) -> None:
+async def serve(source: ConfigSource, engine_addresses: list[str]) -> None:
+    config = source.load()
     stop = lifecycle.stop_on_signal()
-    name = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
-    # Above our own limit, so that most requests that are too large get our clearer error.
-    server = Server(name, config.listen, max_message_bytes=4 * MAX_REQUEST_BYTES)
-    calls, pool = Calls(), Pool(engine_addresses)
-    service = InferenceService(config, calls, pool)
-    inference_pb2_grpc.add_InferenceServiceServicer_to_server(service, server.grpc)
-    await server.start()
-    log.info("router listening", address=server.address)
-    lifecycle.tell_supervisor(server.address)
-
+    server = Server(
+        inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name,
+        config.listen,
+        # Above our own limit, so that most requests that are too large get our clearer error.
+        max_message_bytes=4 * MAX_REQUEST_BYTES,
+        other_names=[admin_pb2.DESCRIPTOR.services_by_name["AdminService"].full_name],
+    )
     async with asyncio.TaskGroup() as group:
-        tasks = [
-            group.create_task(job) for job in (pool.run(), _report_health(config, pool, server))
-        ]
+        calls, pool = Calls(), Pool(group)
+        dispatcher = Dispatcher(pool)
+        live = LiveConfig(config, pool, dispatcher)
+        inference = InferenceService(live, calls, pool, dispatcher)
+        inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, server.grpc)
+        admin_pb2_grpc.add_AdminServiceServicer_to_server(
+            AdminService(live, calls, pool), server.grpc
+        )
+        config_follower = group.create_task(_follow_config(source, live))
+        await server.start()
+        log.info("router listening", address=server.address, workers=config.workers)
+        lifecycle.tell_supervisor(server.address)
+
+        def obey(order: lifecycle.Order) -> None:
+            if "engines" in order:
+                pool.set_addresses(order["engines"], dispatcher)
+            live.supervisor_problem = order.get("problem", live.supervisor_problem)
+
+        obey({"engines": engine_addresses})
+        lifecycle.follow_orders(obey)
+        engine_follower = group.create_task(_follow_engines(live, pool, server))
         await stop.wait()
         log.info("router draining")
         await server.begin_drain()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(calls.drain(), config.drain_timeout)
-        for task in tasks:  # Breaking the links gives any stream that is left a proper status.
-            task.cancel()
+            await asyncio.wait_for(calls.drain(), live.policy.config.drain_timeout)
+        dispatcher.stop_all()
+        pool.close()
+        config_follower.cancel()
+        engine_follower.cancel()
     await server.stop()
 
 
-async def _report_health(config: Config, pool: Pool, server: Server) -> None:
+async def _follow_config(source: ConfigSource, live: LiveConfig) -> None:
+    async for loaded in config_watch.watch(source):
+        live.reload(loaded)
+
+
+async def _follow_engines(live: LiveConfig, pool: Pool, server: Server) -> None:
     announced = False
     while await pool.changed.wait():
         pool.changed.clear()
-        served = pool.models().keys() & config.models.keys()
-        await server.set_serving(bool(served))
-        if not announced and len(served) == len(config.models):
+        live.advance()
+        await server.set_serving(bool(pool.models.keys() & live.policy.routes.keys()))
+        if not announced and pool.models.keys() >= live.policy.config.models.keys():
             announced = True
             lifecycle.tell_supervisor(lifecycle.READY)

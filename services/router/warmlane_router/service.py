@@ -2,13 +2,18 @@
 
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 
 from warmlane.v1 import inference_pb2 as api
 from warmlane.v1.inference_pb2_grpc import InferenceServiceServicer
-from warmlane_common.config import Config
-from warmlane_common.errors import Reason, RequestError, quote
-from warmlane_router.calls import Call, Calls, Context
+from warmlane_common.errors import Reason, RequestError
+from warmlane_router.accounts import Ticket
+from warmlane_router.calls import Call, Calls, Context, bearer_key
+from warmlane_router.dispatch import Dispatcher
+from warmlane_router.forecast import Estimate, estimate
 from warmlane_router.generation import EngineLost, Generation
+from warmlane_router.live_config import LiveConfig
+from warmlane_router.policy import Tenant
 from warmlane_router.pool import Pool
 from warmlane_router.validation import validate_generate, validate_input
 
@@ -16,10 +21,11 @@ Deliver = Callable[[api.GenerateStreamResponse], Awaitable[None]]
 
 
 class InferenceService(InferenceServiceServicer):
-    def __init__(self, config: Config, calls: Calls, pool: Pool) -> None:
-        self._config = config
+    def __init__(self, live: LiveConfig, calls: Calls, pool: Pool, dispatcher: Dispatcher) -> None:
+        self._live = live
         self._calls = calls
         self._pool = pool
+        self._dispatcher = dispatcher
 
     async def Generate(
         self, request: api.GenerateRequest, context: Context
@@ -30,7 +36,8 @@ class InferenceService(InferenceServiceServicer):
             whole.MergeFrom(chunk)
 
         async with self._calls.open("Generate", context) as call:
-            await self._generate(call, request, collect, streamed=False)
+            tenant = self._authenticate(call, context)
+            await self._generate(call, tenant, request, collect, streamed=False)
         return api.GenerateResponse(
             text="".join(token.text for token in whole.tokens),
             tokens=whole.tokens,
@@ -41,52 +48,81 @@ class InferenceService(InferenceServiceServicer):
 
     async def GenerateStream(self, request: api.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         async with self._calls.open("GenerateStream", context) as call:
-            await self._generate(call, request, context.write, streamed=True)
+            tenant = self._authenticate(call, context)
+            await self._generate(call, tenant, request, context.write, streamed=True)
 
     async def Tokenize(
         self, request: api.TokenizeRequest, context: Context
     ) -> api.TokenizeResponse:
         async with self._calls.open("Tokenize", context) as call:
-            validate_input(request)
-            link = self._pool.choose(self._resolve_model(call, request.model))
-            return api.TokenizeResponse(token_ids=await link.tokenize(request))
+            tenant = self._authenticate(call, context)
+            model = self._prepare(call, tenant, request)
+            with self._live.admission.admit(tenant.name, model, Estimate(), engines=[]):
+                link = min(await self._pool.require(model), key=lambda link: link.sequences)
+                return api.TokenizeResponse(token_ids=await link.tokenize(request))
 
     async def ListModels(
         self, request: api.ListModelsRequest, context: Context
     ) -> api.ListModelsResponse:
-        async with self._calls.open("ListModels", context):
-            served = self._pool.models()
+        async with self._calls.open("ListModels", context) as call:
+            tenant = self._authenticate(call, context)
+            describe, served = self._live.policy.describe, self._pool.models
             return api.ListModelsResponse(
-                models=[
-                    served.get(name, api.Model(name=name)) for name in sorted(self._config.models)
-                ]
+                models=[describe(tenant, name, served) for name in sorted(tenant.names)]
             )
 
     async def _generate(
-        self, call: Call, request: api.GenerateRequest, deliver: Deliver, streamed: bool
+        self,
+        call: Call,
+        tenant: Tenant,
+        request: api.GenerateRequest,
+        deliver: Deliver,
+        streamed: bool,
     ) -> None:
+        model = self._prepare(call, tenant, request)
         validate_generate(request)
+        tenant.check_answer_length(request)
         if not request.sampling.HasField("seed"):
             request.sampling.seed = secrets.randbits(48)  # Small enough to survive JavaScript.
-        generation = Generation(call, self._resolve_model(call, request.model), request)
-        chunk = None
-        try:
-            async with self._pool.choose(generation.model).generating(generation):
-                while chunk is None or not chunk.HasField("finish"):
-                    await deliver(chunk := await generation.read())
-        except EngineLost:
-            if streamed and chunk is not None:
-                raise RequestError(Reason.ENGINE_LOST, "the engine went away mid-answer.") from None
-            raise RequestError(Reason.NO_ENGINE, "the engine went away. Retry.") from None
-        finally:
-            call.log_fields |= generation.log_fields()
+        with self._admit(tenant, model, request) as ticket:
+            generation, chunk = Generation(call, ticket, request), None
+            try:
+                async with self._dispatcher.running(generation):
+                    while chunk is None or not chunk.HasField("finish"):
+                        await deliver(chunk := await generation.read())
+            except EngineLost:
+                if streamed and chunk is not None:
+                    message = "the answer broke off, and no engine could resume it."
+                    raise RequestError(Reason.ENGINE_LOST, message) from None
+                raise RequestError(Reason.NO_ENGINE, "the engine went away. Retry.") from None
+            finally:
+                call.log_fields |= generation.log_fields()
 
-    def _resolve_model(self, call: Call, name: str) -> str:
-        models = self._config.models
-        name = name or ("default" if "default" in models else next(iter(models)))
-        if name not in models:
-            raise RequestError(
-                Reason.MODEL_NOT_FOUND, f"there is no model {quote(name)}. ListModels names them."
-            )
-        call.log_fields["model"] = name
-        return name
+    def _authenticate(self, call: Call, context: Context) -> Tenant:
+        tenant = self._live.policy.authenticate(bearer_key(context))
+        call.log_fields["tenant"] = tenant.name
+        return tenant
+
+    def _prepare(
+        self, call: Call, tenant: Tenant, request: api.GenerateRequest | api.TokenizeRequest
+    ) -> str:
+        """Checks and completes the input, and returns the model that will read it."""
+        policy = self._live.policy
+        validate_input(request, policy.config.request_memory_limit)
+        tenant.add_system_prompt(request)
+        model = policy.resolve(tenant, request.model, request.routing_key or call.request_id)
+        call.log_fields["model"] = model
+        return model
+
+    def _admit(
+        self, tenant: Tenant, model: str, request: api.GenerateRequest
+    ) -> AbstractContextManager[Ticket]:
+        admission = self._live.admission
+        described = self._pool.models.get(model, api.Model())
+        limits = Estimate(
+            prompt_tokens=tenant.settings.max_input_length or described.max_input_length,
+            answer_tokens=tenant.settings.max_new_tokens or described.max_total_tokens,
+        )
+        usual_tokens = admission.accounts[tenant.name].usual_answer_tokens
+        loads = [link.load for link in self._pool.serving(model)]
+        return admission.admit(tenant.name, model, estimate(request, usual_tokens, limits), loads)

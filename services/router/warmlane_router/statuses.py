@@ -1,5 +1,7 @@
 """The one place where a request's error becomes a gRPC status."""
 
+import math
+
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
@@ -13,11 +15,20 @@ CODES = {
     Reason.REQUEST_TOO_LARGE: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.PROMPT_TOO_LONG: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.TEMPLATE_REFUSED: grpc.StatusCode.INVALID_ARGUMENT,
+    Reason.INVALID_KEY: grpc.StatusCode.UNAUTHENTICATED,
+    Reason.MODEL_NOT_ALLOWED: grpc.StatusCode.PERMISSION_DENIED,
     Reason.MODEL_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    Reason.STREAM_LIMIT: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Reason.ROUTER_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Reason.REQUEST_RATE_LIMIT: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Reason.TOKEN_RATE_LIMIT: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Reason.QUEUE_WAIT_LIMIT: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Reason.NO_ENGINE: grpc.StatusCode.UNAVAILABLE,
     Reason.SHUTTING_DOWN: grpc.StatusCode.UNAVAILABLE,
     Reason.ENGINE_LOST: grpc.StatusCode.ABORTED,
     Reason.DEADLINE_PASSED: grpc.StatusCode.DEADLINE_EXCEEDED,
+    Reason.RUNTIME_LIMIT: grpc.StatusCode.DEADLINE_EXCEEDED,
+    Reason.REQUEST_KILLS_ENGINES: grpc.StatusCode.INTERNAL,
     Reason.INTERNAL_ERROR: grpc.StatusCode.INTERNAL,
 }
 
@@ -29,4 +40,8 @@ def to_status(error: RequestError, request_id: str) -> grpc.Status:
             reason=error.reason, domain=ERROR_DOMAIN, metadata={"request_id": request_id}
         )
     )
+    if error.retry_seconds is not None:
+        retry = error_details_pb2.RetryInfo()
+        retry.retry_delay.FromMilliseconds(math.ceil(error.retry_seconds * 1000))
+        status.details.add().Pack(retry)
     return rpc_status.to_status(status)

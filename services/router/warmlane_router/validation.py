@@ -5,6 +5,7 @@ from warmlane_common.errors import Reason, RequestError, quote
 
 MAX_REQUEST_BYTES = 2**20
 MAX_MESSAGES = 1024
+MAX_ROUTING_KEY_BYTES = 256
 MAX_STOPS = 16
 MAX_STOP_BYTES = 256
 ROLES = ("system", "user", "assistant")
@@ -23,7 +24,7 @@ _SAMPLING_RANGES = {
 
 
 def validate_generate(request: GenerateRequest) -> None:
-    validate_input(request)
+    """What `validate_input` does not cover."""
     if request.HasField("max_new_tokens") and request.max_new_tokens < 1:
         raise _invalid(
             f"max_new_tokens is {request.max_new_tokens}; it must be 1 or more, or unset."
@@ -39,12 +40,14 @@ def validate_generate(request: GenerateRequest) -> None:
             raise _invalid(f"sampling.{field.name} is {value}; it must be from {low} to {high:,}.")
 
 
-def validate_input(request: GenerateRequest | TokenizeRequest) -> None:
-    if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
+def validate_input(request: GenerateRequest | TokenizeRequest, memory_limit_bytes: int) -> None:
+    if (size := request.ByteSize()) > (limit := min(MAX_REQUEST_BYTES, memory_limit_bytes)):
         raise RequestError(
             Reason.REQUEST_TOO_LARGE,
-            f"the request has {size:,} bytes; the limit is {MAX_REQUEST_BYTES:,}. Shorten it.",
+            f"the request has {size:,} bytes; the limit is {limit:,}. Shorten it.",
         )
+    if (size := len(request.routing_key.encode())) > MAX_ROUTING_KEY_BYTES:
+        raise _invalid(f"routing_key has {size:,} bytes; the limit is {MAX_ROUTING_KEY_BYTES}.")
     if request.prompt and request.messages:
         raise _invalid("prompt and messages are both set. Set one of them.")
     if not request.prompt and not request.messages:

@@ -1,0 +1,81 @@
+"""What each tenant holds and has used."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from warmlane.v1.inference_pb2 import Usage
+from warmlane_common.config import TenantSettings
+from warmlane_router.forecast import Backlog, Estimate
+from warmlane_router.rates import Bucket, Meter
+
+Clock = Callable[[], float]
+
+
+@dataclass(eq=False)
+class Account:
+    """It outlives a reload, which replaces only its settings and limits."""
+
+    name: str
+    settings: TenantSettings
+    max_streams: int = 0
+    reserved_workers: int = 0
+    streams: int = 0
+    queued_streams: int = 0
+    backlogs: dict[str, Backlog] = field(default_factory=dict)  # By model. None is empty.
+    requests: Bucket = field(default_factory=Bucket)
+    tokens: Bucket = field(default_factory=Bucket)
+    thread_seconds: Meter = field(default_factory=Meter)
+    refusals: Counter[str] = field(default_factory=Counter)
+    usual_answer_tokens: float = 256.0
+
+
+class Ticket:
+    """One request's hold on its tenant's budgets, from its creation until `release`."""
+
+    def __init__(self, account: Account, model: str, estimate: Estimate, clock: Clock) -> None:
+        self.account = account
+        self.model = model
+        self.usage = Usage()
+        self.started = False
+        self._estimate = estimate
+        self._clock = clock
+        self._backlog = account.backlogs.setdefault(model, Backlog())
+        self._count_open(+1)
+        self._count_queued(+1)
+        account.requests.take(1, clock())
+        account.tokens.take(estimate.tokens, clock())
+        self._charged_tokens = estimate.tokens
+
+    def record(self, usage: Usage) -> None:
+        """Takes the request's total so far, once an engine has begun it."""
+        if not self.started:
+            self.started = True
+            self._count_queued(-1)
+        added_seconds = usage.thread_seconds - self.usage.thread_seconds
+        self.account.thread_seconds.add(added_seconds, self._clock())
+        self.usage = usage
+        self._charge(max(self._charged_tokens, usage.prompt_tokens + usage.generated_tokens))
+
+    def release(self) -> None:
+        if not self.started:
+            self._count_queued(-1)
+        self._count_open(-1)
+        if not self._backlog.streams:
+            del self.account.backlogs[self.model]
+        self._charge(self.usage.prompt_tokens + self.usage.generated_tokens)
+        if generated := self.usage.generated_tokens:
+            self.account.usual_answer_tokens += (generated - self.account.usual_answer_tokens) / 10
+
+    def _charge(self, total_tokens: int) -> None:
+        self.account.tokens.take(total_tokens - self._charged_tokens, self._clock())
+        self._charged_tokens = total_tokens
+
+    def _count_open(self, sign: int) -> None:
+        self.account.streams += sign
+        self._backlog.streams += sign
+        self._backlog.answer_tokens += sign * self._estimate.answer_tokens
+
+    def _count_queued(self, sign: int) -> None:
+        self.account.queued_streams += sign
+        self._backlog.unread_tokens += sign * self._estimate.prompt_tokens

@@ -1,0 +1,132 @@
+"""Lets a request in, or says at once which budget is full. No check looks at other requests."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from warmlane.internal.v1.engine_pb2 import Load
+from warmlane_common.errors import Reason, RequestError
+from warmlane_router import forecast
+from warmlane_router.accounts import Account, Clock, Ticket
+from warmlane_router.policy import Policy
+from warmlane_router.shares import weight
+
+_RESERVED_WORKERS = 16
+# Nobody knows when a stream will end.
+_RETRY_SECONDS = 1.0
+
+
+class Admission:
+    def __init__(self, policy: Policy, clock: Clock) -> None:
+        self.accounts: dict[str, Account] = {}
+        self._clock = clock
+        self.configure(policy)
+
+    def configure(self, policy: Policy) -> None:
+        self.workers, tenants = policy.config.workers, policy.tenants
+        self._configured = set(tenants)
+        default_streams = self.workers if len(tenants) == 1 else max(1, self.workers // 2)
+        reserve = min(_RESERVED_WORKERS, max(1, self.workers // (2 * len(tenants))))
+        for name, tenant in tenants.items():
+            account = self.accounts.setdefault(name, Account(name, tenant.settings))
+            account.settings = settings = tenant.settings
+            account.max_streams = min(settings.max_streams or default_streams, self.workers)
+            account.reserved_workers = min(reserve, account.max_streams)
+            account.requests.set_limit(settings.requests_per_minute, self._clock())
+            account.tokens.set_limit(settings.tokens_per_minute, self._clock())
+        for account in list(self.accounts.values()):
+            self._close_if_removed(account)
+
+    @property
+    def used_workers(self) -> int:
+        return sum(account.streams for account in self.accounts.values())
+
+    @contextlib.contextmanager
+    def admit(
+        self, tenant: str, model: str, estimate: forecast.Estimate, engines: Sequence[Load]
+    ) -> Iterator[Ticket]:
+        """Holds a worker for the scope. With no `engines`, no wait is predicted."""
+        account = self.accounts[tenant]
+        try:
+            self._check_workers(account)
+            self._check_rates(account, estimate)
+            self._check_wait(account, model, engines)
+            ticket = Ticket(account, model, estimate, self._clock)
+            try:
+                yield ticket
+            finally:
+                ticket.release()
+                self._close_if_removed(account)
+        except RequestError as error:
+            if error.retry_seconds is not None:
+                account.refusals[error.reason] += 1
+            raise
+
+    def _close_if_removed(self, account: Account) -> None:
+        if account.name not in self._configured:
+            account.reserved_workers = 0
+            if not account.streams:
+                del self.accounts[account.name]
+
+    def _check_workers(self, account: Account) -> None:
+        if account.streams >= account.max_streams:
+            raise RequestError(
+                Reason.STREAM_LIMIT,
+                f'tenant "{account.name}" has {account.streams:,} requests open; its limit is '
+                f"{account.max_streams:,} (max_streams). Retry when one ends.",
+                _RETRY_SECONDS,
+            )
+        if account.streams < account.reserved_workers:
+            taken = self.used_workers
+        else:
+            taken = sum(max(a.streams, a.reserved_workers) for a in self.accounts.values())
+        if taken >= self.workers:
+            raise RequestError(
+                Reason.ROUTER_FULL,
+                f"all {self.workers:,} workers are busy or reserved for other tenants "
+                "(router_memory / request_memory_limit). Retry.",
+                _RETRY_SECONDS,
+            )
+
+    def _check_rates(self, account: Account, estimate: forecast.Estimate) -> None:
+        settings, now = account.settings, self._clock()
+        request_wait = account.requests.wait_seconds(1, now)
+        token_wait = account.tokens.wait_seconds(estimate.tokens, now) if estimate.tokens else 0
+        if wait := max(request_wait, token_wait):
+            reason, unit, limit = (
+                (Reason.REQUEST_RATE_LIMIT, "requests", settings.requests_per_minute)
+                if wait == request_wait
+                else (Reason.TOKEN_RATE_LIMIT, "tokens", settings.tokens_per_minute)
+            )
+            raise RequestError(
+                reason,
+                f'tenant "{account.name}" would pass its {limit:,} {unit} a minute '
+                f"({unit}_per_minute). Retry in {wait:.1f} s.",
+                wait,
+            )
+
+    def _check_wait(self, account: Account, model: str, engines: Sequence[Load]) -> None:
+        if not (backlog := account.backlogs.get(model)):
+            return
+        settings = account.settings
+        claims = sum(weight(a.settings) for a in self.accounts.values() if model in a.backlogs)
+        fraction = weight(settings) / claims
+        wait = forecast.wait_seconds(backlog, engines, fraction, settings.max_threads)
+        limit = min(settings.max_queue_wait, settings.max_runtime)
+        if wait > limit:
+            budget = "max_queue_wait" if limit == settings.max_queue_wait else "max_runtime"
+            raise RequestError(
+                Reason.QUEUE_WAIT_LIMIT,
+                f"this request would wait about {wait:,.1f} s behind the others of tenant "
+                f'"{account.name}"; its limit is {limit:g} s ({budget}). Retry later.',
+                max(_RETRY_SECONDS, wait - limit),
+            )
+
+
+def waited_too_long(tenant: str, limit_seconds: float) -> RequestError:
+    """For a request whose wait was longer than predicted."""
+    return RequestError(
+        Reason.QUEUE_WAIT_LIMIT,
+        f'this request did not start within the {limit_seconds:g} s of tenant "{tenant}" '
+        "(max_queue_wait). Retry later.",
+        _RETRY_SECONDS,
+    )

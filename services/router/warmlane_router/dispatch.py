@@ -1,0 +1,163 @@
+"""Keeps each answer on some engine until it ends, and each tenant's shares up to date."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator
+
+from warmlane.internal.v1.engine_pb2 import Progress
+from warmlane_common.errors import Reason, RequestError
+from warmlane_router import routing
+from warmlane_router.accounts import Account
+from warmlane_router.admission import waited_too_long
+from warmlane_router.generation import EngineLost, Generation, OutOfTime
+from warmlane_router.link import Link
+from warmlane_router.pool import Pool
+from warmlane_router.shares import share
+from warmlane_router.strikes import Strikes
+
+_RESTART_SECONDS = 120.0
+
+
+class Dispatcher:
+    """A generation is placed, stranded or ended.
+
+    Engines and timers move it, so a caller that has stopped reading delays nothing.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._placed: dict[Generation, tuple[Link, int]] = {}
+        self._stranded: dict[Generation, asyncio.TimerHandle] = {}
+        self._streams: dict[Account, Counter[Link]] = {}
+        self._strikes = Strikes()
+
+    @contextlib.asynccontextmanager
+    async def running(self, generation: Generation) -> AsyncIterator[None]:
+        """Leaving the scope stops the generation, and awaits its final usage."""
+        self._place(generation, await self._pool.require(generation.model))
+        later, settings = asyncio.get_running_loop().call_later, generation.settings
+        timers = (
+            later(settings.max_queue_wait, self._stop_if_queued, generation),
+            later(settings.max_runtime, self._stop, generation, OutOfTime()),
+        )
+        try:
+            yield
+        finally:
+            for timer in timers:
+                timer.cancel()
+            self._stop(generation, EngineLost())  # Nobody is left to read the cause.
+            await generation.ended.wait()
+
+    def update_shares(self) -> None:
+        for account in self._streams:
+            self._send_shares(account)
+
+    def stop_all(self) -> None:
+        for generation in [*self._stranded, *self._placed]:
+            self._stop(generation, EngineLost())
+
+    def engines_changed(self) -> None:
+        self._pool.refresh()
+        self._resume_stranded()
+
+    def progressed(self, generation: Generation, progress: Progress) -> None:
+        generation.receive(progress)
+        if progress.HasField("end"):
+            self._unplace(generation)
+            self._forget(generation)
+        elif self._strikes.note_progress(
+            generation, generation.model, len(generation.generated_ids)
+        ):
+            self._resume_stranded()
+
+    def lost(self, generations: list[Generation]) -> None:
+        for generation in generations:
+            self._unplace(generation)
+            tokens, cause = len(generation.generated_ids), generation.stop_cause
+            if self._strikes.strike(generation, generation.model, tokens):
+                cause = cause or RequestError(
+                    Reason.REQUEST_KILLS_ENGINES,
+                    "three engines in a row died on this request. Do not retry it as it is.",
+                )
+            if cause:
+                self._strikes.forget(generation, generation.model)
+                generation.end(cause)
+            else:
+                self._strand(generation)
+        self._resume_stranded()
+
+    def _stop_if_queued(self, generation: Generation) -> None:
+        if not generation.ticket.started:
+            limit_seconds = generation.settings.max_queue_wait
+            self._stop(generation, waited_too_long(generation.tenant, limit_seconds))
+
+    def _stop(self, generation: Generation, cause: Exception) -> None:
+        if generation.ended.is_set() or generation.stop_cause:
+            return
+        generation.stop_cause = cause
+        if generation in self._placed:
+            link, submission_id = self._placed[generation]
+            link.cancel(submission_id)
+        else:
+            self._stranded.pop(generation).cancel()
+            generation.end(cause)
+            self._forget(generation)
+
+    def _forget(self, generation: Generation) -> None:
+        if self._strikes.forget(generation, generation.model):
+            self._resume_stranded()
+
+    def _strand(self, generation: Generation) -> None:
+        loop = asyncio.get_running_loop()
+        self._stranded[generation] = loop.call_later(_RESTART_SECONDS, self._give_up, generation)
+
+    def _give_up(self, generation: Generation) -> None:
+        if self._successors(generation):  # It only waits for its turn as a suspect.
+            self._strand(generation)
+        else:
+            self._stop(generation, EngineLost())
+
+    def _resume_stranded(self) -> None:
+        for generation in list(self._stranded):
+            links = self._successors(generation)
+            if links and self._strikes.take_turn(generation, generation.model):
+                self._stranded.pop(generation).cancel()
+                self._place(generation, links)
+
+    def _successors(self, generation: Generation) -> list[Link]:
+        """Token ids mean something only to the model file that wrote them."""
+        return [
+            link
+            for link in self._pool.serving(generation.model)
+            if not generation.generated_ids or link.model.digest == generation.digest
+        ]
+
+    def _place(self, generation: Generation, links: list[Link]) -> None:
+        account = generation.ticket.account
+        streams = self._streams.setdefault(account, Counter())
+        chosen = routing.choose(
+            {
+                link: routing.Occupancy(max(1, link.load.threads), link.sequences, streams[link])
+                for link in links
+            }
+        )
+        streams[chosen] += 1
+        if streams[chosen] == 1:
+            self._send_shares(account)
+        self._placed[generation] = chosen, chosen.submit(generation)
+
+    def _unplace(self, generation: Generation) -> None:
+        account, (link, _) = generation.ticket.account, self._placed.pop(generation)
+        streams = self._streams[account]
+        streams[link] -= 1
+        if not streams[link]:
+            del streams[link]
+            self._send_shares(account)
+        if not streams:
+            del self._streams[account]
+
+    def _send_shares(self, account: Account) -> None:
+        links = self._streams[account]
+        for link in links:
+            link.set_share(share(account.name, account.settings, len(links)))

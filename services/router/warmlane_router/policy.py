@@ -1,0 +1,90 @@
+"""Who a caller is, and what it may ask for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from warmlane.v1 import inference_pb2 as api
+from warmlane_common import keys
+from warmlane_common.config import Config, TenantSettings
+from warmlane_common.errors import Reason, RequestError, quote
+from warmlane_router.aliases import choose_target
+
+ANONYMOUS = "anonymous"
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    settings: TenantSettings
+    names: frozenset[str]  # The models and aliases that it may use.
+    default_name: str
+
+    def add_system_prompt(self, request: api.GenerateRequest | api.TokenizeRequest) -> None:
+        prompt, messages = self.settings.system_prompt, request.messages
+        if prompt and messages and all(message.role != "system" for message in messages):
+            messages.insert(0, api.Message(role="system", content=prompt))
+
+    def check_answer_length(self, request: api.GenerateRequest) -> None:
+        if (limit := self.settings.max_new_tokens) and request.max_new_tokens > limit:
+            raise RequestError(
+                Reason.INVALID_FIELD,
+                f'max_new_tokens is {request.max_new_tokens:,}; tenant "{self.name}" may ask for '
+                f"{limit:,} (max_new_tokens). Lower it.",
+            )
+
+
+@dataclass(frozen=True)
+class Policy:
+    config: Config
+    tenants: Mapping[str, Tenant]
+    routes: Mapping[str, Mapping[str, float]]  # From each model or alias to models, by weight.
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        tenants = {}
+        for name, settings in (config.tenants or {ANONYMOUS: TenantSettings(api_keys=[])}).items():
+            names = config.usable_names(name)
+            default = settings.default_model or names[0]
+            tenants[name] = Tenant(name, settings, frozenset(names), default)
+        routes = {name: {name: 1.0} for name in config.models}
+        for name, alias in config.aliases.items():
+            routes[name] = {model: weight for model, weight in alias.targets.items() if weight}
+        return cls(config, tenants, routes)
+
+    def authenticate(self, key: str) -> Tenant:
+        if not self.config.tenants:
+            return self.tenants[ANONYMOUS]
+        offered = keys.digest(key)
+        holders = [t for t in self.tenants.values() if keys.is_among(offered, t.settings.api_keys)]
+        if key and holders:
+            return holders[0]
+        fault = "this API key is not valid" if key else "no API key was sent"
+        raise RequestError(Reason.INVALID_KEY, f'{fault}. Send "authorization: Bearer KEY".')
+
+    def resolve(self, tenant: Tenant, name: str, routing_key: str) -> str:
+        """The model that serves a request for `name`."""
+        name = name or tenant.default_name
+        if name not in self.routes:
+            raise RequestError(
+                Reason.MODEL_NOT_FOUND, f"there is no model {quote(name)}. ListModels names them."
+            )
+        if name not in tenant.names:
+            raise RequestError(
+                Reason.MODEL_NOT_ALLOWED,
+                f'tenant "{tenant.name}" may not use model "{name}". ListModels names its own.',
+            )
+        return choose_target(name, self.routes[name], routing_key)
+
+    def describe(self, tenant: Tenant, name: str, served: Mapping[str, api.Model]) -> api.Model:
+        """An alias has the limits that hold whichever of its models answers."""
+        models = [served[model] for model in self.routes[name] if model in served]
+        if len(models) < len(self.routes[name]):
+            return api.Model(name=name)
+        input_length = min(model.max_input_length for model in models)
+        return api.Model(
+            name=name,
+            digest=models[0].digest if len({model.digest for model in models}) == 1 else "",
+            max_input_length=min(input_length, tenant.settings.max_input_length or input_length),
+            max_total_tokens=min(model.max_total_tokens for model in models),
+        )
