@@ -94,8 +94,10 @@ def test_every_sequence_finishes_and_every_cell_and_slot_comes_back(events, shar
         elif event < len(engine.ends):
             engine.remove(list(engine.ends)[event])
         engine.step()
-    engine.run(3600)
-    assert not engine.ends and engine.scheduler.load().used_cells == 0
+    while engine.ends:
+        engine.step()
+        assert engine.now < 3600
+    assert engine.scheduler.load().used_cells == 0
     for _ in range(4):
         engine.add(1, tenant="d")
     assert len(engine.step()) == 4

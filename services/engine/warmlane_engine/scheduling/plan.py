@@ -16,7 +16,7 @@ class Sequence:
     slot: int | None = None  # llama.cpp's sequence id, while it holds KV cells.
     last_step: int = 0  # The number of the last step that it was part of.
     overdue: bool = False  # Its prompt has waited for max_waiting_tokens steps.
-    displaced: bool = False  # It has given up its cells to another tenant's newcomer.
+    preempted: bool = False  # It has had to give up its cells before.
 
     @property
     def pending(self) -> int:

@@ -22,7 +22,7 @@ class _Claim(IntEnum):
 class Residency:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._running: set[Sequence] = set()
+        self._running: dict[Sequence, Lane] = {}  # Oldest first.
         self._free_slots = list(reversed(range(limits.max_sequences)))
         self._cleared_slots: list[int] = []
 
@@ -34,7 +34,7 @@ class Residency:
     def arrange(self, lanes: list[Lane]) -> list[int]:
         """Preempts and admits, and returns the slots that must be emptied before the step."""
         while self.free_cells < 0:
-            self._preempt(max(lanes, key=lambda lane: _cells(lane) / lane.share.weight))
+            self._preempt(self._giving_cells(lanes))
         self._admit(lanes)
         cleared, self._cleared_slots = self._cleared_slots, []
         return cleared
@@ -42,7 +42,7 @@ class Residency:
     def release(self, lane: Lane, sequence: Sequence) -> None:
         assert sequence.slot is not None
         lane.running.remove(sequence)
-        self._running.remove(sequence)
+        del self._running[sequence]
         self._free_slots.append(sequence.slot)
         self._cleared_slots.append(sequence.slot)
         sequence.slot, sequence.computed = None, 0
@@ -55,7 +55,7 @@ class Residency:
             newcomer = lane.waiting[0]
             if self._within_share(lane, lanes):
                 while not self._fits(newcomer) and (victim := self._most_over_share(lanes, lane)):
-                    self._preempt(victim).displaced = True
+                    self._preempt(victim)
             if self._fits(newcomer):
                 self._seat(lane, lanes)
                 asking = [other for other in asking if self._asks(other)]
@@ -68,18 +68,16 @@ class Residency:
         sequence = lane.waiting.popleft()
         sequence.slot = self._free_slots.pop()
         lane.running.append(sequence)
-        self._running.add(sequence)
+        self._running[sequence] = lane
         for other in lanes:
             other.overtaken = 0 if other.running else other.overtaken + 1
 
     def _asks(self, lane: Lane) -> bool:
-        """A prompt takes its cells only shortly before it is read."""
+        """A prompt takes its cells only when it is next in line, or may be read in this step."""
         if not lane.waiting:
             return False
-        prompts = lane.prompts
-        next_in_line = any(not s.overdue and not s.last_step for s in prompts)
-        unread_tokens = sum(sequence.pending for sequence in prompts)
-        return not next_in_line or unread_tokens < self._limits.max_batch_prefill_tokens
+        line = [sequence.pending for sequence in lane.prompts if not sequence.overdue]
+        return len(line) < 2 or sum(line) < self._limits.max_batch_prefill_tokens
 
     def _fits(self, sequence: Sequence) -> bool:
         needed_cells = len(sequence.tokens) + _GROWTH_CELLS * len(self._running)
@@ -97,15 +95,16 @@ class Residency:
         return hold <= _fair_hold(lanes)
 
     def _most_over_share(self, lanes: list[Lane], asking: Lane) -> Lane | None:
-        over = [
-            lane
-            for lane in lanes
-            if lane is not asking
-            and self._hold(lane) > _fair_hold(lanes)
-            # A tenant's only sequence gives way once. Otherwise a large one might never finish.
-            and (len(lane.running) > 1 or not lane.running[0].displaced)
-        ]
-        return max(over, key=self._hold, default=None)
+        others = [lane for lane in lanes if lane is not asking and _can_give_way(lane)]
+        victim = max(others, key=self._hold, default=None)
+        return victim if victim and self._hold(victim) > _fair_hold(lanes) else None
+
+    def _giving_cells(self, lanes: list[Lane]) -> Lane:
+        return max(
+            filter(_can_give_way, lanes),
+            key=lambda lane: _cells(lane) / lane.share.weight,
+            default=next(reversed(self._running.values())),
+        )
 
     def _hold(self, lane: Lane, more_cells: int = 0, more_slots: int = 0) -> float:
         """Its fraction of the cells or of the slots, whichever is larger, per unit of weight."""
@@ -113,11 +112,16 @@ class Residency:
         slots = (len(lane.running) + more_slots) / self._limits.max_sequences
         return max(cells, slots) / lane.share.weight
 
-    def _preempt(self, lane: Lane) -> Sequence:
+    def _preempt(self, lane: Lane) -> None:
         youngest = lane.running[-1]
         self.release(lane, youngest)
         lane.waiting.appendleft(youngest)
-        return youngest
+        youngest.preempted = True
+
+
+def _can_give_way(lane: Lane) -> bool:
+    """A tenant's only sequence does so once. Otherwise a large one might never finish."""
+    return len(lane.running) > 1 or any(not sequence.preempted for sequence in lane.running)
 
 
 def _cells(lane: Lane) -> int:
