@@ -12,7 +12,7 @@ from warmlane_cli.model_files import ModelFile, fetch
 from warmlane_cli.placement import divide_memory, place
 from warmlane_cli.rollout import Changes, Entry, decide, wanted_engines
 from warmlane_common import machine
-from warmlane_common.config import Config, EngineSettings
+from warmlane_common.config import Config, EngineSettings, TenantSettings
 from warmlane_common.errors import UserError
 from warmlane_common.units import format_bytes
 from warmlane_engine.limits import engine_bytes, resolve_limits
@@ -67,8 +67,9 @@ class Fleet:
     def reconcile(self) -> None:
         changes = self._decide()
         for address in changes.drain:
-            log.info("engine draining", model=self.engines[address].entry.name, address=address)
-            self.engines[address].stop(self._drain_seconds)
+            engine = self.engines[address]
+            log.info("engine draining", model=engine.entry.name, limit_seconds=self._drain_seconds)
+            engine.stop(self._drain_seconds)
         self._pull({entry.source for entry in changes.start})
         # Memory is divided among all new engines at once, so they wait for the last pull.
         pulls = [self._pulls[entry.source] for entry in changes.start]
@@ -167,18 +168,18 @@ class Fleet:
             self._on_change()
 
     def _fail(self, entry: Entry, error: UserError) -> None:
-        if entry in self._wanted and entry not in self.failures:
-            log.error("model failed", model=entry.name, cause=str(error))
-            self.failures[entry] = f"models.{entry.name}: {error}"
+        if entry in self._wanted:
+            self.failures.setdefault(entry, f"models.{entry.name}: {error}")
         self._on_change()
 
 
 def _longest_stream_seconds(config: Config) -> float:
-    return max([config.drain_timeout, *(t.max_runtime for t in config.tenants.values())])
+    tenants = config.tenants.values() or [TenantSettings(api_keys=[])]  # The anonymous one.
+    return max(tenant.max_runtime for tenant in tenants)
 
 
 def _no_room_beside(leaving_bytes: int) -> UserError:
     return UserError(
         f"it does not fit in this machine's memory beside the {format_bytes(leaving_bytes)} of "
-        "the engines that it replaces. Restart `warmlane up` to switch."
+        "the engines that are on their way out. Restart `warmlane up` to switch."
     )

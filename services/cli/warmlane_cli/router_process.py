@@ -12,9 +12,8 @@ from warmlane_cli.children import Child
 from warmlane_cli.supervision import Supervised
 from warmlane_common.config import Config
 from warmlane_common.config_file import ConfigSource
+from warmlane_common.keys import ADMIN_VARIABLE
 from warmlane_common.lifecycle import READY
-
-_ADMIN_KEY = "WARMLANE_ADMIN_KEY"
 
 
 class RouterProcess(Supervised):
@@ -23,7 +22,7 @@ class RouterProcess(Supervised):
     def __init__(
         self, source: ConfigSource, config: Config, admin_key: str, on_change: Callable[[], None]
     ) -> None:
-        env = {_ADMIN_KEY: os.environ.get(_ADMIN_KEY) or admin_key}
+        env = {ADMIN_VARIABLE: os.environ.get(ADMIN_VARIABLE) or admin_key}
         super().__init__(["router", "--inherit-config", *source.flags()], on_change, env)
         self.address = ""
         self.serving = False  # Every model has had an engine.

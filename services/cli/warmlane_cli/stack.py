@@ -4,15 +4,20 @@ import asyncio
 import json
 from pathlib import Path
 
+import structlog
+
 from warmlane_cli import state_folder
 from warmlane_cli.children import spawn
 from warmlane_cli.fleet import Fleet
+from warmlane_cli.rollout import Entry
 from warmlane_cli.router_process import RouterProcess
 from warmlane_common import lifecycle
 from warmlane_common.config import Config, check_replacement
 from warmlane_common.config_file import ConfigSource
 from warmlane_common.config_watch import watch
 from warmlane_common.errors import UserError
+
+log = structlog.get_logger()
 
 _QUESTION = "Why is the sky blue?"
 
@@ -76,12 +81,17 @@ class _Stack:
 
     async def reconcile(self) -> None:
         router, fleet = self._router, self._fleet
+        reported: set[Entry] = set()
         while await self._changed.wait():
             self._changed.clear()
             if not router.started:  # A taken port should be found before a long download.
                 continue
-            if fleet.failures and not self._serving.is_set():
-                raise UserError(next(iter(fleet.failures.values())))
+            for entry, cause in fleet.failures.items():
+                if not self._serving.is_set():
+                    raise UserError(cause)
+                if entry not in reported:
+                    log.error("model failed", model=entry.name, cause=cause)
+            reported = set(fleet.failures)
             fleet.reconcile()
             router.order({"engines": list(fleet.engines), "problem": fleet.problem})
             if router.serving and fleet.settled and not fleet.failures:
