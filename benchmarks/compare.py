@@ -38,8 +38,9 @@ async def _compare(workload: Workload, binary: Path, model: Path, rounds: int) -
     print(f"  {_spread(ours)}  warmlane")
     for flags, figures in theirs.items():
         print(f"  {_spread(figures)}  llama-server {flags}")
-    best = max(statistics.median(figures) for figures in theirs.values())
-    print(f"  {statistics.median(ours) / best:.2f}x the best set-up")
+    ratios = [statistics.median(ours) / statistics.median(figures) for figures in theirs.values()]
+    ratio = 1 / max(ratios) if workload.unit == "ms" else min(ratios)
+    print(f"  {ratio:.2f}x as good as the best set-up")
     print("  resident:", ", ".join(f"{n} {b / 1e6:.0f} MB" for n, b in resident_bytes.items()))
 
 

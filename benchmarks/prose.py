@@ -1,11 +1,12 @@
 """Real English for prompts: the paragraphs of Python's language reference, which it ships."""
 
+import itertools
 import re
 from pydoc_data.topics import topics
 
 
 class Prose:
-    """Hands out stretches that never overlap, the same ones in every run."""
+    """Hands out one stretch after another, the same ones in every run."""
 
     def __init__(self) -> None:
         paragraphs = dict.fromkeys(
@@ -16,7 +17,7 @@ class Prose:
         plain = [
             text for text in paragraphs if re.fullmatch(r"[A-Z][\w ,.;:()'\"\u2019-]{120,}", text)
         ]
-        self._words = iter(" ".join(plain).replace('"', "").split())
+        self._words = itertools.cycle(" ".join(plain).replace('"', "").split())
 
     def take(self, words: int) -> str:
         return " ".join([next(self._words) for _ in range(words)])

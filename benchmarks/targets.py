@@ -24,19 +24,23 @@ class Reply:
     def record(self) -> None:
         self.arrivals.append(time.perf_counter())
 
+    @property
+    def first_token_seconds(self) -> float:
+        return self.arrivals[0] - self.sent
+
 
 class Target(Protocol):
-    async def ask(self, messages: Messages, tokens: int) -> Reply:
-        """Streams exactly `tokens` greedy tokens."""
+    async def ask(self, messages: Messages, tokens: int, tenant: str = "a") -> Reply:
+        """Streams exactly `tokens` greedy tokens. A server without tenants ignores `tenant`."""
 
 
 class GrpcTarget:
-    def __init__(self, client: AsyncClient) -> None:
-        self._client = client
+    def __init__(self, clients: Mapping[str, AsyncClient]) -> None:
+        self._clients = clients
 
-    async def ask(self, messages: Messages, tokens: int) -> Reply:
+    async def ask(self, messages: Messages, tokens: int, tenant: str = "a") -> Reply:
         reply = Reply()
-        async for chunk in self._client.stream(
+        async for chunk in self._clients[tenant].stream(
             messages=messages, max_new_tokens=tokens, temperature=0, ignore_eos=True
         ):
             reply.record()
@@ -48,7 +52,7 @@ class OpenAITarget:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
 
-    async def ask(self, messages: Messages, tokens: int) -> Reply:
+    async def ask(self, messages: Messages, tokens: int, tenant: str = "a") -> Reply:
         reply = Reply()
         body = {
             "messages": messages,
@@ -63,7 +67,9 @@ class OpenAITarget:
             async for line in response.content:
                 if line.startswith(b"data: {"):
                     event = json.loads(line[6:])
-                    if any(choice["delta"].get("content") for choice in event["choices"]):
+                    if any(
+                        c["delta"].get("content") or c["finish_reason"] for c in event["choices"]
+                    ):
                         reply.record()
                     if event.get("usage"):
                         reply.generated_tokens = event["usage"]["completion_tokens"]
