@@ -1,9 +1,11 @@
 import pytest
 
+from warmlane_common import keys
 from warmlane_common.config_file import ConfigSource
 from warmlane_common.errors import UserError
 
 MODEL = '[models.chat]\nsource = "org/repo"\n'
+TENANT = MODEL + '[tenants.web]\napi_keys = ["s3cret"]\n'
 
 
 def load(tmp_path, content, **flags):
@@ -58,6 +60,33 @@ def test_flags_add_to_the_file(tmp_path):
         (MODEL + "max_total_tokens = 9\nmax_batch_total_tokens = 8", "must fit in"),
         ("drain_timeout = 30\n" + MODEL, "drain_timeout is 30, but should be a duration"),
         ('listen = "50051"\n' + MODEL, 'listen is "50051", but should be HOST:PORT'),
+        ('listen = "0.0.0.0:1"\n' + MODEL, "or set allow_anonymous"),
+        ('router_memory = "1KB"\n' + MODEL, "leaves no worker"),
+        (MODEL + "[tenants.web]", "tenants.web.api_keys is required"),
+        (MODEL + '[tenants.web]\napi_key = "s3cret"', "Did you mean api_keys?"),
+        (MODEL + '[tenants.web]\napi_keys = "s3cret"', "api_keys should be a list of strings"),
+        (MODEL + '[tenants.web]\napi_keys = [["s3cret"]]', "api_keys should be a list of strings"),
+        (MODEL + '[tenants.web]\napi_keys = ["my s3cret"]', "with no spaces"),
+        (MODEL + '[tenants.web]\napi_keys = [""]', "1 to 512"),
+        (MODEL + '[tenants.web]\napi_keys = ["sha256:s3cret"]', "64 hex digits"),
+        (MODEL + '[tenants.web]\napi_keys = ["env:NOT_SET"]', '"NOT_SET" holds no key'),
+        (MODEL + '[tenants.web]\napi_keys = ["file:absent"]', "absent: No such file"),
+        (TENANT + '[tenants.b]\napi_keys = ["s3cret"]', "and tenants.b.api_keys share a key"),
+        ('admin_keys = ["s3cret"]\n' + TENANT, "admin_keys and tenants.web.api_keys share"),
+        (TENANT + "max_thread = 2", "Did you mean max_threads?"),
+        (TENANT + "threads = 4\nmax_threads = 2", "threads (4) must not be above max_threads"),
+        (TENANT + 'priority = "low"', "should be 'interactive' or 'batch'"),
+        (TENANT + 'models = ["chta"]', '"chta" is not a model. Did you mean chat?'),
+        (TENANT + 'default_model = "x"', "is not one of its models. There are: chat."),
+        (TENANT + '[models.b]\nsource = "x"\ndedicated_to = "wbe"', "Did you mean web?"),
+        (
+            TENANT + 'models = ["b"]\n[tenants.bank]\napi_keys = []\n'
+            '[models.b]\nsource = "x"\ndedicated_to = "bank"',
+            '"b" is dedicated to "bank"',
+        ),
+        (MODEL + "[aliases.chat]\ntargets = {chat = 1}", "has the name of a model"),
+        (MODEL + "[aliases.x]\ntargets = {chat = 0}", "needs a weight above 0"),
+        (MODEL + "[aliases.x]\ntargets = {x = 1}", '"x" is not a model'),
     ],
     ids=lambda value: repr(value[:30]),
 )
@@ -66,3 +95,25 @@ def test_a_bad_config_names_its_fault_in_one_line(tmp_path, content, message):
         load(tmp_path, content)
     assert message in str(error.value)
     assert "warmlane.toml" in str(error.value) and "\n" not in str(error.value)
+    assert "s3cret" not in str(error.value)
+
+
+def test_every_form_of_a_key_gives_its_digest(tmp_path, monkeypatch):
+    monkeypatch.setenv("WEB_KEY", "c\n")
+    (tmp_path / "keys").write_bytes("# rotated\r\n d \r\n\r\ne\r\n".encode("utf-8-sig"))
+    forms = ["a", keys.digest("b").upper(), "env:WEB_KEY", "file:keys"]
+    config = load(tmp_path, f"{MODEL}[tenants.web]\napi_keys = {forms}")
+    assert config.tenants["web"].api_keys == [keys.digest(key) for key in "abcde"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'listen = "localhost:1"\n' + MODEL,
+        'listen = "[::1]:1"\n' + MODEL,
+        'listen = "0.0.0.0:1"\n' + TENANT,
+        'listen = "0.0.0.0:1"\nallow_anonymous = true\n' + MODEL,
+    ],
+)
+def test_beyond_loopback_takes_tenants_or_explicit_consent(tmp_path, content):
+    assert load(tmp_path, content).workers == 1024

@@ -37,6 +37,7 @@ def test_describe(stack, symbol, kind):
 def test_only_public_services_are_listed(stack):
     assert set(grpcurl(stack.address, "list").stdout.split()) == {
         SERVICE,
+        "warmlane.v1.AdminService",
         "grpc.health.v1.Health",
         "grpc.reflection.v1alpha.ServerReflection",
     }

@@ -87,8 +87,9 @@ def _explain(schema: type[BaseModel], problem: ErrorDetails) -> str:
     if problem["type"] == "string_pattern_mismatch":
         return f"{key}: a name is 1 to 64 letters, digits and . _ / -"
     if {"api_keys", "admin_keys"} & set(path):  # The value is a secret.
-        wrong_type = problem["type"] in ("list_type", "string_type")
-        return f"{key} should be in a list of strings." if wrong_type else f"{key}: {message}."
+        if problem["type"] in ("list_type", "string_type"):
+            return f"{key.rstrip('.0123456789')} should be a list of strings."
+        return f"{key}: {message}."
     if isinstance(value := problem["input"], dict | list):
         return f"{key}: {message}." if key else f"{message}."
     return f"{key} is {quote(value) if isinstance(value, str) else value}, but {message}."

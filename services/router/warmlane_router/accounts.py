@@ -22,7 +22,7 @@ class Account:
     reserved_workers: int = 0
     streams: int = 0
     queued_streams: int = 0
-    backlogs: dict[str, Backlog] = field(default_factory=dict)  # By model. None is empty.
+    backlogs: dict[str, Backlog] = field(default_factory=dict)  # By model. Never an empty one.
     requests: Bucket = field(default_factory=Bucket)
     tokens: Bucket = field(default_factory=Bucket)
     thread_seconds: Meter = field(default_factory=Meter)
@@ -37,7 +37,7 @@ class Ticket:
         self.account = account
         self.model = model
         self.usage = Usage()
-        self.started = False
+        self.queued = True
         self._estimate = estimate
         self._clock = clock
         self._backlog = account.backlogs.setdefault(model, Backlog())
@@ -49,23 +49,25 @@ class Ticket:
 
     def record(self, usage: Usage) -> None:
         """Takes the request's total so far, once an engine has begun it."""
-        if not self.started:
-            self.started = True
-            self._count_queued(-1)
+        self._leave_queue()
         added_seconds = usage.thread_seconds - self.usage.thread_seconds
         self.account.thread_seconds.add(added_seconds, self._clock())
         self.usage = usage
         self._charge(max(self._charged_tokens, usage.prompt_tokens + usage.generated_tokens))
 
     def release(self) -> None:
-        if not self.started:
-            self._count_queued(-1)
+        self._leave_queue()
         self._count_open(-1)
         if not self._backlog.streams:
             del self.account.backlogs[self.model]
         self._charge(self.usage.prompt_tokens + self.usage.generated_tokens)
         if generated := self.usage.generated_tokens:
             self.account.usual_answer_tokens += (generated - self.account.usual_answer_tokens) / 10
+
+    def _leave_queue(self) -> None:
+        if self.queued:
+            self.queued = False
+            self._count_queued(-1)
 
     def _charge(self, total_tokens: int) -> None:
         self.account.tokens.take(total_tokens - self._charged_tokens, self._clock())

@@ -88,7 +88,7 @@ class Dispatcher:
         self._resume_stranded()
 
     def _stop_if_queued(self, generation: Generation) -> None:
-        if not generation.ticket.started:
+        if generation.ticket.queued:
             limit_seconds = generation.settings.max_queue_wait
             self._stop(generation, waited_too_long(generation.tenant, limit_seconds))
 
