@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import sys
 import typing
 
@@ -35,6 +36,8 @@ class _EngineStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """It finishes what it has, and takes nothing more."""
     ENGINE_STATE_KEY_REFUSED: _EngineState.ValueType  # 4
     """It refuses the router's WARMLANE_ENGINE_KEY."""
+    ENGINE_STATE_WARMING: _EngineState.ValueType  # 5
+    """It has loaded, and takes work once it is warm."""
 
 class EngineState(_EngineState, metaclass=_EngineStateEnumTypeWrapper):
     """Whether an engine takes work."""
@@ -49,6 +52,8 @@ ENGINE_STATE_DRAINING: EngineState.ValueType  # 3
 """It finishes what it has, and takes nothing more."""
 ENGINE_STATE_KEY_REFUSED: EngineState.ValueType  # 4
 """It refuses the router's WARMLANE_ENGINE_KEY."""
+ENGINE_STATE_WARMING: EngineState.ValueType  # 5
+"""It has loaded, and takes work once it is warm."""
 global___EngineState = EngineState
 
 @typing.final
@@ -74,6 +79,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     TENANTS_FIELD_NUMBER: builtins.int
     ENGINES_FIELD_NUMBER: builtins.int
     CONFIG_PROBLEMS_FIELD_NUMBER: builtins.int
+    WARMER_FIELD_NUMBER: builtins.int
     workers: builtins.int
     """The most requests that it can hold open."""
     used_workers: builtins.int
@@ -90,6 +96,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     def config_problems(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Why what is running differs from the config file. Empty if it does not."""
 
+    @property
+    def warmer(self) -> global___WarmerStatus:
+        """Unset if the router has no warmer, or it does not answer."""
+
     def __init__(
         self,
         *,
@@ -98,8 +108,10 @@ class GetStatusResponse(google.protobuf.message.Message):
         tenants: collections.abc.Iterable[global___TenantStatus] | None = ...,
         engines: collections.abc.Iterable[global___EngineStatus] | None = ...,
         config_problems: collections.abc.Iterable[builtins.str] | None = ...,
+        warmer: global___WarmerStatus | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["config_problems", b"config_problems", "engines", b"engines", "tenants", b"tenants", "used_workers", b"used_workers", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["warmer", b"warmer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["config_problems", b"config_problems", "engines", b"engines", "tenants", b"tenants", "used_workers", b"used_workers", "warmer", b"warmer", "workers", b"workers"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 
@@ -134,6 +146,8 @@ class TenantStatus(google.protobuf.message.Message):
     MAX_THREADS_FIELD_NUMBER: builtins.int
     THREAD_SECONDS_FIELD_NUMBER: builtins.int
     REFUSALS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name in the config, or "anonymous" if the config has no tenants."""
     streams: builtins.int
@@ -150,6 +164,10 @@ class TenantStatus(google.protobuf.message.Message):
     """The most threads that it may use. Unset means no cap."""
     thread_seconds: builtins.float
     """The total of its compute, in threads times seconds."""
+    prompt_tokens: builtins.int
+    """The total of its prompt tokens."""
+    cached_prompt_tokens: builtins.int
+    """The total of those that came from the cache."""
     @property
     def refusals(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """The total of its requests that got RESOURCE_EXHAUSTED, by ErrorInfo reason."""
@@ -166,9 +184,11 @@ class TenantStatus(google.protobuf.message.Message):
         max_threads: builtins.float | None = ...,
         thread_seconds: builtins.float = ...,
         refusals: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        prompt_tokens: builtins.int = ...,
+        cached_prompt_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_threads", b"_max_threads", "max_threads", b"max_threads"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_threads", b"_max_threads", "max_streams", b"max_streams", "max_threads", b"max_threads", "name", b"name", "queued_streams", b"queued_streams", "refusals", b"refusals", "streams", b"streams", "thread_seconds", b"thread_seconds", "threads", b"threads", "used_threads", b"used_threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_threads", b"_max_threads", "cached_prompt_tokens", b"cached_prompt_tokens", "max_streams", b"max_streams", "max_threads", b"max_threads", "name", b"name", "prompt_tokens", b"prompt_tokens", "queued_streams", b"queued_streams", "refusals", b"refusals", "streams", b"streams", "thread_seconds", b"thread_seconds", "threads", b"threads", "used_threads", b"used_threads"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_threads", b"_max_threads"]) -> typing.Literal["max_threads"] | None: ...
 
 global___TenantStatus = TenantStatus
@@ -189,6 +209,7 @@ class EngineStatus(google.protobuf.message.Message):
     MAX_SEQUENCES_FIELD_NUMBER: builtins.int
     USED_CELLS_FIELD_NUMBER: builtins.int
     TOTAL_CELLS_FIELD_NUMBER: builtins.int
+    CACHED_CELLS_FIELD_NUMBER: builtins.int
     address: builtins.str
     """Where the router reaches it."""
     model: builtins.str
@@ -209,6 +230,8 @@ class EngineStatus(google.protobuf.message.Message):
     """KV cells that running sequences hold or have reserved."""
     total_cells: builtins.int
     """KV cells."""
+    cached_cells: builtins.int
+    """KV cells that only the prefix cache holds. They are given up when sequences need them."""
     def __init__(
         self,
         *,
@@ -222,7 +245,123 @@ class EngineStatus(google.protobuf.message.Message):
         max_sequences: builtins.int = ...,
         used_cells: builtins.int = ...,
         total_cells: builtins.int = ...,
+        cached_cells: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "batch_sequences", b"batch_sequences", "max_sequences", b"max_sequences", "model", b"model", "running_sequences", b"running_sequences", "state", b"state", "threads", b"threads", "total_cells", b"total_cells", "used_cells", b"used_cells", "waiting_sequences", b"waiting_sequences"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "batch_sequences", b"batch_sequences", "cached_cells", b"cached_cells", "max_sequences", b"max_sequences", "model", b"model", "running_sequences", b"running_sequences", "state", b"state", "threads", b"threads", "total_cells", b"total_cells", "used_cells", b"used_cells", "waiting_sequences", b"waiting_sequences"]) -> None: ...
 
 global___EngineStatus = EngineStatus
+
+@typing.final
+class WarmerStatus(google.protobuf.message.Message):
+    """What the warmer holds. Totals count from its start."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PREFIXES_FIELD_NUMBER: builtins.int
+    SHADOWED_REQUESTS_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
+    shadowed_requests: builtins.int
+    """The total of requests that it has replayed as shadows."""
+    @property
+    def prefixes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StoredPrefix]:
+        """The hot set, hottest first. At most 1,000."""
+
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What keeps it from doing all of its work, such as a full disk or a bad warm-up file."""
+
+    def __init__(
+        self,
+        *,
+        prefixes: collections.abc.Iterable[global___StoredPrefix] | None = ...,
+        shadowed_requests: builtins.int = ...,
+        problems: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["prefixes", b"prefixes", "problems", b"problems", "shadowed_requests", b"shadowed_requests"]) -> None: ...
+
+global___WarmerStatus = WarmerStatus
+
+@typing.final
+class StoredPrefix(google.protobuf.message.Message):
+    """A prefix that the warmer has learned. Its text is never shown."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    HEAT_FIELD_NUMBER: builtins.int
+    SNAPSHOT_BYTES_FIELD_NUMBER: builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Names it in the warmer's logs. It reveals nothing of the text."""
+    tenant: builtins.str
+    """Whose it is."""
+    model: builtins.str
+    """The model that it was learned on."""
+    tokens: builtins.int
+    """Its length."""
+    heat: builtins.float
+    """How often it was used. Each use counts half as much with every 10 minutes that pass."""
+    snapshot_bytes: builtins.int
+    """The size of its snapshots on disk. 0 if it has none, and would be recomputed."""
+    @property
+    def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it is deleted, unless it is used before then."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        tenant: builtins.str = ...,
+        model: builtins.str = ...,
+        tokens: builtins.int = ...,
+        heat: builtins.float = ...,
+        snapshot_bytes: builtins.int = ...,
+        expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["expire_time", b"expire_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["expire_time", b"expire_time", "heat", b"heat", "id", b"id", "model", b"model", "snapshot_bytes", b"snapshot_bytes", "tenant", b"tenant", "tokens", b"tokens"]) -> None: ...
+
+global___StoredPrefix = StoredPrefix
+
+@typing.final
+class ForgetTenantRequest(google.protobuf.message.Message):
+    """Whom to forget."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """The tenant's name. It need not be in the config any more."""
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tenant", b"tenant"]) -> None: ...
+
+global___ForgetTenantRequest = ForgetTenantRequest
+
+@typing.final
+class ForgetTenantResponse(google.protobuf.message.Message):
+    """What was deleted."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENGINES_FIELD_NUMBER: builtins.int
+    STORED_PREFIXES_FIELD_NUMBER: builtins.int
+    engines: builtins.int
+    """The engines whose caches were cleared of it."""
+    stored_prefixes: builtins.int
+    """The prefixes that the warmer had stored."""
+    def __init__(
+        self,
+        *,
+        engines: builtins.int = ...,
+        stored_prefixes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engines", b"engines", "stored_prefixes", b"stored_prefixes"]) -> None: ...
+
+global___ForgetTenantResponse = ForgetTenantResponse

@@ -41,6 +41,11 @@ class AdminServiceStub(object):
                 request_serializer=warmlane_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=warmlane_dot_v1_dot_admin__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.ForgetTenant = channel.unary_unary(
+                '/warmlane.v1.AdminService/ForgetTenant',
+                request_serializer=warmlane_dot_v1_dot_admin__pb2.ForgetTenantRequest.SerializeToString,
+                response_deserializer=warmlane_dot_v1_dot_admin__pb2.ForgetTenantResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
@@ -55,6 +60,13 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ForgetTenant(self, request, context):
+        """Deletes a tenant's cached and stored prompts from the router, its engines and the warmer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -62,6 +74,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=warmlane_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
                     response_serializer=warmlane_dot_v1_dot_admin__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'ForgetTenant': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForgetTenant,
+                    request_deserializer=warmlane_dot_v1_dot_admin__pb2.ForgetTenantRequest.FromString,
+                    response_serializer=warmlane_dot_v1_dot_admin__pb2.ForgetTenantResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -93,6 +110,33 @@ class AdminService(object):
             '/warmlane.v1.AdminService/GetStatus',
             warmlane_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
             warmlane_dot_v1_dot_admin__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForgetTenant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmlane.v1.AdminService/ForgetTenant',
+            warmlane_dot_v1_dot_admin__pb2.ForgetTenantRequest.SerializeToString,
+            warmlane_dot_v1_dot_admin__pb2.ForgetTenantResponse.FromString,
             options,
             channel_credentials,
             insecure,

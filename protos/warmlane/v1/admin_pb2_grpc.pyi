@@ -29,6 +29,12 @@ class AdminServiceStub:
     ]
     """Returns the present state of the router's tenants, engines and config."""
 
+    ForgetTenant: grpc.UnaryUnaryMultiCallable[
+        warmlane.v1.admin_pb2.ForgetTenantRequest,
+        warmlane.v1.admin_pb2.ForgetTenantResponse,
+    ]
+    """Deletes a tenant's cached and stored prompts from the router, its engines and the warmer."""
+
 class AdminServiceAsyncStub:
     """Tells an operator what a router is doing. Send the metadata "authorization: Bearer KEY" with
     an admin key. A tenant's key is refused.
@@ -39,6 +45,12 @@ class AdminServiceAsyncStub:
         warmlane.v1.admin_pb2.GetStatusResponse,
     ]
     """Returns the present state of the router's tenants, engines and config."""
+
+    ForgetTenant: grpc.aio.UnaryUnaryMultiCallable[
+        warmlane.v1.admin_pb2.ForgetTenantRequest,
+        warmlane.v1.admin_pb2.ForgetTenantResponse,
+    ]
+    """Deletes a tenant's cached and stored prompts from the router, its engines and the warmer."""
 
 class AdminServiceServicer(metaclass=abc.ABCMeta):
     """Tells an operator what a router is doing. Send the metadata "authorization: Bearer KEY" with
@@ -52,5 +64,13 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[warmlane.v1.admin_pb2.GetStatusResponse, collections.abc.Awaitable[warmlane.v1.admin_pb2.GetStatusResponse]]:
         """Returns the present state of the router's tenants, engines and config."""
+
+    @abc.abstractmethod
+    def ForgetTenant(
+        self,
+        request: warmlane.v1.admin_pb2.ForgetTenantRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmlane.v1.admin_pb2.ForgetTenantResponse, collections.abc.Awaitable[warmlane.v1.admin_pb2.ForgetTenantResponse]]:
+        """Deletes a tenant's cached and stored prompts from the router, its engines and the warmer."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -376,20 +376,24 @@ class Usage(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: builtins.int
     THREAD_SECONDS_FIELD_NUMBER: builtins.int
+    CACHED_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     """Tokens in the prompt, after the template and any truncation."""
     generated_tokens: builtins.int
     """Tokens generated, including the one that ended the answer."""
     thread_seconds: builtins.float
     """Its part of the engine's threads times seconds. Work that we had to repeat is free."""
+    cached_prompt_tokens: builtins.int
+    """The leading prompt tokens that came from the cache, and so cost no thread-seconds."""
     def __init__(
         self,
         *,
         prompt_tokens: builtins.int = ...,
         generated_tokens: builtins.int = ...,
         thread_seconds: builtins.float = ...,
+        cached_prompt_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens", "thread_seconds", b"thread_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_prompt_tokens", b"cached_prompt_tokens", "generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens", "thread_seconds", b"thread_seconds"]) -> None: ...
 
 global___Usage = Usage
 

@@ -27,6 +27,7 @@ for command in (
     setup_commands.key,
     serve_commands.router,
     serve_commands.engine,
+    serve_commands.warmer,
 ):
     app.command()(command)
 

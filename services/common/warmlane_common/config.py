@@ -88,9 +88,10 @@ class EngineSettings(LimitSettings):
     threads: Annotated[int, Field(ge=1, le=512)] = Field(default_factory=machine.usable_cores)
     memory_budget: Bytes = Field(default_factory=machine.default_memory_budget)
     drain_timeout: Seconds = 30.0
+    warming_timeout: Seconds | None = None
 
     def flags(self) -> list[str]:
-        units = {"memory_budget": "B", "drain_timeout": "s"}
+        units = {"memory_budget": "B", "drain_timeout": "s", "warming_timeout": "s"}
         return [
             f"--{key.replace('_', '-')}={value}{units.get(key, '')}"
             for key, value in self.model_dump(exclude_none=True).items()
@@ -124,6 +125,7 @@ class TenantSettings(Section):
     tokens_per_minute: Count | None = None
     max_input_length: Count | None = None
     max_new_tokens: Count | None = None
+    cache: Literal["disk", "memory", "off"] = "disk"
 
     @model_validator(mode="after")
     def _check_threads(self) -> Self:
@@ -132,6 +134,14 @@ class TenantSettings(Section):
                 f"threads ({self.threads:g}) must not be above max_threads ({self.max_threads:g})"
             )
         return self
+
+
+class WarmingSettings(Section):
+    requests_file: str | None = None
+    timeout: Seconds = 60.0
+    shadow_fraction: Annotated[float, Field(ge=0, le=1)] = 0.25
+    disk_budget: Bytes = 8 * 2**30
+    retention: Seconds = 7 * 86_400.0
 
 
 class Config(Section):
@@ -143,6 +153,7 @@ class Config(Section):
     router_memory: Bytes = 2**30
     request_memory_limit: Bytes = 2**20
     models: dict[Name, ModelSettings] = {}
+    warming: WarmingSettings = WarmingSettings()
     aliases: dict[Name, AliasSettings] = {}
     tenants: dict[Name, TenantSettings] = {}
 

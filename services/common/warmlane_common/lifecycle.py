@@ -22,7 +22,8 @@ class Order(TypedDict, total=False):
     """One line of JSON from `up`. Each key that is present replaces its earlier value."""
 
     threads: int  # For an engine.
-    engines: list[str]  # For a router: the addresses to link to.
+    cores_lock: str  # For an engine: a file that it shares with the others on its cores, or "".
+    engines: list[str]  # For a router or the warmer: the addresses to link to.
     problem: str  # For a router: why the engines do not match the config, or "".
 
 

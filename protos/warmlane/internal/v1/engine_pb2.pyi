@@ -90,6 +90,7 @@ class Submission(google.protobuf.message.Message):
     MAX_INPUT_LENGTH_FIELD_NUMBER: builtins.int
     MAX_NEW_TOKENS_FIELD_NUMBER: builtins.int
     GENERATED_IDS_FIELD_NUMBER: builtins.int
+    UNCACHED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the link."""
     timeout_seconds: builtins.float
@@ -100,6 +101,8 @@ class Submission(google.protobuf.message.Message):
     """The tenant's limit on prompt tokens. 0 means none."""
     max_new_tokens: builtins.int
     """The tenant's limit on the answer. Unlike the request's own, it need not fit. 0 means none."""
+    uncached: builtins.bool
+    """It takes nothing from the prefix cache, and leaves nothing there."""
     @property
     def request(self) -> warmlane.v1.inference_pb2.GenerateRequest:
         """Validated, and with its seed set."""
@@ -120,9 +123,10 @@ class Submission(google.protobuf.message.Message):
         max_input_length: builtins.int = ...,
         max_new_tokens: builtins.int = ...,
         generated_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        uncached: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "request", b"request", "timeout_seconds", b"timeout_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "generated_ids", b"generated_ids", "id", b"id", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "generated_ids", b"generated_ids", "id", b"id", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "uncached", b"uncached"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_timeout_seconds", b"_timeout_seconds"]) -> typing.Literal["timeout_seconds"] | None: ...
 
 global___Submission = Submission
@@ -137,8 +141,11 @@ class LinkResponse(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int
+    WARMING_FIELD_NUMBER: builtins.int
     draining: builtins.bool
     """The engine is shutting down: it finishes what it has, and wants nothing more."""
+    warming: builtins.bool
+    """The engine is not warm yet, and wants nothing. Set in every message until it is."""
     @property
     def model(self) -> warmlane.v1.inference_pb2.Model:
         """What the engine serves. Set in the first message only."""
@@ -158,9 +165,10 @@ class LinkResponse(google.protobuf.message.Message):
         progress: collections.abc.Iterable[global___Progress] | None = ...,
         draining: builtins.bool = ...,
         load: global___Load | None = ...,
+        warming: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["load", b"load", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "load", b"load", "model", b"model", "progress", b"progress"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "load", b"load", "model", b"model", "progress", b"progress", "warming", b"warming"]) -> None: ...
 
 global___LinkResponse = LinkResponse
 
@@ -178,6 +186,7 @@ class Load(google.protobuf.message.Message):
     TOTAL_CELLS_FIELD_NUMBER: builtins.int
     TOKEN_THREAD_SECONDS_FIELD_NUMBER: builtins.int
     BATCH_SEQUENCES_FIELD_NUMBER: builtins.int
+    CACHED_CELLS_FIELD_NUMBER: builtins.int
     threads: builtins.int
     """Its compute threads."""
     running_sequences: builtins.int
@@ -194,6 +203,8 @@ class Load(google.protobuf.message.Message):
     """What a token has lately cost in a full step, whether read or generated."""
     batch_sequences: builtins.int
     """The sequences in its last step. 0 while it is idle."""
+    cached_cells: builtins.int
+    """KV cells that only the prefix cache holds."""
     def __init__(
         self,
         *,
@@ -205,8 +216,9 @@ class Load(google.protobuf.message.Message):
         total_cells: builtins.int = ...,
         token_thread_seconds: builtins.float = ...,
         batch_sequences: builtins.int = ...,
+        cached_cells: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch_sequences", b"batch_sequences", "max_sequences", b"max_sequences", "running_sequences", b"running_sequences", "threads", b"threads", "token_thread_seconds", b"token_thread_seconds", "total_cells", b"total_cells", "used_cells", b"used_cells", "waiting_sequences", b"waiting_sequences"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_sequences", b"batch_sequences", "cached_cells", b"cached_cells", "max_sequences", b"max_sequences", "running_sequences", b"running_sequences", "threads", b"threads", "token_thread_seconds", b"token_thread_seconds", "total_cells", b"total_cells", "used_cells", b"used_cells", "waiting_sequences", b"waiting_sequences"]) -> None: ...
 
 global___Load = Load
 
