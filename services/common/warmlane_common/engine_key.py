@@ -2,7 +2,9 @@
 
 import hmac
 import os
-from collections.abc import Iterable
+from typing import Any
+
+import grpc
 
 from warmlane_common.errors import UserError
 
@@ -24,9 +26,13 @@ def require_for_tcp(address: str) -> None:
         )
 
 
-def accepts(received: Iterable[tuple[str, str | bytes]]) -> bool:
+async def demand(context: grpc.aio.ServicerContext[Any, Any]) -> None:
+    """Ends the call, unless it brings the key or none is set."""
+    received = context.invocation_metadata() or ()
     offered = next((value for name, value in received if name == _HEADER), b"")
-    return not _key() or (isinstance(offered, bytes) and hmac.compare_digest(offered, _key()))
+    if _key() and not (isinstance(offered, bytes) and hmac.compare_digest(offered, _key())):
+        message = f"this service takes calls only with its {VARIABLE}. Call the router."
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
 
 
 def _key() -> bytes:

@@ -6,7 +6,10 @@ from warmlane.internal.v1.engine_pb2 import Progress, Submission
 from warmlane.v1 import inference_pb2 as api
 from warmlane_engine.detokenizer import Detokenizer
 from warmlane_engine.sampling import Logits, Sampler
+from warmlane_engine.scheduling.origins import Origin
 from warmlane_engine.scheduling.plan import Sequence
+
+_MOST_BYTES_PER_TOKEN = 32
 
 
 class OutputVocabulary(Protocol):
@@ -25,7 +28,8 @@ class Answer:
     ) -> None:
         request = submission.request
         self.id = submission.id
-        self.sequence = Sequence(prompt_ids, submission.tenant)
+        self.sequence = Sequence(prompt_ids, submission.tenant, uncached=submission.uncached)
+        self.sequence.origin = _origin(request, len(prompt_ids))
         self._vocabulary = vocabulary
         self._prompt_tokens = len(prompt_ids)
         limits = filter(None, (request.max_new_tokens, submission.max_new_tokens))
@@ -73,4 +77,13 @@ class Answer:
             prompt_tokens=self._prompt_tokens,
             generated_tokens=len(self.sequence.tokens) - self._prompt_tokens,
             thread_seconds=self.sequence.thread_seconds,
+            cached_prompt_tokens=self.sequence.cached_tokens,
         )
+
+
+def _origin(request: api.GenerateRequest, prompt_tokens: int) -> Origin | None:
+    """None for a request that truncation has cut far down: the cache would hold all its text."""
+    if request.ByteSize() > _MOST_BYTES_PER_TOKEN * prompt_tokens:
+        return None
+    turns = tuple((message.role, message.content) for message in request.messages)
+    return Origin(turns or (("", request.prompt),), prompt_tokens)

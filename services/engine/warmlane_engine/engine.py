@@ -1,18 +1,23 @@
 """The step loop. One thread runs it, and other threads reach it through its inbox."""
 
+import asyncio
 import contextlib
 import queue
 import time
 from collections.abc import Callable
-from typing import Protocol
+from concurrent.futures import Future
+from typing import Protocol, TypeVar
 
 from warmlane.internal.v1.engine_pb2 import Progress
 from warmlane_engine.answer import Answer
+from warmlane_engine.neighbours import Neighbours
 from warmlane_engine.reports import Listener, Reports
 from warmlane_engine.sampling import Logits
 from warmlane_engine.scheduling.lanes import Share
 from warmlane_engine.scheduling.plan import Plan, Sequence
 from warmlane_engine.scheduling.scheduler import Scheduler
+
+Result = TypeVar("Result")
 
 
 class Backend(Protocol):
@@ -29,6 +34,7 @@ class Engine:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._answers: dict[Sequence, tuple[Answer, Listener]] = {}
         self._reports = Reports()
+        self._neighbours = Neighbours()
         self._running = True
         self.load = scheduler.load()  # Replaced whole, so any thread may read it.
 
@@ -45,6 +51,26 @@ class Engine:
     def set_threads(self, threads: int) -> None:
         self._inbox.put(lambda: self._set_threads(threads))
 
+    def share_cores(self, lock_path: str) -> None:
+        self._inbox.put(lambda: self._neighbours.meet_at(lock_path))
+
+    async def forget(self, tenant: str) -> None:
+        await self.call(lambda: self._forget(tenant))
+
+    async def call(self, job: Callable[[], Result]) -> Result:
+        """Runs `job` between two steps."""
+        future: Future[Result] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._inbox.put(run)
+        return await asyncio.wrap_future(future)
+
     def stop(self) -> None:
         self._inbox.put(lambda: setattr(self, "_running", False))
 
@@ -56,7 +82,8 @@ class Engine:
                 self._inbox.get()()
 
     def _step(self) -> bool:
-        plan = self._scheduler.plan(now=time.monotonic())
+        cores_idle = self._neighbours.all_idle(self._scheduler.busy)
+        plan = self._scheduler.plan(time.monotonic(), cores_idle)
         self._announce_starts(plan)
         logits, call_seconds = self._backend.run(plan)
         self._commit(plan, logits, call_seconds)
@@ -65,8 +92,8 @@ class Engine:
         return bool(plan.calls)
 
     def _rest(self) -> None:
-        wake_at = self._scheduler.wake_at()
-        timeout = None if wake_at is None else min(max(0, wake_at - time.monotonic()), 60)
+        wake_at = self._scheduler.wake_at(now := time.monotonic())
+        timeout = None if wake_at is None else min(max(0, wake_at - now), 60)
         with contextlib.suppress(queue.Empty):
             self._inbox.get(timeout=timeout)()
 
@@ -91,6 +118,11 @@ class Engine:
     def _cancel(self, answer: Answer, timed_out: bool) -> None:
         if answer.sequence in self._answers:
             self._report(answer, answer.cut_short(timed_out))
+
+    def _forget(self, tenant: str) -> None:
+        for sequence in self._answers:
+            sequence.uncached |= sequence.tenant == tenant
+        self._scheduler.cache.forget(tenant)
 
     def _set_threads(self, threads: int) -> None:
         self._backend.set_threads(threads)

@@ -10,6 +10,7 @@ DEFAULT_CELLS = 32_768
 # Python, gRPC, and llama.cpp's buffers for activations and logits.
 OVERHEAD_BYTES = 400 * 10**6
 _CELL_BLOCK = 256  # llama.cpp allocates cells in blocks of this many.
+_SEQUENCE_IDS = 256  # The most that it allows.
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Shape:
     weights_bytes: int
     cell_bytes: int
     recurrent: bool = False
+    sliding_window: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,14 @@ class Limits:
     max_batch_total_tokens: int
     max_waiting_tokens: int
     max_sequences: int
+    partial_hits: bool = True  # Whether a cached state can be shared and rewound.
+
+    @property
+    def slots(self) -> int:
+        """Sequence ids, for running and cached sequences. Snapshots pass through one more."""
+        if not self.partial_hits:
+            return self.max_sequences
+        return min(_SEQUENCE_IDS - 1, 2 * self.max_sequences)
 
 
 def resolve_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> Limits:
@@ -63,6 +73,7 @@ def resolve_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> 
         max_waiting_tokens=settings.max_waiting_tokens,
         # In a recurrent model every sequence costs a whole state, used or not.
         max_sequences=min(16 if shape.recurrent else 128, cells),
+        partial_hits=not (shape.recurrent or shape.sliding_window),
     )
 
 

@@ -8,6 +8,8 @@ from warmlane.internal.v1 import engine_pb2 as wire
 from warmlane_common.errors import RequestError
 from warmlane_engine.answer import Answer
 from warmlane_engine.engine import Engine
+from warmlane_engine.intake import Intake
+from warmlane_engine.presence import Presence
 from warmlane_engine.scheduling.lanes import Share
 
 _LOAD_SECONDS = 0.5
@@ -16,29 +18,22 @@ _LOAD_SECONDS = 0.5
 class Link:
     """Every submission gets exactly one last `Progress`, unless the link breaks first."""
 
-    def __init__(
-        self, engine: Engine, prepare: Callable[[wire.Submission], Awaitable[Answer]]
-    ) -> None:
+    def __init__(self, engine: Engine, intake: Intake, presence: Presence) -> None:
         self._engine = engine
-        self._prepare = prepare
+        self._intake = intake
+        self._presence = presence
         self._loop = asyncio.get_running_loop()
         self._outbox: asyncio.Queue[wire.LinkResponse] = asyncio.Queue()
         self._preparing: dict[int, asyncio.Task[None]] = {}
         self._answers: dict[int, Answer] = {}
         self._timers: dict[int, asyncio.TimerHandle] = {}
 
-    def send(self, response: wire.LinkResponse) -> None:
-        self._outbox.put_nowait(response)
-
-    def load(self) -> wire.Load:
-        return wire.Load(**dataclasses.asdict(self._engine.load))
-
     async def serve(
         self,
         requests: AsyncIterator[wire.LinkRequest],
         write: Callable[[wire.LinkResponse], Awaitable[None]],
     ) -> None:
-        tasks = [asyncio.create_task(job) for job in (self._write_all(write), self._send_loads())]
+        tasks = [asyncio.create_task(job) for job in (self._write_all(write), self._send_states())]
         try:
             async for request in requests:
                 for share in request.shares:
@@ -58,10 +53,12 @@ class Link:
         while True:
             await write(await self._outbox.get())
 
-    async def _send_loads(self) -> None:
-        while True:
-            await asyncio.sleep(_LOAD_SECONDS)
-            self.send(wire.LinkResponse(load=self.load()))
+    async def _send_states(self) -> None:
+        state = wire.LinkResponse(model=self._intake.model)
+        async for state.warming, state.draining in self._presence.phases(_LOAD_SECONDS):
+            state.load.CopyFrom(wire.Load(**dataclasses.asdict(self._engine.load)))
+            self._outbox.put_nowait(state)
+            state = wire.LinkResponse()
 
     def _open(self, submission: wire.Submission) -> None:
         self._preparing[submission.id] = asyncio.create_task(self._submit(submission))
@@ -72,7 +69,7 @@ class Link:
 
     async def _submit(self, submission: wire.Submission) -> None:
         try:
-            answer = await self._prepare(submission)
+            answer = await self._intake.prepare(submission)
         except RequestError as error:
             refusal = wire.Refusal(reason=error.reason, message=str(error))
             self._report([wire.Progress(id=submission.id, refused=refusal)])
@@ -99,7 +96,7 @@ class Link:
                 self._answers.pop(progress.id, None)
                 if timer := self._timers.pop(progress.id, None):
                     timer.cancel()
-        self.send(wire.LinkResponse(progress=news))
+        self._outbox.put_nowait(wire.LinkResponse(progress=news))
 
 
 def _share(share: wire.Share) -> Share:

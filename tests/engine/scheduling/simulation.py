@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from warmlane_engine.limits import Limits
 from warmlane_engine.scheduling.costs import CostModel, Terms
 from warmlane_engine.scheduling.lanes import Share
-from warmlane_engine.scheduling.plan import Sequence
+from warmlane_engine.scheduling.plan import Copy, Sequence
 from warmlane_engine.scheduling.scheduler import Scheduler
 
 
@@ -29,9 +29,11 @@ INSTANT = Machine(2, Terms(*[1e-9] * 6))
 class Simulation:
     """The scheduler starts from its own calibration, and each call's time is off by up to 20%."""
 
-    def __init__(self, machine=INSTANT, cells=32_768, prefill=512, waiting=20, slots=128):
+    def __init__(
+        self, machine=INSTANT, cells=32_768, prefill=512, waiting=20, slots=128, partial_hits=True
+    ):
         self.machine = machine
-        self.limits = Limits(cells - 1, cells, prefill, cells, waiting, slots)
+        self.limits = Limits(cells - 1, cells, prefill, cells, waiting, slots, partial_hits)
         self._truth = CostModel(machine.seconds)
         self._random = random.Random(0)
         self.costs = CostModel.calibrate(self._time_prompt, 512)
@@ -41,15 +43,29 @@ class Simulation:
         self.token_times = defaultdict(list)
         self.spent = Counter()  # True thread-seconds, by tenant.
         self._loops = {}
-        self._slots = defaultdict(list)  # What the backend's cells would hold.
+        self.computed_tokens = 0
+        self.cores_idle = True
+        # The backend's cells: for each slot, its tokens, and who computed each and when.
+        self._tokens, self._cells = defaultdict(list), defaultdict(list)
+        self._holders = Counter()
 
     def share(self, tenant, **share):
         self.scheduler.set_share(tenant, Share(**share), self.now)
 
-    def add(self, prompt_tokens, answer_tokens=10**9, tenant=""):
-        tokens = [self._random.randrange(10**9) for _ in range(prompt_tokens)]
-        self.scheduler.add(sequence := Sequence(tokens, tenant))
-        self.ends[sequence] = prompt_tokens + answer_tokens
+    def text(self, length):
+        return [self._random.randrange(10**9) for _ in range(length)]
+
+    def add(self, prompt, answer_tokens=10**9, tenant="", **fields):
+        """`prompt` is a list of tokens, or the length of one that is like no other."""
+        tokens = self.text(prompt) if isinstance(prompt, int) else list(prompt)
+        self.scheduler.add(sequence := Sequence(tokens, tenant, **fields))
+        self.ends[sequence] = len(tokens) + answer_tokens
+        return sequence
+
+    def answer(self, prompt, answer_tokens=1, **fields):
+        sequence = self.add(prompt, answer_tokens, **fields)
+        while sequence in self.ends:
+            self.step()
         return sequence
 
     def keep_open(self, tenant, streams, prompt_tokens, answer_tokens):
@@ -66,19 +82,20 @@ class Simulation:
 
     def step(self):
         """Returns the number of tokens that it computed for each sequence."""
-        plan = self.scheduler.plan(self.now)
+        plan = self.scheduler.plan(self.now, self.cores_idle)
         self._check(plan)
         seconds = [self._time(call) for call in plan.calls]
         self.now += sum(seconds)
         self.scheduler.commit(plan, seconds, self.now)
+        assert self.scheduler.cache.cells == len(self._holders)
         for sequence in [chunk.sequence for chunk in plan.chunks if chunk.yields_logits]:
             sequence.tokens.append(self._random.randrange(10**9))
             self.token_times[sequence].append(self.now)
             if len(sequence.tokens) == self.ends[sequence]:
                 self.remove(sequence)
         if not plan.calls and self.ends:
-            assert self.scheduler.wake_at() > self.now, "work waits though no cap holds it"
-            self.now = self.scheduler.wake_at()
+            assert self.scheduler.wake_at(self.now) > self.now, "work waits for no reason"
+            self.now = self.scheduler.wake_at(self.now)
         return {chunk.sequence: len(chunk.tokens) for chunk in plan.chunks}
 
     def run(self, seconds):
@@ -100,12 +117,33 @@ class Simulation:
 
     def _check(self, plan):
         """What llama.cpp would abort on, or silently get wrong."""
-        for slot in plan.cleared_slots:
-            self._slots[slot].clear()
+        for edit in plan.edits:
+            self._edit(edit)
         for sequence, slot, start, tokens, _ in plan.chunks:
-            assert 0 <= slot < self.limits.max_sequences
-            assert self._slots[slot] == sequence.tokens[:start]
-            self._slots[slot] += tokens
-        assert sum(map(len, self._slots.values())) <= self.limits.max_batch_total_tokens
+            assert 0 <= slot < self.limits.slots
+            assert self._tokens[slot] == sequence.tokens[:start]
+            assert not start or self._cells[slot][0][0] == sequence.tenant
+            cells = [(sequence.tenant, self.computed_tokens + n) for n in range(len(tokens))]
+            self.computed_tokens += len(tokens)
+            self._append(slot, tokens, cells)
+        assert len(self._holders) <= self.limits.max_batch_total_tokens
         largest_call = self.limits.max_batch_prefill_tokens + self.limits.max_sequences
         assert sum(len(chunk.tokens) for chunk in plan.chunks) <= largest_call
+
+    def _edit(self, edit):
+        if isinstance(edit, Copy):
+            source, slot, length = edit
+            assert self.limits.partial_hits and not self._cells[slot]
+            self._append(slot, self._tokens[source][:length], self._cells[source][:length])
+            return
+        assert self.limits.partial_hits or not edit.start
+        for cell in self._cells[edit.slot][edit.start :]:
+            self._holders[cell] -= 1
+            if not self._holders[cell]:
+                del self._holders[cell]
+        del self._tokens[edit.slot][edit.start :], self._cells[edit.slot][edit.start :]
+
+    def _append(self, slot, tokens, cells):
+        self._tokens[slot] += tokens
+        self._cells[slot] += cells
+        self._holders.update(cells)

@@ -1,6 +1,7 @@
 """Runs plans with `llama_decode`. Only the step loop's thread may use a context."""
 
 import ctypes
+import sys
 import time
 from typing import Self
 
@@ -13,19 +14,27 @@ from warmlane_engine.backend.model import Model
 from warmlane_engine.limits import Limits
 from warmlane_engine.sampling import Logits
 from warmlane_engine.scheduling.costs import CostModel
-from warmlane_engine.scheduling.plan import Call, Plan, Sequence
+from warmlane_engine.scheduling.plan import Call, Copy, Drop, Plan, Sequence
+
+LAYOUT = (
+    f"llama-cpp-python {llama_cpp.__version__}, unified F16 KV, flash attention, {sys.byteorder}"
+)
+"""With a model's digest, all that the bytes of a snapshot depend on."""
 
 
 class Context:
     """Owns a native context, its KV cache and its batch."""
 
     def __init__(self, model: Model, limits: Limits, threads: int) -> None:
-        self._batch_tokens = limits.max_batch_prefill_tokens + limits.max_sequences
+        self._scratch_slot = limits.slots
+        sequence_ids = limits.slots + limits.partial_hits
+        largest_step = limits.max_batch_prefill_tokens + limits.max_sequences
+        self._batch_tokens = max(largest_step, sequence_ids)
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = max(limits.max_batch_total_tokens, self._batch_tokens)
         params.n_batch = self._batch_tokens
         params.n_ubatch = min(self._batch_tokens, 512)
-        params.n_seq_max = params.n_outputs_max = limits.max_sequences
+        params.n_seq_max = params.n_outputs_max = sequence_ids
         params.n_threads = params.n_threads_batch = threads
         # One pool of cells for all sequences. Only flash attention skips the cells of others.
         params.kv_unified = True
@@ -49,8 +58,11 @@ class Context:
         llama_cpp.llama_free(self._handle)
 
     def run(self, plan: Plan) -> tuple[dict[Sequence, Logits], list[float]]:
-        for slot in plan.cleared_slots:
-            llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
+        for edit in plan.edits:
+            if isinstance(edit, Copy):
+                llama_cpp.llama_memory_seq_cp(self._memory, edit.source, edit.slot, 0, edit.length)
+            else:
+                llama_cpp.llama_memory_seq_rm(self._memory, edit.slot, edit.start or -1, -1)
         logits: dict[Sequence, Logits] = {}
         call_seconds = []
         for call in plan.calls:
@@ -58,6 +70,26 @@ class Context:
             logits |= self._decode(call)
             call_seconds.append(time.monotonic() - start)
         return logits, call_seconds
+
+    def save_cells(self, slot: int, start: int, end: int) -> bytes:
+        """llama.cpp saves and restores whole sequences only, so both go through a scratch one."""
+        llama_cpp.llama_memory_seq_cp(self._memory, slot, self._scratch_slot, start, end)
+        size = llama_cpp.llama_state_seq_get_size(self._handle, self._scratch_slot)
+        buffer = (ctypes.c_uint8 * size)()
+        size = llama_cpp.llama_state_seq_get_data(self._handle, buffer, size, self._scratch_slot)
+        self.run(Plan([Drop(self._scratch_slot, 0)]))
+        return ctypes.string_at(buffer, size)
+
+    def load_cells(self, state: bytes, slot: int, start: int) -> bool:
+        """Needs free cells for all of `state`, but keeps only those from `start` on."""
+        buffer = (ctypes.c_uint8 * len(state)).from_buffer_copy(state)
+        read = llama_cpp.llama_state_seq_set_data(
+            self._handle, buffer, len(state), self._scratch_slot
+        )
+        if read:
+            llama_cpp.llama_memory_seq_cp(self._memory, self._scratch_slot, slot, start, -1)
+        self.run(Plan([Drop(self._scratch_slot, 0)]))
+        return bool(read)
 
     def set_threads(self, threads: int) -> None:
         llama_cpp.llama_set_n_threads(self._handle, threads, threads)
@@ -69,7 +101,7 @@ class Context:
         """Reads a prompt of that length in slot 0, which must be empty and is left so."""
         chunk = Sequence([0] * tokens, slot=0).next_chunk(tokens)
         _, (seconds,) = self.run(Plan(calls=[[chunk]]))
-        self.run(Plan(cleared_slots=[0]))
+        self.run(Plan([Drop(0, 0)]))
         return seconds
 
     def _decode(self, chunks: Call) -> dict[Sequence, Logits]:

@@ -63,6 +63,7 @@ class Model:
             cell_bytes=2 * kv_values,  # F16: a quantized cache loses the fast attention kernel.
             recurrent=llama_cpp.llama_model_is_recurrent(model)
             or llama_cpp.llama_model_is_hybrid(model),
+            sliding_window=llama_cpp.llama_model_n_swa(model) > 0,
         )
 
     def _hyper(self, key: str) -> str:

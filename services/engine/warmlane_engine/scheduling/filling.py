@@ -6,9 +6,11 @@ When aims collide, the order is: a tenant's cap, its guarantee, inter-token targ
 from warmlane_engine.limits import Limits
 from warmlane_engine.scheduling.costs import ROW_TOKENS, TILE_TOKENS, CostModel
 from warmlane_engine.scheduling.lanes import Lane
-from warmlane_engine.scheduling.plan import Chunk, Sequence
+from warmlane_engine.scheduling.plan import Chunk, Purpose, Sequence
 
-LONGEST_STEP_SECONDS = 0.5
+_LONGEST_STEP_SECONDS = 0.5
+_SHADOW_STEP_SECONDS = 0.02  # What a live request may have to wait for.
+_WORTH_SHARING_TOKENS = 8  # Fewer are computed twice sooner than a step has passed.
 _AIM = 0.85  # Of a target. The rest is for sampling, delivery and the cost model's error.
 _LEAD = 0.25  # Of a step: how far a lane may get ahead, so that its work comes in useful batches.
 _OVERDUE_PART = 0.25  # Of a lane's time, which its decodes must leave to overdue prompts.
@@ -52,7 +54,9 @@ class Filling:
             for lane in self._lanes
             if (decodes := lane.decodes)
         ]
-        seconds = min([LONGEST_STEP_SECONDS - overhead, *targets])
+        shadow = self._lanes[0].running[0].purpose is Purpose.SHADOW
+        longest = _SHADOW_STEP_SECONDS if shadow else _LONGEST_STEP_SECONDS
+        seconds = min([longest - overhead, *targets])
         return max(seconds, ROW_TOKENS * self._token_seconds)
 
     def _demand(self, lane: Lane) -> float:
@@ -73,7 +77,7 @@ class Filling:
             if self._costs.chunk_seconds(sequence.computed, 1) > left - reserved:
                 break
             left -= self._add(sequence, 1)
-        line = overdue + [sequence for sequence in prompts if not sequence.overdue]
+        line = _leaders(overdue + [sequence for sequence in prompts if not sequence.overdue])
         served = 0
         for sequence in line:
             if not (count := self._prompt_tokens(sequence, left)):
@@ -107,3 +111,13 @@ class Filling:
     def _seconds(self, sequences: list[Sequence]) -> float:
         most = self._limits.max_batch_prefill_tokens
         return sum(self._costs.chunk_seconds(s.computed, min(s.pending, most)) for s in sequences)
+
+
+def _leaders(line: list[Sequence]) -> list[Sequence]:
+    """Leaves out each prompt whose next tokens one before it is about to put into the cache."""
+    leaders: dict[object, Sequence] = {}
+    for sequence in line:
+        upcoming = sequence.tokens[: sequence.computed + _WORTH_SHARING_TOKENS]
+        can_follow = sequence.pending > _WORTH_SHARING_TOKENS and not sequence.uncached
+        leaders.setdefault(tuple(upcoming) if can_follow else sequence, sequence)
+    return list(leaders.values())

@@ -1,7 +1,18 @@
 """The data that the scheduler and the backend exchange."""
 
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple
+
+from warmlane_engine.scheduling.origins import Origin
+
+
+class Purpose(Enum):
+    """The values name the lanes of our own work, and cannot be a tenant's name."""
+
+    LIVE = ""
+    WARM_UP = "(warm-up)"
+    SHADOW = "(shadow)"
 
 
 @dataclass(eq=False)
@@ -10,13 +21,21 @@ class Sequence:
 
     tokens: list[int]
     tenant: str = ""
+    purpose: Purpose = Purpose.LIVE
+    uncached: bool = False
+    origin: Origin | None = None
     computed: int = 0
-    paid: int = 0  # Computing these leading tokens again is our doing, and is not billed.
+    cached_tokens: int = 0
+    paid: int = 0  # It has had these leading tokens. Computing them again is not billed.
     thread_seconds: float = 0
     slot: int | None = None  # llama.cpp's sequence id, while it holds KV cells.
     last_step: int = 0  # The number of the last step that it was part of.
     overdue: bool = False  # Its prompt has waited for max_waiting_tokens steps.
     preempted: bool = False  # It has had to give up its cells before.
+
+    @property
+    def lane(self) -> str:
+        return self.purpose.value or self.tenant
 
     @property
     def pending(self) -> int:
@@ -42,11 +61,29 @@ Call = list[Chunk]
 """What one `llama_decode` computes."""
 
 
+class Drop(NamedTuple):
+    """A slot lets go of its cells from `start` on."""
+
+    slot: int
+    start: int
+
+
+class Copy(NamedTuple):
+    """An empty slot comes to share the first `length` cells of `source`."""
+
+    source: int
+    slot: int
+    length: int
+
+
+Edit = Drop | Copy
+
+
 @dataclass
 class Plan:
-    """One step: first empty these slots, then make these calls."""
+    """One step: first make these edits in order, then these calls."""
 
-    cleared_slots: list[int] = field(default_factory=list)
+    edits: list[Edit] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
 
     @property

@@ -3,8 +3,9 @@
 from enum import IntEnum
 
 from warmlane_engine.limits import Limits
+from warmlane_engine.scheduling.cache import PrefixCache
 from warmlane_engine.scheduling.lanes import Lane
-from warmlane_engine.scheduling.plan import Sequence
+from warmlane_engine.scheduling.plan import Purpose, Sequence
 
 # Without room for the others to grow, a newcomer would be preempted at once.
 _GROWTH_CELLS = 16
@@ -20,35 +21,36 @@ class _Claim(IntEnum):
 
 
 class Residency:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, cache: PrefixCache) -> None:
         self._limits = limits
+        self._cache = cache
         self._running: dict[Sequence, Lane] = {}  # Oldest first.
-        self._free_slots = list(reversed(range(limits.max_sequences)))
-        self._cleared_slots: list[int] = []
 
     @property
     def free_cells(self) -> int:
-        """A running sequence reserves a cell for each of its tokens, computed or not."""
-        return self._limits.max_batch_total_tokens - sum(len(s.tokens) for s in self._running)
+        """Running sequences reserve cells for their pending tokens. Cached ones count as free."""
+        reserved = sum(sequence.pending for sequence in self._running)
+        return self._limits.max_batch_total_tokens - self._cache.pinned_cells - reserved
 
-    def arrange(self, lanes: list[Lane]) -> list[int]:
-        """Preempts and admits, and returns the slots that must be emptied before the step."""
+    def arrange(self, lanes: list[Lane], now: float) -> None:
+        for sequence in self._running:
+            if sequence.pending > 1:
+                self._cache.catch_up(sequence, now)
         while self.free_cells < 0:
             self._preempt(self._giving_cells(lanes))
-        self._admit(lanes)
-        cleared, self._cleared_slots = self._cleared_slots, []
-        return cleared
+        self._admit(lanes, now)
+
+    def clear(self, lane: Lane) -> None:
+        while lane.running:
+            self._preempt(lane)
 
     def release(self, lane: Lane, sequence: Sequence) -> None:
-        assert sequence.slot is not None
         lane.running.remove(sequence)
         del self._running[sequence]
-        self._free_slots.append(sequence.slot)
-        self._cleared_slots.append(sequence.slot)
-        sequence.slot, sequence.computed = None, 0
+        self._cache.close(sequence)
 
-    def _admit(self, lanes: list[Lane]) -> None:
-        asking = [lane for lane in lanes if self._asks(lane)]
+    def _admit(self, lanes: list[Lane], now: float) -> None:
+        asking = [lane for lane in lanes if self._asks(lane, now)]
         while asking:
             claims = {lane: self._claim(lane, lanes) for lane in asking}
             lane = min(asking, key=lambda lane: (claims[lane], self._hold(lane), -lane.overtaken))
@@ -57,31 +59,35 @@ class Residency:
                 while not self._fits(newcomer) and (victim := self._most_over_share(lanes, lane)):
                     self._preempt(victim)
             if self._fits(newcomer):
-                self._seat(lane, lanes)
-                asking = [other for other in asking if self._asks(other)]
+                self._seat(lane, lanes, now)
+                asking = [other for other in asking if self._asks(other, now)]
             elif claims[lane] is _Claim.OVERTAKEN:
                 return
             else:
                 asking = [o for o in asking if o is not lane and claims[o] <= claims[lane]]
 
-    def _seat(self, lane: Lane, lanes: list[Lane]) -> None:
+    def _seat(self, lane: Lane, lanes: list[Lane], now: float) -> None:
         sequence = lane.waiting.popleft()
-        sequence.slot = self._free_slots.pop()
+        self._cache.open(sequence, now)
         lane.running.append(sequence)
         self._running[sequence] = lane
         for other in lanes:
             other.overtaken = 0 if other.running else other.overtaken + 1
 
-    def _asks(self, lane: Lane) -> bool:
+    def _asks(self, lane: Lane, now: float) -> bool:
         """A prompt takes its cells only when it is next in line, or may be read in this step."""
         if not lane.waiting:
             return False
+        if lane.waiting[0].purpose is not Purpose.LIVE:
+            return not lane.running and self._cache.has_cold_room(lane.waiting[0], now)
         line = [sequence.pending for sequence in lane.prompts if not sequence.overdue]
         return len(line) < 2 or sum(line) < self._limits.max_batch_prefill_tokens
 
     def _fits(self, sequence: Sequence) -> bool:
-        needed_cells = len(sequence.tokens) + _GROWTH_CELLS * len(self._running)
-        return bool(self._free_slots) and needed_cells <= self.free_cells
+        if len(self._running) == self._limits.max_sequences:
+            return False
+        growth_cells = _GROWTH_CELLS * len(self._running)
+        return self._cache.cells_to_pin(sequence) + growth_cells <= self.free_cells
 
     def _claim(self, lane: Lane, lanes: list[Lane]) -> _Claim:
         if not lane.running:

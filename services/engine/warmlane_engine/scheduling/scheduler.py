@@ -4,13 +4,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from warmlane_engine.limits import Limits
+from warmlane_engine.scheduling.cache import PrefixCache
 from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.filling import Filling
 from warmlane_engine.scheduling.lanes import Lane, Share
-from warmlane_engine.scheduling.plan import Call, Plan, Sequence
+from warmlane_engine.scheduling.plan import Call, Plan, Purpose, Sequence
 from warmlane_engine.scheduling.residency import Residency
 
 _TYPICAL_STEP_TOKENS = 32
+_RETRY_SECONDS = 0.1  # For our own work, which waits for idle cores or for the cache to cool.
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Load:
     total_cells: int
     token_thread_seconds: float
     batch_sequences: int
+    cached_cells: int
 
 
 class Scheduler:
@@ -32,38 +35,55 @@ class Scheduler:
         self.threads = threads
         self._limits = limits
         self._costs = costs
-        self._residency = Residency(limits)
         self._lanes: defaultdict[str, Lane] = defaultdict(Lane)
+        self._shadows = self._lanes[Purpose.SHADOW.value]
+        self.cache = PrefixCache(limits, costs, lambda tenant: self._lanes[tenant].share.weight)
+        self._residency = Residency(limits, self.cache)
         self._step = 0
         self._turn = 0.0  # The lowest turn among the lanes that could run in the last step.
+
+    @property
+    def busy(self) -> bool:
+        """Whether it has any work but shadows."""
+        return bool(self._busy_lanes())
+
+    @property
+    def free_cells(self) -> int:
+        return self._residency.free_cells
 
     def set_share(self, tenant: str, share: Share, now: float) -> None:
         self._lanes[tenant].reshare(share, now)
 
     def add(self, sequence: Sequence) -> None:
-        if not self._busy_lanes():  # After a lull, nobody owes anybody.
+        if not self.busy:  # After a lull, nobody owes anybody.
             self._turn = max((lane.turn for lane in self._lanes.values()), default=0)
-        self._lanes[sequence.tenant].waiting.append(sequence)
+        self._lanes[sequence.lane].waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        lane = self._lanes[sequence.tenant]
+        lane = self._lanes[sequence.lane]
         if sequence.slot is None:
             lane.waiting.remove(sequence)
         else:
             self._residency.release(lane, sequence)
 
-    def plan(self, now: float) -> Plan:
+    def plan(self, now: float, cores_idle: bool = True) -> Plan:
         """A plan without calls means that nothing can run before `wake_at`."""
         busy = self._busy_lanes()
-        cleared_slots = self._residency.arrange(busy)
+        if cores_idle and not busy:
+            busy = [self._shadows]
+        else:
+            self._residency.clear(self._shadows)
+        self._residency.arrange(busy, now)
         ready = [lane for lane in busy if lane.running and lane.capped_until <= now]
         if not ready:
-            return Plan(cleared_slots)
+            return Plan(self.cache.take_edits())
         for lane in ready:
             lane.turn = max(lane.turn, self._turn)  # Idle time earns no credit.
         self._turn = min(lane.turn for lane in ready)
         chunks = Filling(ready, self._costs, self._limits, self.threads).fill()
-        return Plan(cleared_slots, self._costs.split_into_calls(chunks))
+        ours = any(chunk.sequence.purpose is not Purpose.LIVE for chunk in chunks)
+        self.cache.make_room(sum(len(chunk.tokens) for chunk in chunks), now, spare_hot=ours)
+        return Plan(self.cache.take_edits(), self._costs.split_into_calls(chunks))
 
     def commit(self, plan: Plan, call_seconds: list[float], now: float) -> None:
         self._step += 1
@@ -72,13 +92,16 @@ class Scheduler:
             self._costs.learn(call, seconds)
         for chunk in plan.chunks:
             sequence = chunk.sequence
-            sequence.computed += len(chunk.tokens)
+            self.cache.extend(sequence, len(chunk.tokens), now)
             sequence.paid = max(sequence.paid, sequence.computed)
             sequence.last_step = self._step
 
-    def wake_at(self) -> float | None:
-        """When the first capped lane may run again, or None if there is no work."""
-        return min((lane.capped_until for lane in self._busy_lanes() if lane.running), default=None)
+    def wake_at(self, now: float) -> float | None:
+        """When to plan again after a plan without calls, or None if there is no work."""
+        times = [lane.capped_until for lane in self._lanes.values() if lane.running]
+        if self._shadows.waiting or self._lanes[Purpose.WARM_UP.value].waiting:
+            times.append(now + _RETRY_SECONDS)
+        return min(times, default=None)
 
     def load(self) -> Load:
         lanes = self._busy_lanes()
@@ -92,7 +115,8 @@ class Scheduler:
             running_sequences=len(running),
             waiting_sequences=sum(len(lane.waiting) for lane in lanes),
             max_sequences=self._limits.max_sequences,
-            used_cells=self._limits.max_batch_total_tokens - max(0, self._residency.free_cells),
+            used_cells=self._limits.max_batch_total_tokens - max(0, self.free_cells),
+            cached_cells=self.cache.cells - self.cache.pinned_cells,
             total_cells=self._limits.max_batch_total_tokens,
             token_thread_seconds=self.threads * step_seconds / _TYPICAL_STEP_TOKENS,
             batch_sequences=sum(0 < sequence.last_step == self._step for sequence in running),
@@ -103,9 +127,10 @@ class Scheduler:
         costs = [self._costs.chunk_seconds(chunk.start, len(chunk.tokens)) for chunk in call]
         scale = seconds / sum(costs)
         for (sequence, _, start, tokens, _), cost in zip(call, costs, strict=True):
-            self._lanes[sequence.tenant].charge(cost * scale, self.threads, step_start)
+            self._lanes[sequence.lane].charge(cost * scale, self.threads, step_start)
             new_part = max(0, start + len(tokens) - max(start, sequence.paid)) / len(tokens)
             sequence.thread_seconds += new_part * cost * scale * self.threads
 
     def _busy_lanes(self) -> list[Lane]:
-        return [lane for lane in self._lanes.values() if lane.running or lane.waiting]
+        lanes = (lane for lane in self._lanes.values() if lane is not self._shadows)
+        return [lane for lane in lanes if lane.running or lane.waiting]

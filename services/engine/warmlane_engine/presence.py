@@ -1,0 +1,77 @@
+"""An engine's way from warming through serving to draining, and who is there to see it."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Literal
+
+import structlog
+
+log = structlog.get_logger()
+
+_WARMER_GRACE_SECONDS = 5.0  # Long enough for one that is starting or restarting to connect.
+
+
+class Presence:
+    def __init__(self, warming: bool) -> None:
+        self.warming = warming
+        self.draining = False
+        self.visitors: Counter[str] = Counter()
+        self._changed = asyncio.Event()
+
+    @contextlib.contextmanager
+    def visit(self, visitor: Literal["router", "warmer"]) -> Iterator[None]:
+        self.visitors[visitor] += 1
+        self._announce()
+        try:
+            yield
+        finally:
+            self.visitors[visitor] -= 1
+            self._announce()
+
+    def open(self) -> None:
+        self.warming = False
+        self._announce()
+
+    async def open_by(self, timeout_seconds: float) -> None:
+        """Returns once it is open. A warmer that is slow or absent costs warmth, and no more."""
+        deadline = time.monotonic() + timeout_seconds
+        while self.warming and (left := deadline - time.monotonic()) > 0:
+            grace = min(left, _WARMER_GRACE_SECONDS)
+            if self.visitors["warmer"]:
+                await self.until(lambda: not self.warming or not self.visitors["warmer"], left)
+            elif not await self.until(lambda: self.visitors["warmer"] > 0, grace):
+                break
+        if self.warming:
+            cause = "warming timed out" if self.visitors["warmer"] else "no warmer answers"
+            log.warning("engine opens cold", cause=cause)
+            self.open()
+
+    async def drain(self, timeout_seconds: float) -> None:
+        """Routers hang up once their sequences have ended, and the warmer once it has saved."""
+        self.draining = True
+        self._announce()
+        await self.until(lambda: not self.visitors.total(), timeout_seconds)
+
+    async def phases(self, repeat_seconds: float | None = None) -> AsyncIterator[tuple[bool, bool]]:
+        """Yields `warming` and `draining` now, on each change, and every `repeat_seconds`."""
+
+        def has_changed() -> bool:
+            return (self.warming, self.draining) != phase
+
+        while True:
+            yield (phase := (self.warming, self.draining))
+            await self.until(has_changed, repeat_seconds)
+
+    async def until(self, holds: Callable[[], bool], timeout_seconds: float | None = None) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_seconds):
+                while not holds():
+                    await self._changed.wait()
+        return holds()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

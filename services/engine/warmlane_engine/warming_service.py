@@ -1,0 +1,126 @@
+"""What an engine offers to the warmer."""
+
+import asyncio
+import time
+
+import grpc
+
+from warmlane.internal.v1 import warming_pb2 as wire
+from warmlane.internal.v1.engine_pb2 import Progress, Submission
+from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceServicer
+from warmlane.v1.inference_pb2 import GenerateRequest, Message
+from warmlane_common import engine_key
+from warmlane_common.errors import RequestError
+from warmlane_engine.engine import Engine
+from warmlane_engine.intake import Intake
+from warmlane_engine.presence import Presence
+from warmlane_engine.scheduling.cache import PrefixCache
+from warmlane_engine.scheduling.origins import shared_turns
+from warmlane_engine.scheduling.plan import Purpose
+from warmlane_engine.scheduling.prefixes import Prefix, hot_prefixes
+from warmlane_engine.service import Context
+from warmlane_engine.snapshots import NoRoom, NotCached, Snapshots, UnfitPiece
+
+
+class WarmingService(WarmingServiceServicer):
+    def __init__(
+        self,
+        engine: Engine,
+        intake: Intake,
+        presence: Presence,
+        cache: PrefixCache,
+        snapshots: Snapshots,
+    ) -> None:
+        self._engine = engine
+        self._intake = intake
+        self._presence = presence
+        self._cache = cache
+        self._snapshots = snapshots
+
+    async def Watch(self, request: wire.WatchRequest, context: Context) -> None:  # type: ignore[override]
+        await engine_key.demand(context)
+        state = wire.WatchResponse(model=self._intake.model, layout=self._snapshots.layout)
+        with self._presence.visit("warmer"):
+            async for state.warming, state.draining in self._presence.phases():
+                await context.write(state)
+
+    async def Open(self, request: wire.OpenRequest, context: Context) -> wire.OpenResponse:
+        await engine_key.demand(context)
+        self._presence.open()
+        return wire.OpenResponse()
+
+    async def Replay(self, request: wire.ReplayRequest, context: Context) -> wire.ReplayResponse:
+        await engine_key.demand(context)
+        submission = Submission(request=request.request, tenant=request.tenant, max_new_tokens=1)
+        try:
+            answer = await self._intake.prepare(submission)
+        except RequestError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        if request.shadow:
+            answer.sequence.purpose = Purpose.SHADOW
+        else:  # Our own prompts say nothing of what callers have in common.
+            answer.sequence.purpose, answer.sequence.origin = Purpose.WARM_UP, None
+        loop, ends = asyncio.get_running_loop(), asyncio.Queue[Progress]()
+
+        def listen(news: list[Progress]) -> None:
+            if news[-1].HasField("end"):
+                loop.call_soon_threadsafe(ends.put_nowait, news[-1])
+
+        self._engine.submit(answer, listen)
+        try:
+            return wire.ReplayResponse(usage=(await ends.get()).usage)
+        finally:
+            self._engine.cancel(answer)
+
+    async def ListPrefixes(
+        self, request: wire.ListPrefixesRequest, context: Context
+    ) -> wire.ListPrefixesResponse:
+        await engine_key.demand(context)
+        hot = await self._engine.call(lambda: hot_prefixes(self._cache.trees, time.monotonic()))
+        return wire.ListPrefixesResponse(prefixes=map(_describe, hot))
+
+    async def SavePiece(
+        self, request: wire.SavePieceRequest, context: Context
+    ) -> wire.SavePieceResponse:
+        await engine_key.demand(context)
+        prefix = request.tenant, list(request.token_ids)
+        try:
+            piece = await self._engine.call(lambda: self._snapshots.save(*prefix, request.start))
+        except NotCached:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "this prefix is not cached.")
+        piece.checksum = self._snapshots.checksum(*prefix, piece)
+        return wire.SavePieceResponse(piece=piece)
+
+    async def LoadPiece(
+        self, request: wire.LoadPieceRequest, context: Context
+    ) -> wire.LoadPieceResponse:
+        await engine_key.demand(context)
+        prefix, piece = (request.tenant, list(request.token_ids)), request.piece
+        try:
+            if piece.checksum != self._snapshots.checksum(*prefix, piece):
+                raise UnfitPiece
+            await self._engine.call(lambda: self._snapshots.load(*prefix, piece))
+        except UnfitPiece:
+            message = "this piece is damaged, out of order or of another layout."
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
+        except NoRoom:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the cache is full and in use.")
+        return wire.LoadPieceResponse()
+
+    async def Forget(self, request: wire.ForgetRequest, context: Context) -> wire.ForgetResponse:
+        await engine_key.demand(context)
+        await self._engine.forget(request.tenant)
+        return wire.ForgetResponse()
+
+
+def _describe(prefix: Prefix) -> wire.Prefix:
+    turns = shared_turns(prefix.origins)
+    if turns and not turns[0][0]:
+        request = GenerateRequest(prompt=turns[0][1])
+    else:
+        request = GenerateRequest(messages=[Message(role=r, content=text) for r, text in turns])
+        if not turns or turns[-1][0] != "user":  # Many templates insist on one.
+            request.messages.add(role="user")
+    return wire.Prefix(
+        tenant=prefix.tenant, token_ids=prefix.tokens, request=request, heat=prefix.heat
+    )
