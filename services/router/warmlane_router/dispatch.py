@@ -26,6 +26,7 @@ class Dispatcher:
     """
 
     def __init__(self, pool: Pool) -> None:
+        self.warming_seconds = 0.0  # How long a restarted engine may stay closed.
         self._pool = pool
         self._placed: dict[Generation, tuple[Link, int]] = {}
         self._stranded: dict[Generation, asyncio.TimerHandle] = {}
@@ -109,8 +110,8 @@ class Dispatcher:
             self._resume_stranded()
 
     def _strand(self, generation: Generation) -> None:
-        loop = asyncio.get_running_loop()
-        self._stranded[generation] = loop.call_later(_RESTART_SECONDS, self._give_up, generation)
+        later, seconds = asyncio.get_running_loop().call_later, self.warming_seconds
+        self._stranded[generation] = later(_RESTART_SECONDS + seconds, self._give_up, generation)
 
     def _give_up(self, generation: Generation) -> None:
         if self._successors(generation):  # It only waits for its turn as a suspect.

@@ -114,7 +114,7 @@ class Link:
         try:
             async for response in stream:
                 self._receive(response)
-                if not self.serving and self.idle:
+                if self.state == admin.ENGINE_STATE_DRAINING and self.idle:
                     break  # Hanging up tells a draining engine that it may exit.
         finally:
             writer.cancel()
@@ -148,8 +148,9 @@ class Link:
             self.model = response.model
         if response.draining:
             self._enter(admin.ENGINE_STATE_DRAINING)
-        elif response.HasField("model"):
-            self._enter(admin.ENGINE_STATE_SERVING)
+        elif self.state != admin.ENGINE_STATE_DRAINING:
+            warming = response.warming
+            self._enter(admin.ENGINE_STATE_WARMING if warming else admin.ENGINE_STATE_SERVING)
 
     def _enter(self, state: "admin.EngineState.ValueType") -> None:
         was_serving, self.state = self.serving, state

@@ -23,6 +23,7 @@ class LiveConfig:
         self._refusal = ""
         self.supervisor_problem = ""
         self.admission = Admission(self.policy, time.monotonic)
+        dispatcher.warming_seconds = config.warming.timeout
 
     @property
     def policy(self) -> Policy:
@@ -51,6 +52,7 @@ class LiveConfig:
         self._switch.begin(config, self._pool.models.keys())
         self.admission.configure(self.policy)
         self._dispatcher.update_shares()
+        self._dispatcher.warming_seconds = config.warming.timeout
         self._refusal = ""
         self._pool.changed.set()  # Health depends on which models are configured.
         log.info("config reloaded", tenants=len(config.tenants), workers=config.workers)

@@ -20,7 +20,9 @@ from warmlane_router.validation import MAX_REQUEST_BYTES
 log = structlog.get_logger()
 
 
-async def serve(source: ConfigSource, engine_addresses: list[str]) -> None:
+async def serve(
+    source: ConfigSource, engine_addresses: list[str], warmer_address: str | None = None
+) -> None:
     config = source.load()
     stop = lifecycle.stop_on_signal()
     server = Server(
