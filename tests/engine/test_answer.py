@@ -23,7 +23,8 @@ def run(answer, steps=100):
     tokens = []
     for _ in range(steps):
         logits = np.random.default_rng(len(answer.sequence.tokens)).random(6, np.float32)
-        progress = answer.advance(logits)
+        answer.advance([logits], draft=[])
+        progress = answer.progress()
         tokens += progress.tokens
         if progress.finished:
             break
@@ -50,5 +51,19 @@ def test_the_tenants_limit_ends_an_answer_that_has_none_of_its_own():
 
 def test_an_answer_that_is_cut_short_releases_what_it_held_back():
     answer = answer_to(GenerateRequest(stop=["ac"], sampling=Sampling(temperature=0)))
-    assert not answer.advance(np.array([1, 0, 0, 0, 0, 0], np.float32)).tokens
+    answer.advance(np.eye(1, 6, dtype=np.float32), draft=[])
+    assert not answer.progress().tokens
     assert [token.text for token in answer.cut_short(timed_out=False).tokens] == ["a"]
+
+
+@given(seed=st.integers(0, 1000), draft=st.lists(st.integers(0, 1), max_size=6))
+def test_a_draft_changes_no_sampled_token(seed, draft):
+    request = GenerateRequest(sampling=Sampling(seed=seed, temperature=1, frequency_penalty=0.5))
+    rows = np.tile(np.array([9, 9, 0, 0, 0, 0], np.float32), (len(draft) + 1, 1))
+    plain, drafted = answer_to(request), answer_to(request)
+    for row in rows.copy():
+        plain.advance([row], draft=[])
+    drafted.advance(rows, draft)
+    tokens = plain.sequence.tokens[1:]
+    right = next((n for n, token in enumerate(draft) if token != tokens[n]), len(draft))
+    assert drafted.sequence.tokens[1:] == tokens[: right + 1]

@@ -78,3 +78,8 @@ def test_truncate_drops_the_oldest_turns_but_not_the_system_message(vocabulary):
 def test_truncate_refuses_to_cut_into_the_last_turn(vocabulary):
     with pytest.raises(RequestError, match="never cuts the system message or the last turn"):
         fit(vocabulary, limit=20, messages=[SYSTEM, *ask("word " * 30)], truncate=True)
+
+
+def test_a_huge_prompt_is_refused_without_reading_all_of_it(vocabulary):
+    with pytest.raises(RequestError, match=r"has at least 16,384 tokens.*accepts 4,096"):
+        fit(vocabulary, messages=ask("7" * 900_000))

@@ -51,7 +51,7 @@ class Engine:
             logits, seconds = self.context.run(plan)
             self.scheduler.commit(plan, seconds, time.monotonic())
         self.scheduler.remove(sequence)
-        return logits[sequence], sequence.cached_tokens
+        return logits[sequence][0], sequence.cached_tokens
 
     def save(self, tokens):
         pieces = [self.snapshots.save("", tokens, 0)]
@@ -76,7 +76,6 @@ def test_cold_cached_and_restored_runs_agree(model, prefix, new_engine):
         seeded.snapshots.load("", prefix, piece)
     restored, restored_tokens = seeded.read(prompt)
 
-    print(np.abs(cached - cold).max(), np.abs(restored - cached).max(), np.abs(other - cold).max())
     assert len(pieces) > 1 and cached_tokens == restored_tokens == len(prefix)
     assert np.abs(cached - cold).max() < TOLERANCE
     assert np.abs(restored - cold).max() < TOLERANCE

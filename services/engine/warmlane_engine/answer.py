@@ -33,7 +33,10 @@ class Answer:
         self._vocabulary = vocabulary
         self._prompt_tokens = len(prompt_ids)
         limits = filter(None, (request.max_new_tokens, submission.max_new_tokens))
-        self._max_tokens = min([max_total_tokens, *(len(prompt_ids) + limit for limit in limits)])
+        self.sequence.max_tokens = min([max_total_tokens, *(len(prompt_ids) + n for n in limits)])
+        self.shown = False  # Whether the router has had a token of it.
+        self._unsent: list[api.Token] = []
+        self._reason = api.FINISH_REASON_UNSPECIFIED
         banned_ids = vocabulary.end_ids if request.ignore_eos else []
         self._sampler = Sampler(request.sampling, prompt_ids, banned_ids)
         self._detokenizer = Detokenizer(request.stop)
@@ -42,28 +45,37 @@ class Answer:
             self.sequence.paid = len(self.sequence.tokens) - 1
         self._detokenizer.flush()  # The caller has these already.
 
-    def advance(self, logits: Logits) -> Progress:
-        """Samples one token, and appends it to the sequence."""
-        token_id = self._sampler.choose(logits)
-        tokens = self._append(token_id)
-        if token_id in self._vocabulary.end_ids:
-            reason = api.FINISH_REASON_END_OF_TEXT
-        elif self._detokenizer.stopped:
-            reason = api.FINISH_REASON_STOP_SEQUENCE
-        elif len(self.sequence.tokens) >= self._max_tokens:
-            reason = api.FINISH_REASON_MAX_TOKENS
-        else:
-            return Progress(id=self.id, tokens=tokens, usage=self._usage())
-        tokens += self._detokenizer.flush()
-        return Progress(id=self.id, tokens=tokens, usage=self._usage(), finished=reason)
+    def advance(self, rows: Logits, draft: list[int]) -> None:
+        """Samples a token from each row, for as long as the draft foresaw the one before."""
+        for logits, drafted in zip(rows, [*draft, None], strict=True):
+            token_id = self._sampler.choose(logits)
+            self._unsent += self._append(token_id)
+            self._reason = self._reason_to_end(token_id)
+            if self._reason or token_id != drafted:
+                return
 
     def progress(self) -> Progress:
-        return Progress(id=self.id, usage=self._usage())
+        """What is new since the last call."""
+        tokens, self._unsent = self._unsent, []
+        self.shown = self.shown or bool(tokens)
+        if not self._reason:
+            return Progress(id=self.id, tokens=tokens, usage=self._usage())
+        tokens += self._detokenizer.flush()
+        return Progress(id=self.id, tokens=tokens, usage=self._usage(), finished=self._reason)
 
     def cut_short(self, timed_out: bool) -> Progress:
         end = Progress(timed_out=True) if timed_out else Progress(cancelled=True)
         end.MergeFrom(Progress(id=self.id, tokens=self._detokenizer.flush(), usage=self._usage()))
         return end
+
+    def _reason_to_end(self, token_id: int) -> "api.FinishReason.ValueType":
+        if token_id in self._vocabulary.end_ids:
+            return api.FINISH_REASON_END_OF_TEXT
+        if self._detokenizer.stopped:
+            return api.FINISH_REASON_STOP_SEQUENCE
+        if len(self.sequence.tokens) >= self.sequence.max_tokens:
+            return api.FINISH_REASON_MAX_TOKENS
+        return api.FINISH_REASON_UNSPECIFIED
 
     def _append(self, token_id: int) -> list[api.Token]:
         self._sampler.accept(token_id)

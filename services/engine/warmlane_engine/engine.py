@@ -16,13 +16,14 @@ from warmlane_engine.sampling import Logits
 from warmlane_engine.scheduling.lanes import Share
 from warmlane_engine.scheduling.plan import Plan, Sequence
 from warmlane_engine.scheduling.scheduler import Scheduler
+from warmlane_engine.threads import Governor, RunQueue
 
 Result = TypeVar("Result")
 
 
 class Backend(Protocol):
     def run(self, plan: Plan) -> tuple[dict[Sequence, Logits], list[float]]:
-        """Returns the logits that the plan asks for, and the seconds that each call took."""
+        """Returns the rows of logits that the plan asks for, and each call's seconds."""
 
     def set_threads(self, threads: int) -> None: ...
 
@@ -33,7 +34,9 @@ class Engine:
         self._backend = backend
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._answers: dict[Sequence, tuple[Answer, Listener]] = {}
-        self._reports = Reports()
+        self._reports = Reports(time.monotonic)
+        self._governor, self._run_queue = Governor(scheduler.threads), RunQueue()
+        self.step_seconds = 0.0
         self._neighbours = Neighbours()
         self._running = True
         self.load = scheduler.load()  # Replaced whole, so any thread may read it.
@@ -49,7 +52,7 @@ class Engine:
         self._inbox.put(lambda: self._scheduler.set_share(tenant, share, time.monotonic()))
 
     def set_threads(self, threads: int) -> None:
-        self._inbox.put(lambda: self._set_threads(threads))
+        self._inbox.put(lambda: setattr(self, "_governor", Governor(threads)))
 
     def share_cores(self, lock_path: str) -> None:
         self._inbox.put(lambda: self._neighbours.meet_at(lock_path))
@@ -76,12 +79,18 @@ class Engine:
 
     def run(self) -> None:
         while self._running:
-            if not self._step():
+            start = time.monotonic()
+            if self._step():
+                self._note_step(time.monotonic() - start)
+            else:
                 self._rest()
             for _ in range(self._inbox.qsize()):
                 self._inbox.get()()
 
     def _step(self) -> bool:
+        if (threads := self._governor.threads) != self._scheduler.threads:
+            self._backend.set_threads(threads)
+            self._scheduler.threads = threads
         cores_idle = self._neighbours.all_idle(self._scheduler.busy)
         plan = self._scheduler.plan(time.monotonic(), cores_idle)
         self._announce_starts(plan)
@@ -90,6 +99,11 @@ class Engine:
         self._reports.publish(next_step_seconds=sum(call_seconds) if plan.calls else None)
         self.load = self._scheduler.load()
         return bool(plan.calls)
+
+    def _note_step(self, seconds: float) -> None:
+        self.step_seconds += seconds
+        if (waiting_cores := self._run_queue.waiting_cores(seconds)) is not None:
+            self._governor.observe(waiting_cores, time.monotonic())
 
     def _rest(self) -> None:
         wake_at = self._scheduler.wake_at(now := time.monotonic())
@@ -105,11 +119,14 @@ class Engine:
         self._reports.publish(next_step_seconds=0)
 
     def _commit(self, plan: Plan, logits: dict[Sequence, Logits], seconds: list[float]) -> None:
+        answers = {self._answers[chunk.sequence][0]: chunk for chunk in plan.chunks}
+        for answer, chunk in answers.items():
+            if chunk.logits:
+                answer.advance(logits[chunk.sequence], chunk.draft)
         self._scheduler.commit(plan, seconds, now=time.monotonic())
-        for sequence, *_ in plan.chunks:
-            answer, _ = self._answers[sequence]
-            progress = answer.advance(logits[sequence]) if sequence in logits else answer.progress()
-            self._report(answer, progress, urgent=progress.usage.generated_tokens == 1)
+        for answer in answers:
+            shown, progress = answer.shown, answer.progress()
+            self._report(answer, progress, urgent=answer.shown and not shown)
 
     def _add(self, answer: Answer, listener: Listener) -> None:
         self._answers[answer.sequence] = answer, listener
@@ -123,10 +140,6 @@ class Engine:
         for sequence in self._answers:
             sequence.uncached |= sequence.tenant == tenant
         self._scheduler.cache.forget(tenant)
-
-    def _set_threads(self, threads: int) -> None:
-        self._backend.set_threads(threads)
-        self._scheduler.threads = threads
 
     def _report(self, answer: Answer, progress: Progress, urgent: bool = False) -> None:
         _, listener = self._answers[answer.sequence]

@@ -74,6 +74,12 @@ async def serve(settings: EngineSettings) -> None:
             **dataclasses.asdict(limits),
         )
         await _run(settings, server, presence, engine, step_thread)
+        log.info(
+            "engine stopped",
+            model=settings.name,
+            step_seconds=round(engine.step_seconds, 3),
+            decode_seconds=round(context.decode_seconds, 3),
+        )
 
 
 def _intake(name: str, digest: str, model: Model, limits: Limits) -> Intake:

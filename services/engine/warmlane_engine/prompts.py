@@ -8,6 +8,8 @@ from warmlane_common.errors import Reason, RequestError
 from warmlane_engine.template import ChatTemplate
 from warmlane_engine.tokenizer import Tokenizer
 
+_SAMPLE_CHARACTERS = 16_384
+
 
 class Prompts:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, model: Model) -> None:
@@ -31,6 +33,9 @@ class Prompts:
             )
         limit = min(model.max_input_length, tenant_limit or model.max_input_length)
         room = min(limit, model.max_total_tokens - request.max_new_tokens)
+        if not request.truncate and (seen := self._count_past(request, 2 * limit)):
+            message = self._explain_excess(request, seen, limit, about="at least ")
+            raise RequestError(Reason.PROMPT_TOO_LONG, message)
         ids = self.tokenize(request)
         if len(ids) > room and request.truncate:
             ids = self._drop_turns(request.messages, room) or self._drop_text(request, ids, room)
@@ -42,6 +47,17 @@ class Prompts:
                 Reason.INVALID_FIELD, "prompt holds nothing that the model can read."
             )
         return ids
+
+    def _count_past(self, request: GenerateRequest, limit: int) -> int:
+        """A count above `limit` from the start of a huge input, to refuse it quickly. Or 0."""
+        text = request.prompt or "".join(message.content for message in request.messages)
+        count = 0
+        if len(text) > _SAMPLE_CHARACTERS + 4 * limit:
+            for start in range(0, len(text), _SAMPLE_CHARACTERS):
+                count += len(self._tokenizer.encode_raw(text[start : start + _SAMPLE_CHARACTERS]))
+                if count > limit:
+                    return count
+        return 0
 
     def _tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
         def render(contents: list[str]) -> str:
@@ -71,7 +87,9 @@ class Prompts:
         )
         return keep_from(starts[first_fitting])
 
-    def _explain_excess(self, request: GenerateRequest, prompt_tokens: int, limit: int) -> str:
+    def _explain_excess(
+        self, request: GenerateRequest, prompt_tokens: int, limit: int, about: str = ""
+    ) -> str:
         model = self._model
         if prompt_tokens > limit:
             whose = f'model "{model.name}"' if limit == model.max_input_length else "your tenant"
@@ -86,4 +104,4 @@ class Prompts:
             if request.truncate
             else "Shorten it or set truncate."
         )
-        return f"prompt has {prompt_tokens:,} tokens{excess}. {advice}"
+        return f"prompt has {about}{prompt_tokens:,} tokens{excess}. {advice}"

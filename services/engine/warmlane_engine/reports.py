@@ -1,6 +1,5 @@
 """Collects the step loop's news, and decides when to pass it on."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -14,7 +13,8 @@ _REPORT_SECONDS = 0.03
 
 
 class Reports:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self._news: defaultdict[Listener, list[Progress]] = defaultdict(list)
         self._publish_at = 0.0
 
@@ -25,7 +25,7 @@ class Reports:
 
     def publish(self, next_step_seconds: float | None) -> None:
         """Holds the news back only if another step is coming, and will end in time."""
-        now = time.monotonic()
+        now = self._clock()
         can_wait = next_step_seconds is not None and now + next_step_seconds < self._publish_at
         if self._news and not can_wait:
             self._publish_at = now + _REPORT_SECONDS

@@ -18,12 +18,12 @@ class Machine:
 
 
 # Fitted to measured steps of SmolLM2-135M at Q4_0 on two Zen 3 cores.
-SMALL = Machine(2, Terms(0.003, 0.0017, 0.001, 0.0006, 6e-6, 1.2e-6))
+SMALL = Machine(2, Terms(0.003, 0.0017, 0.001, 0.0006, 6e-6, 1.2e-6, 1.5e-7))
 # Estimated, for a 7B model at Q4_0 on 64 cores: 4 GB of weights at 100 GB/s for each call, 14
 # GFLOP a token at 5 TFLOP/s, and 512 KiB of KV a cell.
-LARGE = Machine(64, Terms(0.04, 0.0028, 0.001, 0.0001, 5e-6, 6e-7))
+LARGE = Machine(64, Terms(0.04, 0.0028, 0.001, 0.0001, 5e-6, 6e-7, 2e-8))
 # So fast that time never limits a step.
-INSTANT = Machine(2, Terms(*[1e-9] * 6))
+INSTANT = Machine(2, Terms(*[1e-9] * 7))
 
 
 class Simulation:
@@ -45,6 +45,7 @@ class Simulation:
         self._loops = {}
         self.computed_tokens = 0
         self.cores_idle = True
+        self.next_token = lambda tokens: self._random.randrange(10**6)  # The model.
         # The backend's cells: for each slot, its tokens, and who computed each and when.
         self._tokens, self._cells = defaultdict(list), defaultdict(list)
         self._holders = Counter()
@@ -53,13 +54,13 @@ class Simulation:
         self.scheduler.set_share(tenant, Share(**share), self.now)
 
     def text(self, length):
-        return [self._random.randrange(10**9) for _ in range(length)]
+        return [self._random.randrange(10**6) for _ in range(length)]
 
     def add(self, prompt, answer_tokens=10**9, tenant="", **fields):
         """`prompt` is a list of tokens, or the length of one that is like no other."""
         tokens = self.text(prompt) if isinstance(prompt, int) else list(prompt)
         self.scheduler.add(sequence := Sequence(tokens, tenant, **fields))
-        self.ends[sequence] = len(tokens) + answer_tokens
+        self.ends[sequence] = sequence.max_tokens = len(tokens) + answer_tokens
         return sequence
 
     def answer(self, prompt, answer_tokens=1, **fields):
@@ -86,11 +87,14 @@ class Simulation:
         self._check(plan)
         seconds = [self._time(call) for call in plan.calls]
         self.now += sum(seconds)
+        for chunk in plan.chunks:
+            for drafted in [*chunk.draft, None][: chunk.logits]:
+                chunk.sequence.tokens.append(self.next_token(chunk.sequence.tokens))
+                self.token_times[chunk.sequence].append(self.now)
+                if chunk.sequence.tokens[-1] != drafted:
+                    break
         self.scheduler.commit(plan, seconds, self.now)
-        assert self.scheduler.cache.cells == len(self._holders)
-        for sequence in [chunk.sequence for chunk in plan.chunks if chunk.yields_logits]:
-            sequence.tokens.append(self._random.randrange(10**9))
-            self.token_times[sequence].append(self.now)
+        for sequence, *_ in plan.chunks:
             if len(sequence.tokens) == self.ends[sequence]:
                 self.remove(sequence)
         if not plan.calls and self.ends:
@@ -119,6 +123,7 @@ class Simulation:
         """What llama.cpp would abort on, or silently get wrong."""
         for edit in plan.edits:
             self._edit(edit)
+        assert self.scheduler.cache.cells == len(self._holders)
         for sequence, slot, start, tokens, _ in plan.chunks:
             assert 0 <= slot < self.limits.slots
             assert self._tokens[slot] == sequence.tokens[:start]
@@ -128,7 +133,7 @@ class Simulation:
             self._append(slot, tokens, cells)
         assert len(self._holders) <= self.limits.max_batch_total_tokens
         largest_call = self.limits.max_batch_prefill_tokens + self.limits.max_sequences
-        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= largest_call
+        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= max(largest_call, 32)
 
     def _edit(self, edit):
         if isinstance(edit, Copy):

@@ -149,6 +149,7 @@ requests = st.tuples(prompts, st.integers(1, 20), st.sampled_from("ab"), st.samp
 def test_the_tree_always_agrees_with_the_cells(events, partial_hits):
     """The simulation compares every slot and the count of cells with a backend's, at each step."""
     engine = Simulation(SMALL, cells=100, prefill=12, slots=3, partial_hits=partial_hits)
+    engine.next_token = lambda tokens: tokens[-2:][0] ^ (len(tokens) % 9 == 0)  # Invites drafts.
     cache = engine.scheduler.cache
 
     def forget(tenant):

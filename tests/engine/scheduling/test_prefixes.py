@@ -9,10 +9,10 @@ def hot_set(*chats):
     """One character is one token. Like some real ones, this template drops its own last words."""
     engine = Simulation()
     for turns in chats:
-        tokens = [*"".join(f"<{role}>{text}" for role, text in turns), *"<think>"]
+        tokens = ("".join(f"<{role}>{text}" for role, text in turns) + "<think>").encode()
         engine.answer(tokens, 5, origin=Origin(tuple(turns), len(tokens)))
     hot = hot_prefixes(engine.scheduler.cache.trees, engine.now)
-    return [("".join(prefix.tokens), shared_turns(prefix.origins)) for prefix in hot]
+    return [(bytes(prefix.tokens).decode(), shared_turns(prefix.origins)) for prefix in hot]
 
 
 def test_three_different_requests_make_a_prefix_hot():

@@ -1,6 +1,7 @@
 """Runs plans with `llama_decode`. Only the step loop's thread may use a context."""
 
 import ctypes
+import itertools
 import sys
 import time
 from typing import Self
@@ -15,6 +16,7 @@ from warmlane_engine.limits import Limits
 from warmlane_engine.sampling import Logits
 from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.plan import Call, Copy, Drop, Plan, Sequence
+from warmlane_engine.scheduling.speculation import MOST_STEP_TOKENS
 
 LAYOUT = (
     f"llama-cpp-python {llama_cpp.__version__}, unified F16 KV, flash attention, {sys.byteorder}"
@@ -29,12 +31,13 @@ class Context:
         self._scratch_slot = limits.slots
         sequence_ids = limits.slots + limits.partial_hits
         largest_step = limits.max_batch_prefill_tokens + limits.max_sequences
-        self._batch_tokens = max(largest_step, sequence_ids)
+        logit_rows = max(sequence_ids, MOST_STEP_TOKENS)
+        self._batch_tokens = max(largest_step, logit_rows)
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = max(limits.max_batch_total_tokens, self._batch_tokens)
         params.n_batch = self._batch_tokens
         params.n_ubatch = min(self._batch_tokens, 512)
-        params.n_seq_max = params.n_outputs_max = sequence_ids
+        params.n_seq_max, params.n_outputs_max = sequence_ids, logit_rows
         params.n_threads = params.n_threads_batch = threads
         # One pool of cells for all sequences. Only flash attention skips the cells of others.
         params.kv_unified = True
@@ -49,6 +52,7 @@ class Context:
         self._memory = memory
         self._batch = llama_cpp.llama_batch_init(self._batch_tokens, 0, 1)
         self._vocabulary_size = model.vocabulary_size
+        self.decode_seconds = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -95,7 +99,9 @@ class Context:
         llama_cpp.llama_set_n_threads(self._handle, threads, threads)
 
     def calibrate(self) -> CostModel:
-        return CostModel.calibrate(self._time_prompt, self._batch_tokens)
+        costs = CostModel.calibrate(self._time_prompt, self._batch_tokens)
+        self.decode_seconds = 0
+        return costs
 
     def _time_prompt(self, tokens: int) -> float:
         """Reads a prompt of that length in slot 0, which must be empty and is left so."""
@@ -110,25 +116,27 @@ class Context:
         assert batch.n_tokens <= self._batch_tokens
         tokens, positions, outputs = batch.token, batch.pos, batch.logits
         slot_counts, slots = batch.n_seq_id, batch.seq_id
-        rows: dict[Sequence, int] = {}
         row = -1
         for chunk in chunks:
             for position, token in enumerate(chunk.tokens, start=chunk.start):
                 row += 1
                 tokens[row], positions[row], outputs[row] = token, position, False
                 slot_counts[row], slots[row][0] = 1, chunk.slot
-            if chunk.yields_logits:
-                outputs[row] = True
-                rows[chunk.sequence] = row
+            for earlier in range(chunk.logits):
+                outputs[row - earlier] = True
         # The scheduler has counted the cells, so a failure is a bug. The engine exits on it
         # rather than go on with a cache that is half written.
+        start = time.monotonic()
         if status := llama_cpp.llama_decode(self._handle, batch):
             raise RuntimeError(f"llama_decode returned {status}: {native_log.take_cause()}")
-        return {sequence: self._logits(row) for sequence, row in rows.items()}
+        self.decode_seconds += time.monotonic() - start
+        return self._logits([chunk for chunk in chunks if chunk.logits])
 
-    def _logits(self, row: int) -> Logits:
-        """A copy, since the next call overwrites llama.cpp's buffer."""
-        logits = np.empty(self._vocabulary_size, np.float32)
-        source = llama_cpp.llama_get_logits_ith(self._handle, row)
-        ctypes.memmove(logits.ctypes.data, source, logits.nbytes)
-        return logits
+    def _logits(self, chunks: Call) -> dict[Sequence, Logits]:
+        """A copy, since the next call overwrites llama.cpp's buffer. Its rows are in order."""
+        if not chunks:
+            return {}
+        ends = list(itertools.accumulate(chunk.logits for chunk in chunks))
+        rows = np.empty((ends[-1], self._vocabulary_size), np.float32)
+        ctypes.memmove(rows.ctypes.data, llama_cpp.llama_get_logits(self._handle), rows.nbytes)
+        return {c.sequence: rows[end - c.logits : end] for c, end in zip(chunks, ends, strict=True)}

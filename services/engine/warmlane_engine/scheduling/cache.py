@@ -93,6 +93,10 @@ class PrefixCache:
             for node in tip.path():
                 node.note_origin(origin)
 
+    def drop_draft(self, sequence: Sequence) -> None:
+        """Frees the cells that a wrong draft has left behind what was recorded."""
+        self._edits.append(Drop(self._running[sequence].slot, sequence.computed))
+
     def close(self, sequence: Sequence) -> None:
         """Its cells stay cached, unless it is uncached."""
         holding = self._running.pop(sequence)

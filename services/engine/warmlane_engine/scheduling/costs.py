@@ -10,6 +10,7 @@ from warmlane_engine.scheduling.plan import Call, Chunk
 ROW_TOKENS = 4
 # From this many tokens up, attention multiplies whole tiles. That is much faster for one prompt,
 # and much slower for unrelated sequences, since a tile reads the cells of all its rows.
+# If a call's chunks are all of one length, attention takes each by itself.
 TILE_TOKENS = 64
 
 _LEARNING_RATE = 0.4
@@ -25,6 +26,7 @@ class Terms(NamedTuple):
     logits: float
     cell: float  # One token attending to one cell.
     tiled_cell: float
+    masked_cell: float  # One token skipping a cell of another sequence in its call.
 
 
 class CostModel:
@@ -39,7 +41,8 @@ class CostModel:
         slow, quick = time_call(many), min(time_call(few), time_call(few))
         token = max((min(slow, time_call(many)) - quick) / (many - few), quick / 100)
         call = max(quick - few * token, quick / 10)
-        return cls(Terms(call, token, token / 2, token / 8, token / 500, token / 2500))
+        cell = token / 400
+        return cls(Terms(call, token, token / 2, token / 8, cell, cell / 5, cell / 40))
 
     def call_seconds(self, call: Call) -> float:
         return sum(count * cost for count, cost in zip(_count(call), self.seconds, strict=True))
@@ -62,13 +65,18 @@ class CostModel:
 
     def split_into_calls(self, chunks: list[Chunk]) -> list[Call]:
         """The quickest way to compute `chunks`."""
-        if sum(len(chunk.tokens) for chunk in chunks) < TILE_TOKENS:
+        if len({len(chunk.tokens) for chunk in chunks}) <= 1:
             return [chunks] if chunks else []
         long = [chunk for chunk in chunks if len(chunk.tokens) >= TILE_TOKENS]
         short = [chunk for chunk in chunks if len(chunk.tokens) < TILE_TOKENS]
         decodes = [chunk for chunk in chunks if len(chunk.tokens) == 1]
         prompts = [chunk for chunk in chunks if len(chunk.tokens) > 1]
-        ways = [chunks], [*_under_a_tile(decodes), prompts], [*_under_a_tile(short), long]
+        ways = (
+            [chunks],
+            [decodes, prompts],
+            [*_under_a_tile(short), long],
+            [decodes, *_under_a_tile([chunk for chunk in short if len(chunk.tokens) > 1]), long],
+        )
         return min(
             ([call for call in way if call] for way in ways),
             key=lambda calls: sum(map(self.call_seconds, calls)),
@@ -88,14 +96,16 @@ class CostModel:
 def _count(call: Call) -> Terms:
     spans = [(chunk.start, len(chunk.tokens)) for chunk in call]
     tokens = sum(length for _, length in spans)
-    tiled = tokens >= TILE_TOKENS
+    apart = len({length for _, length in spans}) == 1
+    tiled = (spans[0][1] if apart else tokens) >= TILE_TOKENS
     return Terms(
         call=1,
         token=tokens,
         odd_token=tokens % ROW_TOKENS,
-        logits=sum(chunk.yields_logits for chunk in call),
+        logits=sum(chunk.logits for chunk in call),
         cell=0 if tiled else sum(_cells(*span) for span in spans),
         tiled_cell=sum(_tiled_cells(*span) for span in spans) if tiled else 0,
+        masked_cell=0 if apart else sum((tokens - n) * (start + n) for start, n in spans),
     )
 
 

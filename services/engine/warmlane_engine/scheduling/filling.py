@@ -46,6 +46,10 @@ class Filling:
             left_seconds -= self._serve(lane, min(allowed, self._capped(lane), left_seconds))
         return self._chunks
 
+    @property
+    def longest_seconds(self) -> float:
+        return self._costs.seconds.call + self._step_seconds
+
     def _choose_step_seconds(self) -> float:
         """The time for chunks. Splitting a lane's decodes over steps would not help its pauses."""
         overhead = self._costs.seconds.call

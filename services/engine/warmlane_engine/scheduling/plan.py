@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from warmlane_engine.scheduling.drafts import Lookup
 from warmlane_engine.scheduling.origins import Origin
 
 
@@ -24,6 +25,8 @@ class Sequence:
     purpose: Purpose = Purpose.LIVE
     uncached: bool = False
     origin: Origin | None = None
+    max_tokens: int = 0  # It ends at this length, so a draft beyond it would be wasted.
+    lookup: Lookup = field(default_factory=Lookup)
     computed: int = 0
     cached_tokens: int = 0
     paid: int = 0  # It has had these leading tokens. Computing them again is not billed.
@@ -44,17 +47,21 @@ class Sequence:
     def next_chunk(self, count: int) -> "Chunk":
         assert self.slot is not None
         tokens = self.tokens[self.computed : self.computed + count]
-        return Chunk(self, self.slot, self.computed, tokens, yields_logits=count == self.pending)
+        return Chunk(self, self.slot, self.computed, tokens, logits=int(count == self.pending))
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence. The last of a sequence's tokens yields logits."""
+    """Consecutive tokens of one sequence, which a draft may follow."""
 
     sequence: Sequence
     slot: int
     start: int
     tokens: list[int]
-    yields_logits: bool
+    logits: int  # So many of its last tokens yield logits: the sequence's last, and the draft.
+
+    @property
+    def draft(self) -> list[int]:
+        return self.tokens[len(self.tokens) - self.logits + 1 :]
 
 
 Call = list[Chunk]

@@ -8,8 +8,9 @@ from warmlane_engine.scheduling.cache import PrefixCache
 from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.filling import Filling
 from warmlane_engine.scheduling.lanes import Lane, Share
-from warmlane_engine.scheduling.plan import Call, Plan, Purpose, Sequence
+from warmlane_engine.scheduling.plan import Call, Chunk, Plan, Purpose, Sequence
 from warmlane_engine.scheduling.residency import Residency
+from warmlane_engine.scheduling.speculation import speculate
 
 _TYPICAL_STEP_TOKENS = 32
 _RETRY_SECONDS = 0.1  # For our own work, which waits for idle cores or for the cache to cool.
@@ -80,19 +81,26 @@ class Scheduler:
         for lane in ready:
             lane.turn = max(lane.turn, self._turn)  # Idle time earns no credit.
         self._turn = min(lane.turn for lane in ready)
-        chunks = Filling(ready, self._costs, self._limits, self.threads).fill()
+        chunks = self._fill(ready)
         ours = any(chunk.sequence.purpose is not Purpose.LIVE for chunk in chunks)
         self.cache.make_room(sum(len(chunk.tokens) for chunk in chunks), now, spare_hot=ours)
         return Plan(self.cache.take_edits(), self._costs.split_into_calls(chunks))
 
     def commit(self, plan: Plan, call_seconds: list[float], now: float) -> None:
+        """Call it once the tokens that the step yielded have been added to their sequences."""
         self._step += 1
         for call, seconds in zip(plan.calls, call_seconds, strict=True):
             self._charge(call, seconds, step_start=now - sum(call_seconds))
             self._costs.learn(call, seconds)
         for chunk in plan.chunks:
             sequence = chunk.sequence
-            self.cache.extend(sequence, len(chunk.tokens), now)
+            count = len(chunk.tokens)
+            if drafted := len(chunk.draft):
+                count = sequence.pending - 1
+                sequence.lookup.learn(drafted, accepted=count - 1)
+            self.cache.extend(sequence, count, now)
+            if count < len(chunk.tokens):
+                self.cache.drop_draft(sequence)
             sequence.paid = max(sequence.paid, sequence.computed)
             sequence.last_step = self._step
 
@@ -121,6 +129,15 @@ class Scheduler:
             token_thread_seconds=self.threads * step_seconds / _TYPICAL_STEP_TOKENS,
             batch_sequences=sum(0 < sequence.last_step == self._step for sequence in running),
         )
+
+    def _fill(self, ready: list[Lane]) -> list[Chunk]:
+        filling = Filling(ready, self._costs, self._limits, self.threads)
+        chunks = filling.fill()
+        if not self._limits.partial_hits or any(len(chunk.tokens) > 1 for chunk in chunks):
+            return chunks
+        # A lane that has prompts to read has a surer use for its time.
+        drafters = {s for lane in ready if not lane.prompts for s in lane.running}
+        return speculate(chunks, drafters, self._costs, filling.longest_seconds, self.free_cells)
 
     def _charge(self, call: Call, seconds: float, step_start: float) -> None:
         """Splits a call's time by the cost model. Work that we repeat takes turns, but is free."""

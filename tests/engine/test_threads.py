@@ -1,0 +1,25 @@
+from warmlane_engine.threads import Governor
+
+
+def run(governor, busy_cores, seconds, start=0):
+    """Returns the thread counts in each quarter of a second on 64 cores."""
+    counts = []
+    for tick in range(4 * start, 4 * (start + seconds)):
+        governor.observe(max(0, governor.threads + busy_cores - 64) / 2, now=tick / 4)
+        counts.append(governor.threads)
+    return counts
+
+
+def test_it_leaves_a_busy_neighbour_its_cores_and_tries_them_ever_more_rarely():
+    counts = run(Governor(64), busy_cores=3, seconds=120)
+    assert set(counts) == {61, 64} and counts.count(64) < len(counts) / 30
+
+
+def test_it_takes_the_cores_back_once_they_are_free():
+    governor = Governor(64)
+    run(governor, busy_cores=3, seconds=120)
+    assert run(governor, busy_cores=0, seconds=20, start=120)[-1] == 64
+
+
+def test_a_router_that_wakes_now_and_then_costs_no_thread():
+    assert set(run(Governor(64), busy_cores=0.3, seconds=10)) == {64}
