@@ -65,7 +65,8 @@ def chat(
 
     messages = opening(system)
     with connect(address) as client:
-        client.list_models()  # Fails now, and not after the first question has been typed.
+        # Fails now, and not after the first question has been typed.
+        client.tokenize(model=model, prompt="Hello")
         for text in read_turns():
             question = {"role": "user", "content": text}
             chunks = client.stream(

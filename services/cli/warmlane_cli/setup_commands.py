@@ -50,7 +50,7 @@ def init(
     from warmlane_engine.models.pull import cached
 
     cached(source)  # Refuses a source that can never work.
-    if os.path.exists(source.partition(":")[0]):
+    if os.path.exists(source) or os.path.exists(source.rpartition(":")[0]):
         source = os.path.abspath(source)
     try:
         with output.open("x", encoding="utf-8") as file:
@@ -62,12 +62,17 @@ def init(
     print(f"Wrote {output}. Serve it with: warmlane up --config {output}")
 
 
-def check(config: Annotated[Path, Argument(help="The TOML file.")] = DEFAULT_CONFIG) -> None:
+def check(
+    file: Annotated[Path, Argument(help="The TOML file.")] = DEFAULT_CONFIG,
+    config: Annotated[Path | None, Option(metavar="FILE", help="The same, as for up.")] = None,
+    engines: Annotated[int | None, Option(metavar="N", min=1, max=64, help="As for up.")] = None,
+) -> None:
     """Validate a config, and print its limits and memory."""
     from warmlane_cli.config_report import describe
     from warmlane_common.config_file import ConfigSource
 
-    print("\n".join(describe(ConfigSource(config).load())))
+    config = config or file
+    print("\n".join(describe(ConfigSource(config).load(), engines)))
     print(f"{config} is valid.")
 
 
