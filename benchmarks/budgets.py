@@ -13,9 +13,9 @@ from typing import Annotated
 import typer
 
 from benchmarks import servers
-from benchmarks.prose import Prose
-from benchmarks.workloads import keep_open
-from warmlane.client import WarmlaneError
+from warmlane_bench.loads import keep_open
+from warmlane_bench.prose import Prose
+from warmlane_bench.targets import RequestFailed
 
 Load = tuple[int, int, int]  # Streams, words in, tokens out.
 
@@ -70,8 +70,8 @@ async def _offer(model: Path, count: int) -> None:
             try:
                 await server.target.ask(prose.question(2), tokens=2)
                 outcomes["finished"] += 1
-            except WarmlaneError as error:
-                outcomes[f"{error.code.name} {error.reason}"] += 1
+            except RequestFailed as error:
+                outcomes[error.status] += 1
 
         router, most_bytes, start = server.child("router"), 0, time.monotonic()
         everyone = asyncio.gather(*(user() for _ in range(count)))

@@ -1,52 +1,145 @@
 """Runs workloads on warmlane and on llama-server in alternating rounds, and compares medians."""
 
 import asyncio
-import statistics
+import functools
+import io
+import math
+import sys
+import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from benchmarks import servers
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.rounds import SWEEP_USERS, Contender, play
+from warmlane_bench import plot
+from warmlane_bench.figures import DEFAULT_SLO, Figure
+from warmlane_common.errors import UserError
+from warmlane_engine.models.pull import pull
+
+_WIDE = "-np 16 -c 32768"
+_CROWD = ["", _WIDE, f"{_WIDE} -kvu", f"{_WIDE} -fa off"]
+_PEER_SETUPS = {
+    "single": ["", "-fa off"],
+    "crowd": _CROWD,
+    "crowd-sampled": _CROWD,
+    "shared": ["", "-np 2", f"{_WIDE} -kvu"],
+    "stall": ["", "-b 64"],
+    "neighbour": ["", _WIDE, "-np 40 -b 64"],
+    "restart": [""],
+    "edit": ["", "--spec-type ngram-simple", "--spec-type ngram-mod"],
+    "chat": ["", _WIDE],
+    "sweep": _CROWD,
+}
+_HOPELESS = 1.4
 
 
 def main(
-    llama_server: Path,
-    model: Path,
-    workloads: Annotated[list[str] | None, typer.Argument()] = None,
-    rounds: int = 5,
+    llama_server: Annotated[Path, typer.Argument(exists=True, dir_okay=False, resolve_path=True)],
+    model: Annotated[str, typer.Argument(help="As for `warmlane pull`.")],
+    workloads: Annotated[
+        list[str] | None, typer.Argument(help=f"Some of: {' '.join(_PEER_SETUPS)}")
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1)] = 5,
+    setup: Annotated[
+        list[str] | None,
+        typer.Option(help="llama-server flags, in place of the usual set-ups. Repeatable."),
+    ] = None,
+    users: Annotated[int, typer.Option(min=1, help="Where chat begins its search.")] = 12,
+    svg: Annotated[Path, typer.Option(help="Where sweep draws.")] = Path("docs/sweep.svg"),
 ) -> None:
-    for name in workloads or WORKLOADS:
-        print(f"\n{name} ({WORKLOADS[name].unit})", flush=True)
-        asyncio.run(_compare(WORKLOADS[name], llama_server, model, rounds))
+    if unknown := set(workloads or ()) - set(_PEER_SETUPS):
+        raise UserError(f"{min(unknown)} is not one of the workloads: {' '.join(_PEER_SETUPS)}.")
+    path = pull(model)
+    for name in workloads or _PEER_SETUPS:
+        print(f"\n{name}")
+        ours = Contender("warmlane", functools.partial(servers.warmlane, path))
+        peers = [
+            Contender(
+                f"llama-server {flags}".strip(),
+                functools.partial(servers.llama_server, llama_server, path, flags),
+            )
+            for flags in setup or _PEER_SETUPS[name]
+        ]
+        finalists = asyncio.run(_alternate(name, ours, peers, rounds, users))
+        _report(ours, peers, _best(finalists, ours.rounds[0][0]))
+        if name == "sweep":
+            lines = {"warmlane": [ours], "llama-server, best set-up at each point": peers}
+            svg.write_text(plot.draw({n: _best_points(c) for n, c in lines.items()}, DEFAULT_SLO))
+            print(f"  drew {svg}")
 
 
-async def _compare(workload: Workload, binary: Path, model: Path, rounds: int) -> None:
-    ours: list[float] = []
-    theirs: dict[str, list[float]] = {flags: [] for flags in workload.peer_setups}
-    resident_bytes = {"router": 0, "engine": 0}
-    for _ in range(rounds):
-        async with servers.warmlane(model) as server:
-            ours.append(await workload.run(server.target))
-            for name, most in resident_bytes.items():
-                resident_bytes[name] = max(most, server.child(name).memory_info().rss)
-        for flags, figures in theirs.items():
-            async with servers.llama_server(binary, model, flags) as server:
-                figures.append(await workload.run(server.target))
-
-    print(f"  {_spread(ours)}  warmlane")
-    for flags, figures in theirs.items():
-        print(f"  {_spread(figures)}  llama-server {flags}")
-    ratios = [statistics.median(ours) / statistics.median(figures) for figures in theirs.values()]
-    ratio = 1 / max(ratios) if workload.unit == "ms" else min(ratios)
-    print(f"  {ratio:.2f}x as good as the best set-up")
-    print("  resident:", ", ".join(f"{n} {b / 1e6:.0f} MB" for n, b in resident_bytes.items()))
+async def _alternate(
+    workload: str, ours: Contender, peers: list[Contender], rounds: int, users: int
+) -> list[Contender]:
+    """Returns the set-ups that played every round."""
+    for number in range(1, rounds + 1):
+        # The order turns, so that a machine that slows or speeds up favours nobody.
+        for contender in [ours, *peers][:: 1 if number % 2 else -1]:
+            start = time.monotonic()
+            contender.rounds.append(figures := await play(workload, contender, users))
+            shown = [f"{f.name} {f.value:.1f} {f.unit}" for f in figures if f.unit != "MB"]
+            seconds = time.monotonic() - start
+            print(f"  round {number}, {contender.name} ({seconds:.0f} s): {'; '.join(shown)}")
+        if number == 1 and rounds > 1:
+            peers = drop_hopeless(peers)
+    return peers
 
 
-def _spread(figures: list[float]) -> str:
-    return f"{statistics.median(figures):7.1f} ({min(figures):.1f} to {max(figures):.1f})"
+def drop_hopeless(peers: list[Contender]) -> list[Contender]:
+    figure = peers[0].rounds[0][0]
+    best, kept = _best(peers, figure), []
+    for peer in peers:
+        if (ratio := advantage(best, peer, figure)) > _HOPELESS:
+            print(f"  dropped {peer.name}: {ratio:.2f}x worse than {best.name}")
+        else:
+            kept.append(peer)
+    return kept
+
+
+def advantage(one: Contender, other: Contender, figure: Figure) -> float:
+    """How many times as good the first one's median is."""
+    a, b = one.median(figure.name), other.median(figure.name)
+    if figure.unit in ("ms", "s"):
+        a, b = b, a
+    return a / b if b else math.inf if a else 1
+
+
+def _best(peers: list[Contender], figure: Figure) -> Contender:
+    sign = -1 if figure.unit in ("ms", "s") else 1
+    return max(peers, key=lambda peer: sign * peer.median(figure.name))
+
+
+def _report(ours: Contender, peers: list[Contender], best: Contender) -> None:
+    for contender in ours, *peers:
+        print(f"  {contender.name}: median (range) of {len(contender.rounds)} round(s)")
+        units = {f.name: f.unit for figures in contender.rounds for f in figures}
+        for name, unit in units.items():
+            values = contender.values(name)
+            spread = f"({min(values):.1f} to {max(values):.1f})"
+            print(f"    {name:28}{contender.median(name):8.1f} {unit} {spread}")
+    print(f"  warmlane against the best set-up, {best.name}:")
+    for figure in ours.rounds[0]:
+        if figure.unit not in ("MB", "%"):
+            print(f"    {figure.name:28}{advantage(ours, best, figure):8.2f}x as good")
+
+
+def _best_points(contenders: list[Contender]) -> list[plot.Point]:
+    return [
+        plot.Point(
+            users,
+            max(contender.median(f"TP at {users}") for contender in contenders),
+            max(contender.median(f"IS at {users}") for contender in contenders),
+        )
+        for users in SWEEP_USERS
+    ]
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    assert isinstance(sys.stdout, io.TextIOWrapper)
+    sys.stdout.reconfigure(line_buffering=True)
+    try:
+        typer.run(main)
+    except UserError as error:
+        sys.exit(f"error: {error}")

@@ -3,101 +3,180 @@
 import asyncio
 import contextlib
 import json
-import os
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterator, Mapping
-from dataclasses import dataclass
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Self
 
 import aiohttp
 import psutil
 
-from benchmarks.targets import GrpcTarget, OpenAITarget, Target
 from warmlane.client import AsyncClient
+from warmlane_bench.openai_target import OpenAITarget, open_session
+from warmlane_bench.targets import GrpcTarget, Target
 from warmlane_common.machine import usable_cores
 
 
-@dataclass
-class Server:
+class Server(ABC):
+    """Runs within its scope. A restart replaces `target`, `process` and `startup_seconds`."""
+
     target: Target
     process: psutil.Process
-    log: Path
+    startup_seconds: float
+    """From spawning it until it serves."""
+
+    def __init__(self, command: list[str], log: Path) -> None:
+        self.log = log
+        self._command = command
+        self._running = contextlib.AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    async def start(self) -> None:
+        async with contextlib.AsyncExitStack() as scope:
+            start = time.perf_counter()
+            stderr = scope.enter_context(self.log.open("a"))
+            child = subprocess.Popen(self._command, stdout=subprocess.PIPE, stderr=stderr)
+            scope.enter_context(child)
+            scope.callback(child.terminate)
+            self.process = psutil.Process(child.pid)
+            self.target = await self._connect(child, scope)
+            self.startup_seconds = time.perf_counter() - start
+            self._running = scope.pop_all()
+
+    async def stop(self) -> None:
+        """Sends SIGTERM and waits. The log stays readable."""
+        await self._running.aclose()
+
+    async def restart(self) -> None:
+        await self.stop()
+        await self.start()
+
+    @abstractmethod
+    def resident_bytes(self) -> dict[str, int]:
+        """By process."""
+
+    @abstractmethod
+    async def _connect(
+        self, child: subprocess.Popen[bytes], scope: contextlib.AsyncExitStack
+    ) -> Target:
+        """Waits until it serves."""
+
+    def _did_not_start(self) -> RuntimeError:
+        return RuntimeError(f"{self._command} did not start:\n{self.log.read_text()[-3000:]}")
+
+
+class Warmlane(Server):
+    def __init__(
+        self, folder: Path, flags: list[str], tenants: Mapping[str, str], settings: str
+    ) -> None:
+        self.address = f"127.0.0.1:{_free_port()}"
+        self.state_dir = folder / "state"
+        self._config = folder / "warmlane.toml"
+        self._tenants, self._settings = tenants, settings
+        self.rewrite()
+        command = [sys.executable, "-m", "warmlane_cli", "up", f"--listen={self.address}", *flags]
+        command += [f"--config={self._config}", f"--state-dir={self.state_dir}"]
+        super().__init__(command, folder / "log")
+
+    def rewrite(
+        self, tenants: Mapping[str, str] | None = None, settings: str | None = None
+    ) -> None:
+        """Replaces the config in one step. What is left out stays as it was."""
+        self._tenants = tenants or self._tenants
+        self._settings = self._settings if settings is None else settings
+        tables = [f'[tenants.{n}]\napi_keys = ["{_key(n)}"]\n{s}' for n, s in self._tenants.items()]
+        draft = self._config.with_suffix(".draft")
+        draft.write_text("\n".join([self._settings, *tables]))
+        draft.replace(self._config)
 
     def logged(self, event: str) -> list[dict[str, Any]]:
+        """Over all restarts."""
         lines = self.log.read_text().split("\n")[:-1]
         return [record for record in map(json.loads, lines) if record["event"] == event]
 
     def child(self, command: str) -> psutil.Process:
         return next(child for child in self.process.children() if command in child.cmdline())
 
+    def resident_bytes(self) -> dict[str, int]:
+        children = {name: self.child(name) for name in ("engine", "router", "warmer")}
+        return {n: p.memory_info().rss for n, p in (children | {"up": self.process}).items()}
+
+    async def _connect(
+        self, child: subprocess.Popen[bytes], scope: contextlib.AsyncExitStack
+    ) -> Target:
+        assert child.stdout
+        if not await asyncio.to_thread(_announces_serving, child.stdout):
+            raise self._did_not_start()
+        clients = {name: AsyncClient(self.address, _key(name)) for name in self._tenants}
+        for client in clients.values():
+            await (await scope.enter_async_context(client)).list_models()
+        return GrpcTarget(clients)
+
+
+class LlamaServer(Server):
+    def __init__(self, folder: Path, binary: Path, model: Path, flags: str) -> None:
+        port = _free_port()
+        self._url = f"http://127.0.0.1:{port}"
+        command = [str(binary), "-m", str(model), "--port", str(port), "-t", str(usable_cores())]
+        super().__init__(command + flags.split(), folder / "log")
+
+    def resident_bytes(self) -> dict[str, int]:
+        return {"server": self.process.memory_info().rss}
+
+    async def _connect(
+        self, child: subprocess.Popen[bytes], scope: contextlib.AsyncExitStack
+    ) -> Target:
+        session = await scope.enter_async_context(open_session())
+        while child.poll() is None:
+            with contextlib.suppress(aiohttp.ClientError):
+                async with session.get(f"{self._url}/health") as response:
+                    if response.ok:
+                        return OpenAITarget(session, self._url)
+            await asyncio.sleep(0.05)
+        raise self._did_not_start()
+
 
 @contextlib.asynccontextmanager
 async def warmlane(
-    model: Path, tenants: Mapping[str, str] | None = None, engines: int = 1
-) -> AsyncIterator[Server]:
-    """`tenants` holds each one's settings, as TOML. By default "a" and "b" have none."""
-    tenants = tenants or {"a": "", "b": ""}
-    address = f"127.0.0.1:{_free_port()}"
-    async with contextlib.AsyncExitStack() as scope:
-        folder = Path(scope.enter_context(tempfile.TemporaryDirectory()))
-        config = folder / "warmlane.toml"
-        config.write_text(
-            "".join(f'[tenants.{n}]\napi_keys = ["{_key(n)}"]\n{s}\n' for n, s in tenants.items())
-        )
-        command = [sys.executable, "-m", "warmlane_cli", "up", f"--engines={engines}"]
-        command += [f"--model={model}", f"--listen={address}"]
-        command += [f"--config={config}", f"--state-dir={folder}"]
-        process = scope.enter_context(_running(command, folder / "log"))
-        assert process.stdout
-        if not any(line.startswith(b"Serving on") for line in process.stdout):
-            raise RuntimeError(f"warmlane up did not start: {(folder / 'log').read_text()}")
-        clients = {name: AsyncClient(address, api_key=_key(name)) for name in tenants}
-        for client in clients.values():
-            await (await scope.enter_async_context(client)).list_models()
-        yield Server(GrpcTarget(clients), psutil.Process(process.pid), folder / "log")
+    model: Path | None,
+    tenants: Mapping[str, str] | None = None,
+    engines: int = 1,
+    settings: str = "",
+) -> AsyncIterator[Warmlane]:
+    """`tenants` holds each one's settings, as TOML. By default "a" and "b" have none.
+
+    `settings` is the TOML above them. With no `model`, it must name the models.
+    """
+    flags = [f"--engines={engines}", *([f"--model={model}"] if model else [])]
+    with tempfile.TemporaryDirectory() as folder:
+        async with Warmlane(Path(folder), flags, tenants or {"a": "", "b": ""}, settings) as server:
+            yield server
+
+
+@contextlib.asynccontextmanager
+async def llama_server(binary: Path, model: Path, flags: str) -> AsyncIterator[LlamaServer]:
+    with tempfile.TemporaryDirectory() as folder:
+        async with LlamaServer(Path(folder), binary, model, flags) as server:
+            yield server
+
+
+def _announces_serving(stdout: IO[bytes]) -> bool:
+    return any(line.startswith(b"Serving on") for line in stdout)
 
 
 def _key(tenant: str) -> str:
     return f"the-benchmark-key-of-{tenant}"
-
-
-@contextlib.asynccontextmanager
-async def llama_server(binary: Path, model: Path, flags: str) -> AsyncIterator[Server]:
-    port = _free_port()
-    command = [str(binary), "-m", str(model), "--port", str(port), "-t", str(usable_cores())]
-    connector = aiohttp.TCPConnector(limit=0)
-    with _running(command + flags.split(), Path(os.devnull)) as process:
-        async with aiohttp.ClientSession(
-            f"http://127.0.0.1:{port}", connector=connector
-        ) as session:
-            while not await _healthy(session):
-                if process.poll() is not None:
-                    raise RuntimeError(f"llama-server {flags} did not start")
-                await asyncio.sleep(0.05)
-            yield Server(OpenAITarget(session), psutil.Process(process.pid), Path(os.devnull))
-
-
-async def _healthy(session: aiohttp.ClientSession) -> bool:
-    with contextlib.suppress(aiohttp.ClientError):
-        async with session.get("/health") as response:
-            return response.ok
-    return False
-
-
-@contextlib.contextmanager
-def _running(command: list[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
-    with (
-        log.open("w") as stderr,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr) as process,
-    ):
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 def _free_port() -> int:

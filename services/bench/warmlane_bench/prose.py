@@ -24,3 +24,6 @@ class Prose:
 
     def question(self, words: int) -> list[dict[str, str]]:
         return [{"role": "user", "content": self.take(words)}]
+
+    def instructions(self, words: int) -> list[dict[str, str]]:
+        return [{"role": "system", "content": self.take(words)}]

@@ -1,0 +1,152 @@
+"""The named workloads. Each drives a server and returns its figures, the main one first."""
+
+import asyncio
+import difflib
+import statistics
+from collections.abc import Awaitable, Callable
+
+from warmlane_bench.figures import Figure, allowed_misses, speed, throughput, worst_pause_seconds
+from warmlane_bench.loads import attempt, closed_loop, in_background, keep_open
+from warmlane_bench.prose import Prose
+from warmlane_bench.targets import Reply, Request, Target
+from warmlane_common.errors import UserError
+
+CHAT_TURNS = 3
+_CHAT_TOKENS = 32
+
+
+async def single(target: Target) -> list[Figure]:
+    prose = Prose()
+    requests = [Request(prose.question(12), 48) for _ in range(12)]
+    return [_throughput(await closed_loop(target, requests, users=1))]
+
+
+async def crowd(target: Target, sampled: bool = False) -> list[Figure]:
+    prose = Prose()
+    requests = [Request(prose.question(30), 48, sampled=sampled) for _ in range(32)]
+    return [_throughput(await closed_loop(target, requests, users=16))]
+
+
+async def shared(target: Target) -> list[Figure]:
+    prose = Prose()
+    systems = [prose.instructions(600) for _ in range(2)]
+    requests = [Request(systems[n % 2] + prose.question(12), 16) for n in range(32)]
+    return [_throughput(await closed_loop(target, requests, users=16))]
+
+
+async def stall(target: Target) -> list[Figure]:
+    prose = Prose()
+    streams = [Reply() for _ in range(3)]
+
+    async def until_each(condition: Callable[[Reply], bool]) -> None:
+        while behind := [stream for stream in streams if not condition(stream)]:
+            for stream in behind:
+                if stream.failure:
+                    raise stream.failure
+                if stream.finished:
+                    raise UserError(
+                        "stall needs 3 streams that outlast a long prompt, but one ended after "
+                        f"{stream.generated_tokens:,} tokens. The server must run 4 requests at "
+                        "once and honour ignore_eos."
+                    )
+            await asyncio.sleep(0.05)
+
+    async with in_background(attempt(target, Request(prose.question(12), 768), s) for s in streams):
+        await until_each(lambda stream: len(stream.arrivals) >= 8)
+        long = await target.ask(prose.question(900), 1)
+        await until_each(lambda stream: stream.arrivals[-1] > long.arrivals[0])
+    return [
+        Figure(
+            "worst pause", 1000 * worst_pause_seconds(streams, long.sent, long.arrivals[0]), "ms"
+        ),
+        Figure("long prompt's first token", 1000 * long.first_token_seconds, "ms"),
+    ]
+
+
+async def neighbour(target: Target) -> list[Figure]:
+    prose = Prose()
+    questions = [prose.question(12) for _ in range(5)]
+    waits = []
+    async with keep_open(target, prose, "a", streams=32, words=60, tokens=48):
+        for question in questions:
+            await asyncio.sleep(1)
+            waits.append((await target.ask(question, 1, tenant="b")).first_token_seconds)
+    return [Figure("quiet tenant's first token", 1000 * statistics.mean(waits), "ms")]
+
+
+async def edit(target: Target) -> list[Figure]:
+    """Small models copy only after examples. The second figure shows whether this one did."""
+    prose = Prose()
+    examples = []
+    for text in prose.take(8), prose.take(8):
+        examples += [_order_to_copy(text), {"role": "assistant", "content": text}]
+    passages = [prose.take(150) for _ in range(3)]
+    # A word is at least a token, so no answer runs past the end of its passage.
+    replies = [await target.ask([*examples, _order_to_copy(text)], 150) for text in passages]
+    copied = statistics.mean(map(copied_share, passages, (reply.text for reply in replies)))
+    return [_throughput(replies), Figure("answer copied", 100 * copied, "%")]
+
+
+def _order_to_copy(text: str) -> dict[str, str]:
+    return {"role": "user", "content": f"Repeat this text exactly, word for word:\n\n{text}"}
+
+
+def copied_share(passage: str, answer: str) -> float:
+    """The share of the answer's words that follow the passage in order."""
+    words = answer.split()
+    blocks = difflib.SequenceMatcher(None, passage.split(), words, False).get_matching_blocks()
+    return sum(block.size for block in blocks) / max(len(words), 1)
+
+
+async def chat(target: Target, users: int, slo: float, give_up: bool = False) -> bool:
+    """Whether 90% of requests get `slo` tokens/s. `give_up` hangs up once they no longer can."""
+    prose = Prose()
+    systems = [prose.instructions(300) for _ in range(2)]
+    scripts = [[prose.question(30) for _ in range(CHAT_TURNS)] for _ in range(users)]
+    misses: set[tuple[int, int]] = set()
+    talking = set(range(users))
+    decided = asyncio.Event()
+
+    def hopeless() -> bool:
+        return len(misses) > allowed_misses(users * CHAT_TURNS)
+
+    def miss(user: int, turn: int) -> None:
+        misses.add((user, turn))
+        if give_up and hopeless():
+            decided.set()
+
+    async def converse(user: int) -> None:
+        messages = systems[user % 2]
+        try:
+            for turn, question in enumerate(scripts[user]):
+                late = asyncio.get_running_loop().call_later(_CHAT_TOKENS / slo, miss, user, turn)
+                reply = await attempt(target, Request(messages + question, _CHAT_TOKENS))
+                late.cancel()
+                if reply.failure or speed(reply) < slo:
+                    miss(user, turn)
+                if not reply.failure:
+                    messages = [*messages, *question, {"role": "assistant", "content": reply.text}]
+        finally:
+            talking.remove(user)
+            if not talking:
+                decided.set()
+
+    async with in_background(map(converse, range(users))):
+        await decided.wait()
+        return not hopeless()
+
+
+def _throughput(replies: list[Reply]) -> Figure:
+    return Figure("throughput", throughput(replies), "tokens/s")
+
+
+WORKLOADS: dict[str, Callable[[Target], Awaitable[list[Figure]]]] = {
+    "single": single,
+    "crowd": crowd,
+    "crowd-sampled": lambda target: crowd(target, sampled=True),
+    "shared": shared,
+    "stall": stall,
+    "neighbour": neighbour,
+    "edit": edit,
+}
+"""All but `chat`, whose figure takes a search over several trials."""
