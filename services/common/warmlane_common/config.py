@@ -137,11 +137,18 @@ class TenantSettings(Section):
 
 
 class WarmingSettings(Section):
-    requests_file: str | None = None
+    requests_file: Annotated[str, Field(min_length=1)] | None = None
     timeout: Seconds = 60.0
     shadow_fraction: Annotated[float, Field(ge=0, le=1)] = 0.25
     disk_budget: Bytes = 8 * 2**30
     retention: Seconds = 7 * 86_400.0
+
+    @field_validator("requests_file")
+    @classmethod
+    def _anchor_path(cls, path: str, info: ValidationInfo) -> str:
+        if "\0" in path:
+            raise ValueError("should be a path")
+        return str((info.context or Path()).absolute() / os.path.expanduser(path))
 
 
 class Config(Section):

@@ -96,8 +96,9 @@ def _explain(schema: type[BaseModel], problem: ErrorDetails) -> str:
 
 
 def _section_at(schema: type[BaseModel], path: list[str]) -> type[BaseModel]:
-    """Every table in a config is either the root or `[kind.name]`."""
+    """Every table in a config is the root, `[kind]` or `[kind.name]`."""
     if not path:
         return schema
-    section: type[BaseModel] = typing.get_args(schema.model_fields[path[0]].annotation)[1]
+    kind: Any = schema.model_fields[path[0]].annotation
+    section: type[BaseModel] = typing.get_args(kind)[1] if path[1:] else kind
     return section

@@ -1,0 +1,147 @@
+"""Reads `warming.requests_file`. No message about it quotes a prompt."""
+
+import difflib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from google.protobuf import json_format
+
+from warmlane.v1.inference_pb2 import GenerateRequest, Message
+from warmlane_common.config import Config
+from warmlane_common.errors import UserError, quote
+from warmlane_common.text_files import read_text
+from warmlane_warmer.tenants import models_behind, tenants_of
+
+MAX_FILE_BYTES = 16 * 2**20
+MAX_REQUESTS = 1000
+MAX_REQUEST_BYTES = 2**20
+MAX_MESSAGES = 1024
+_LISTED_PROBLEMS = 10
+_ROLES = ("system", "user", "assistant")
+_FIELDS = {
+    name: field.name
+    for field in GenerateRequest.DESCRIPTOR.fields
+    for name in (field.name, field.json_name)
+}
+
+
+class Line(NamedTuple):
+    number: int
+    request: GenerateRequest
+    models_by_tenant: dict[str, list[str]]
+
+    def request_of(self, system_prompt: str) -> GenerateRequest:
+        """As the router would pass it on."""
+        messages = list(self.request.messages)
+        if system_prompt and messages and all(message.role != "system" for message in messages):
+            messages.insert(0, Message(role="system", content=system_prompt))
+        return GenerateRequest(
+            prompt=self.request.prompt, messages=messages, truncate=self.request.truncate
+        )
+
+
+def read_requests(config: Config) -> tuple[list[Line], list[str]]:
+    """The good lines, and what is wrong with the others."""
+    if not (path := config.warming.requests_file):
+        return [], []
+    try:
+        text = read_text(Path(path), MAX_FILE_BYTES)
+    except UserError as error:
+        return [], [f"warming.requests_file: {error}"]
+    lines: list[Line] = []
+    problems: list[str] = []
+    for count, (number, source) in enumerate(_numbered(text)):
+        if count == MAX_REQUESTS:
+            problems.insert(0, f"{path}: line {number}: the limit is {MAX_REQUESTS:,} requests.")
+            break
+        try:
+            lines.append(_parse(number, source, config))
+        except UserError as error:
+            problems.append(f"{path}: line {number}: {error}")
+    if (unlisted := len(problems) - _LISTED_PROBLEMS) > 1:
+        problems[_LISTED_PROBLEMS:] = [f"{path}: {unlisted:,} more lines are bad."]
+    return lines, problems
+
+
+def _numbered(text: str) -> Iterator[tuple[int, str]]:
+    # Not splitlines(): JSON allows U+2028 and its kin within a string.
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line := line.lstrip("\ufeff").rstrip():  # Files that were joined each bring a BOM.
+            yield number, line
+
+
+def _parse(number: int, source: str, config: Config) -> Line:
+    try:
+        fields = json.loads(source, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise UserError(f"not JSON ({cause}). Write one whole object on each line.") from None
+    except (RecursionError, ValueError):
+        raise UserError("it is nested too deeply, or has too long a number.") from None
+    if not isinstance(fields, dict):
+        raise UserError('it should be one object, such as {"prompt": "..."}.')
+    tenant = fields.pop("tenant", None)
+    request = _to_request(fields)
+    _check(request)
+    return Line(number, request, _audience(config, tenant, request.model))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise UserError(f"{quote(name, 40)} appears twice.")
+        fields[name] = value
+    return fields
+
+
+def _to_request(fields: dict[str, Any]) -> GenerateRequest:
+    request = GenerateRequest()
+    for name, value in fields.items():
+        if name not in _FIELDS:
+            nearest = difflib.get_close_matches(name[:40].lower(), ["tenant", *_FIELDS.values()], 1)
+            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            raise UserError(f"{quote(name, 40)} is not a field of a request.{hint}")
+        try:
+            json_format.ParseDict({name: value}, request)
+        # Lone surrogates and huge numbers get past protobuf's own checks.
+        except (json_format.ParseError, ValueError, TypeError, OverflowError, SystemError):
+            if name == "messages":
+                raise UserError('messages should be a list of {"role", "content"} texts.') from None
+            raise UserError(f"{name} has a value that GenerateRequest cannot hold.") from None
+    return request
+
+
+def _check(request: GenerateRequest) -> None:
+    if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
+        raise UserError(f"the request has {size:,} bytes; the limit is {MAX_REQUEST_BYTES:,}.")
+    if bool(request.prompt) == bool(request.messages):
+        raise UserError("set either prompt or messages.")
+    if (count := len(request.messages)) > MAX_MESSAGES:
+        raise UserError(f"messages has {count:,} entries; the limit is {MAX_MESSAGES:,}.")
+    for index, message in enumerate(request.messages):
+        if message.role not in _ROLES:
+            raise UserError(f"messages[{index}].role must be one of {', '.join(_ROLES)}.")
+
+
+def _audience(config: Config, tenant: object, name: str) -> dict[str, list[str]]:
+    tenants = tenants_of(config)
+    if tenant is not None:
+        if not isinstance(tenant, str):
+            raise UserError("tenant should be a string.")
+        if tenant not in tenants:
+            raise UserError(f"the config has no tenant {quote(tenant)}.")
+        tenants = {tenant: tenants[tenant]}
+    if name and name not in config.models and name not in config.aliases:
+        raise UserError(f"the config has no model {quote(name)}.")
+    audience = {}
+    for candidate, settings in tenants.items():
+        usable = config.usable_names(candidate)
+        if (wanted := name or settings.default_model or usable[0]) in usable:
+            audience[candidate] = models_behind(config, wanted)
+    if not audience:
+        who = f'tenant "{tenant}" may not' if tenant else "no tenant may"
+        raise UserError(f'{who} use model "{name}".')
+    return audience

@@ -1,0 +1,92 @@
+"""The warmer's gRPC service, for routers."""
+
+import asyncio
+import itertools
+import time
+from collections import Counter
+from typing import Any
+
+import grpc
+import structlog
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from warmlane.internal.v1 import warmer_pb2 as wire
+from warmlane.internal.v1.warmer_pb2_grpc import WarmerServiceServicer
+from warmlane.v1.admin_pb2 import StoredPrefix, WarmerStatus
+from warmlane_common import engine_key
+from warmlane_common.errors import UserError
+from warmlane_warmer import shadowing
+from warmlane_warmer.state import State
+from warmlane_warmer.store import on_disk_thread
+from warmlane_warmer.warm_up import prepare
+
+Context = grpc.aio.ServicerContext[Any, Any]
+log = structlog.get_logger()
+
+_LISTED_PREFIXES = 1000
+_LAST_TIMESTAMP = 253_402_300_799  # The end of the year 9999.
+
+
+class WarmerService(WarmerServiceServicer):
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    async def Shadow(self, request: wire.ShadowRequest, context: Context) -> wire.ShadowResponse:
+        await engine_key.demand(context)
+        for sample in request.samples:
+            shadowing.offer(self._state, sample)
+        return wire.ShadowResponse()
+
+    async def Prepare(self, request: wire.PrepareRequest, context: Context) -> wire.PrepareResponse:
+        await engine_key.demand(context)
+        await self._state.interruptions.run(lambda: prepare(self._state, list(request.moves)))
+        return wire.PrepareResponse()
+
+    async def Describe(
+        self, request: wire.DescribeRequest, context: Context
+    ) -> wire.DescribeResponse:
+        await engine_key.demand(context)
+        return wire.DescribeResponse(status=_status(self._state, time.time()))
+
+    async def Erase(self, request: wire.EraseRequest, context: Context) -> wire.EraseResponse:
+        await engine_key.demand(context)
+        try:
+            # It goes on if the caller hangs up, or work could resume beside half of an erasure.
+            prefixes = await asyncio.shield(self._erase(request.tenant))
+        except UserError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        return wire.EraseResponse(prefixes=prefixes)
+
+    async def _erase(self, tenant: str) -> int:
+        state = self._state
+        async with state.interruptions.pause():
+            # The router clears the engines too, but a replay of ours may have come after that.
+            await state.clear_engines(tenant)
+            prefixes = await on_disk_thread(state.store.erase, tenant)
+        log.info("tenant erased", tenant=tenant, prefixes=prefixes)
+        return prefixes
+
+
+def _status(state: State, now: float) -> WarmerStatus:
+    store, retention_seconds = state.store, state.config.warming.retention
+    snapshot_bytes = Counter[str]()
+    for snapshot in store.snapshots:
+        snapshot_bytes[snapshot.prefix_id] += snapshot.size_bytes
+    return WarmerStatus(
+        prefixes=[
+            StoredPrefix(
+                id=prefix.id,
+                tenant=key.tenant,
+                model=key.model,
+                tokens=prefix.tokens,
+                heat=prefix.heat_at(now),
+                snapshot_bytes=snapshot_bytes[prefix.id],
+                expire_time=Timestamp(
+                    seconds=min(int(prefix.used_at + retention_seconds), _LAST_TIMESTAMP)
+                ),
+            )
+            for key, prefix in itertools.islice(store.prefixes.items(), _LISTED_PREFIXES)
+        ],
+        shadowed_requests=state.shadowed_requests,
+        problems=filter(None, itertools.chain([store.problem], *state.problems.values())),
+    )

@@ -1,0 +1,38 @@
+"""Replays samples of live traffic on the engines that would get it next."""
+
+import contextlib
+
+import grpc
+
+from warmlane.internal.v1.warmer_pb2 import Sample
+from warmlane_warmer.connection import Connection
+from warmlane_warmer.state import State
+from warmlane_warmer.tenants import cache_of
+
+_REPLAY_SECONDS = 30.0  # On cores that are never idle, a newer sample then gets its turn.
+
+
+def offer(state: State, sample: Sample) -> None:
+    """A full queue loses its oldest."""
+    if cache_of(state.config, sample.tenant) == "off":
+        return
+    for engine in state.connections.values():
+        if engine.serving and engine.model in sample.models and engine.address != sample.engine:
+            own = Sample()
+            own.CopyFrom(sample)  # A part of a message would keep the whole batch in memory.
+            engine.shadows.append(own)
+            engine.has_shadows.set()
+
+
+async def replay_forever(state: State, engine: Connection) -> None:
+    while True:
+        while not engine.shadows:
+            engine.has_shadows.clear()
+            await engine.has_shadows.wait()
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            await _replay(state, engine, engine.shadows.pop())
+
+
+async def _replay(state: State, engine: Connection, sample: Sample) -> None:
+    if await engine.replay(sample.tenant, sample.request, _REPLAY_SECONDS, shadow=True):
+        state.shadowed_requests += 1

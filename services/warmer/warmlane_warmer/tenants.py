@@ -1,0 +1,32 @@
+"""What a config says of whose prompts may be kept, and of where they will be sent."""
+
+from collections.abc import Mapping
+
+from warmlane.v1.inference_pb2 import GenerateRequest, Message
+from warmlane_common.config import Config, TenantSettings
+
+_ANONYMOUS = {"anonymous": TenantSettings(api_keys=[])}
+
+
+def tenants_of(config: Config) -> Mapping[str, TenantSettings]:
+    return config.tenants or _ANONYMOUS
+
+
+def cache_of(config: Config, tenant: str) -> str:
+    settings = tenants_of(config).get(tenant)
+    return settings.cache if settings else "off"
+
+
+def models_behind(config: Config, name: str) -> list[str]:
+    """An alias's targets of weight 0 count too: they are about to get traffic."""
+    return list(config.aliases[name].targets) if name in config.aliases else [name]
+
+
+def may_use(config: Config, tenant: str, model: str) -> bool:
+    return any(model in models_behind(config, name) for name in config.usable_names(tenant))
+
+
+def greeting(system_prompt: str = "") -> GenerateRequest:
+    """The shortest chat that templates accept, to read a system prompt with."""
+    system = [Message(role="system", content=system_prompt)] if system_prompt else []
+    return GenerateRequest(messages=[*system, Message(role="user", content="Hi")])
