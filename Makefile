@@ -1,9 +1,11 @@
-MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+run: MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+bench: MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0
+ROUNDS ?= 5
 LISTEN ?= 127.0.0.1:50051
 
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run install test lint stubs tools
+.PHONY: run install test lint bench stubs tools
 
 run: install
 	@exec .venv/bin/warmlane up --model '$(MODEL)' --listen '$(LISTEN)' --sample
@@ -23,6 +25,10 @@ lint: install tools
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache
 	scripts/check-protos
+
+bench: install
+	$(if $(LLAMA_SERVER),,$(error name the peer: make bench LLAMA_SERVER=/path/to/llama-server))
+	.venv/bin/python -m benchmarks.compare '$(LLAMA_SERVER)' '$(MODEL)' $(WORKLOADS) --rounds $(ROUNDS)
 
 stubs: install
 	scripts/stubs

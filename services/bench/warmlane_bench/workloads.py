@@ -13,6 +13,7 @@ from warmlane_common.errors import UserError
 
 CHAT_TURNS = 3
 _CHAT_TOKENS = 32
+_BEGUN_WORDS = 4
 
 
 async def single(target: Target) -> list[Figure]:
@@ -75,20 +76,20 @@ async def neighbour(target: Target) -> list[Figure]:
 
 
 async def edit(target: Target) -> list[Figure]:
-    """Small models copy only after examples. The second figure shows whether this one did."""
+    """The second figure shows whether the model really did copy."""
     prose = Prose()
-    examples = []
-    for text in prose.take(8), prose.take(8):
-        examples += [_order_to_copy(text), {"role": "assistant", "content": text}]
     passages = [prose.take(150) for _ in range(3)]
     # A word is at least a token, so no answer runs past the end of its passage.
-    replies = [await target.ask([*examples, _order_to_copy(text)], 150) for text in passages]
+    replies = [await target.ask(_order_to_copy(text), 150 - _BEGUN_WORDS) for text in passages]
     copied = statistics.mean(map(copied_share, passages, (reply.text for reply in replies)))
     return [_throughput(replies), Figure("answer copied", 100 * copied, "%")]
 
 
-def _order_to_copy(text: str) -> dict[str, str]:
-    return {"role": "user", "content": f"Repeat this text exactly, word for word:\n\n{text}"}
+def _order_to_copy(text: str) -> str:
+    """A raw prompt with the copy begun. Asked in a chat, small models paraphrase."""
+    example = "Text: The sky is blue.\nCopy: The sky is blue."
+    beginning = " ".join(text.split()[:_BEGUN_WORDS])
+    return f"Copy the text exactly.\n\n{example}\n\nText: {text}\nCopy: {beginning}"
 
 
 def copied_share(passage: str, answer: str) -> float:

@@ -1,0 +1,90 @@
+"""Reaches the operator's server, or says in one line why it cannot."""
+
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from warmlane.client import AsyncClient
+from warmlane_bench.openai_target import OpenAITarget, open_session
+from warmlane_bench.targets import GrpcTarget, RequestFailed, Target, Unreachable, WrongKey
+from warmlane_common.addresses import check_address
+from warmlane_common.errors import UserError, quote
+
+_KEY_VARIABLES = {"a": "WARMLANE_API_KEY", "b": "WARMLANE_SECOND_API_KEY"}
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """`url` is called if there is one, and otherwise `address`."""
+
+    address: str
+    url: str | None
+    model: str
+    environment: Mapping[str, str] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        try:
+            check_address(self.address) if self.url is None else _check_url(self.url)
+        except ValueError as error:
+            flag = f"--address is {quote(self.address)}, but" if self.url is None else "--url"
+            raise UserError(f"{flag} {error}.") from None
+
+    @property
+    def name(self) -> str:
+        return self.url or self.address
+
+    def key(self, tenant: str) -> str:
+        key = self.environment.get(_KEY_VARIABLES[tenant], "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise UserError(f"{_KEY_VARIABLES[tenant]} should be one line of ASCII characters.")
+        return key
+
+
+@contextlib.asynccontextmanager
+async def connect(endpoint: Endpoint) -> AsyncIterator[Target]:
+    """Asks for one token with each key, which also keeps connecting out of the first figure."""
+    keys = {tenant: endpoint.key(tenant) or endpoint.key("a") for tenant in _KEY_VARIABLES}
+    async with contextlib.AsyncExitStack() as scope:
+        target: Target
+        if endpoint.url:
+            session = await scope.enter_async_context(open_session())
+            target = OpenAITarget(session, endpoint.url, keys, endpoint.model)
+        else:
+            clients = {
+                key: await scope.enter_async_context(AsyncClient(endpoint.address, key))
+                for key in set(keys.values())
+            }
+            target = GrpcTarget({t: clients[key] for t, key in keys.items()}, endpoint.model)
+        for tenant in ("a", "b") if endpoint.key("b") else ("a",):
+            await _greet(target, tenant, endpoint)
+        yield target
+
+
+async def _greet(target: Target, tenant: str, endpoint: Endpoint) -> None:
+    try:
+        await target.ask([{"role": "user", "content": "Hello"}], 1, tenant)
+    except Unreachable as error:
+        if endpoint.url:
+            raise UserError(f"cannot reach {endpoint.url} ({error}).") from error
+        raise UserError(
+            f"no router answers at {endpoint.address}. Start one with `warmlane up`, or pass "
+            "--address or --url."
+        ) from error
+    except WrongKey as error:
+        variable = _KEY_VARIABLES[tenant]
+        raise UserError(f"set {variable} to a key that {endpoint.name} knows.") from error
+    except RequestFailed as error:
+        raise UserError(f"{endpoint.name} failed a one-token request. {error}") from error
+
+
+def _check_url(text: str) -> None:
+    try:
+        url = urlsplit(text)
+        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError('should be like "http://127.0.0.1:8080"')
+    if "@" in url.netloc or url.query:  # It is printed, and saved in reports.
+        raise ValueError(f"takes no password or query. Put the key in {_KEY_VARIABLES['a']}")

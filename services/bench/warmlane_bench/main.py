@@ -1,0 +1,66 @@
+"""`warmlane bench`, from a plan to the terminal and to files."""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from warmlane_bench import report
+from warmlane_bench.connection import Endpoint, connect
+from warmlane_bench.runner import Plan, Runner
+from warmlane_common.errors import UserError
+
+STDOUT = Path("-")
+
+
+def run(endpoint: Endpoint, plan: Plan, json_path: Path | None, plot_path: Path | None) -> None:
+    for path in json_path, plot_path:
+        if path and path != STDOUT:
+            _check_writable(path)
+    errors = Console(stderr=True)
+    progress = Progress(
+        "{task.description}",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=errors,
+        transient=True,
+        disable=not errors.is_terminal,
+        refresh_per_second=2,  # It may share its cores with the server.
+    )
+    runner = Runner(plan, progress)
+
+    async def measure() -> None:
+        async with connect(endpoint) as target:
+            with progress:
+                await runner.run(target)
+
+    try:
+        asyncio.run(measure())
+    finally:
+        if results := runner.results:
+            console = Console(stderr=STDOUT in (json_path, plot_path), highlight=False)
+            console.print(report.table(results))
+            console.out("", *report.conclusions(results, plan.slo), sep="\n")
+            if json_path:
+                _write(json_path, report.as_json(results, plan, endpoint.name, endpoint.model))
+            if plot_path and (svg := report.as_svg(results, plan.slo)):
+                _write(plot_path, svg)
+
+
+def _check_writable(path: Path) -> None:
+    """Now, and not after minutes of measuring."""
+    if os.path.isdir(path):
+        raise UserError(f"cannot write {path}: it is a folder.")
+    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise UserError(f"cannot write {path}: its folder is missing, or permission is denied.")
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        sys.stdout.write(text) if path == STDOUT else path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}.") from error

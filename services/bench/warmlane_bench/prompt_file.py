@@ -1,0 +1,92 @@
+"""Reads an operator's prompts, as JSON Lines or plain lines. No message quotes a prompt."""
+
+import difflib
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from warmlane_bench.targets import Messages, Request
+from warmlane_bench.trial import marked
+from warmlane_common.errors import UserError, quote
+from warmlane_common.text_files import read_text
+
+MAX_FILE_BYTES = 64 * 2**20
+MAX_TOKENS = 1_000_000
+_FIELDS = "prompt", "messages", "max_new_tokens", "max_tokens"
+_ROLES = "system", "user", "assistant"
+
+
+def read_prompts(path: Path, tokens: int) -> list[Request]:
+    """`tokens` is the answer's length where a line gives none."""
+    # Not splitlines(): JSON allows U+2028 within a string. Joined files each bring a BOM.
+    text = read_text(path, MAX_FILE_BYTES)
+    stripped = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
+    lines = [(number, line) for number, line in enumerate(stripped, start=1) if line]
+    if not lines:
+        raise UserError(f"{path} has no prompts.")
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(
+        r'(\[\s*)?\{\s*"', lines[0][1] + "".join(line for _, line in lines[1:3])
+    )
+    requests = []
+    for number, line in lines:
+        try:
+            if "\0" in line:
+                raise UserError("it has a NUL byte. Save the file as UTF-8 text.")
+            plain = Request([{"role": "user", "content": line}], tokens)
+            requests.append(_parse(line, tokens) if is_json else plain)
+        except UserError as error:
+            raise UserError(f"{path}: line {number}: {error}") from None
+    return requests
+
+
+def without_end(requests: Sequence[Request]) -> Iterator[Request]:
+    """Later passes number their last turn, so that a cache holds their system prompt at most."""
+    yield from requests
+    for number in itertools.count(2):
+        yield from (marked(request, f"{number}. ", turn=-1) for request in requests)
+
+
+def _parse(line: str, tokens: int) -> Request:
+    try:
+        fields = json.loads(line)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise UserError(f"not JSON ({cause}). Write one whole object on each line.") from None
+    except (RecursionError, ValueError):
+        raise UserError("it is nested too deeply, or has too long a number.") from None
+    if not isinstance(fields, dict):
+        raise UserError('it should be one object, such as {"prompt": "..."}.')
+    fields = {name: value for name, value in fields.items() if value is not None}
+    for name in fields.keys() - _FIELDS:
+        if nearest := difflib.get_close_matches(name[:40].lower(), _FIELDS, 1, cutoff=0.9):
+            raise UserError(f"{quote(name, 40)} is not a field. Did you mean {nearest[0]}?")
+    tokens = fields.get("max_new_tokens", fields.get("max_tokens", tokens))
+    if type(tokens) not in (int, float) or not 1 <= tokens <= MAX_TOKENS or tokens % 1:
+        raise UserError(f"max_new_tokens should be a whole number from 1 to {MAX_TOKENS:,}.")
+    prompt, messages = fields.get("prompt"), fields.get("messages")
+    if bool(prompt) == bool(messages):
+        raise UserError("set either prompt or messages.")
+    return Request(_text(prompt, "prompt") if prompt else _chat(messages), int(tokens))
+
+
+def _chat(messages: Any) -> Messages:
+    if not isinstance(messages, list) or not all(isinstance(turn, dict) for turn in messages):
+        raise UserError('messages should be a list of {"role", "content"} objects.')
+    chat = []
+    for index, turn in enumerate(messages):
+        if turn.get("role") not in _ROLES:
+            raise UserError(f"messages[{index}].role must be one of {', '.join(_ROLES)}.")
+        content = _text(turn.get("content"), f"messages[{index}].content")
+        chat.append({"role": turn["role"], "content": content})
+    return chat
+
+
+def _text(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        raise UserError(f"{name} should be a string.")
+    if re.search("[\ud800-\udfff]", value):
+        raise UserError(f"{name} has half of a surrogate pair.")
+    return value
