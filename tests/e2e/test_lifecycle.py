@@ -78,7 +78,7 @@ def test_a_stream_that_outlasts_the_drain_is_aborted(tmp_path, model_table):
 def test_no_child_outlives_a_killed_up(tmp_path, model_table):
     with Stack(tmp_path, config=f"[models.default]\n{model_table}") as stack:
         children = stack.children()
-        assert len(children) >= 2
+        assert len(children) >= 3
         stack.process.kill()
 
         def gone(child):

@@ -53,11 +53,11 @@ def shared_stack(tmp_path_factory, base, env):
 
 @pytest.fixture
 def stack(shared_stack, base):
-    """Each test finds a router and one engine, as `base` says."""
+    """Each test finds a router, a warmer and one engine, as `base` says."""
     stack = shared_stack
     stack.rewrite(base)
     with Client(stack.address, api_key=KEY) as client:
-        stack.wait_for(lambda: limits(client) == {"chat": 2048} and len(stack.children()) == 2)
+        stack.wait_for(lambda: limits(client) == {"chat": 2048} and len(stack.children()) == 3)
     return stack
 
 

@@ -14,6 +14,7 @@ from warmlane_common.errors import UserError
 from warmlane_common.units import format_bytes
 from warmlane_engine.limits import engine_bytes, resolve_limits
 from warmlane_engine.models.pull import cached
+from warmlane_warmer.requests_file import read_requests
 
 
 def describe(config: Config, engines: int | None = None) -> Iterator[str]:
@@ -23,6 +24,11 @@ def describe(config: Config, engines: int | None = None) -> Iterator[str]:
     yield f"listen         {config.listen}"
     yield f"cores          {topology.cores}"
     yield f"memory_budget  {format_bytes(budget_bytes)}"
+    requests, problems = read_requests(config)
+    if problems:
+        raise UserError("\nerror: ".join(problems))
+    if requests_file := config.warming.requests_file:
+        yield f"requests_file  {requests_file} ({len(requests):,} to replay)"
     wanted = wanted_engines(config, topology, engines)
     paths = {entry: cached(entry.source) for entry in wanted}
     if missing := [entry.source for entry, path in paths.items() if not path]:

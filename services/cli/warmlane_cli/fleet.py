@@ -9,7 +9,7 @@ import structlog
 
 from warmlane_cli.engine_process import EngineProcess
 from warmlane_cli.model_files import ModelFile, fetch
-from warmlane_cli.placement import divide_memory, place
+from warmlane_cli.placement import divide_memory, place, share_cores
 from warmlane_cli.rollout import Changes, Entry, decide, wanted_engines
 from warmlane_common import machine
 from warmlane_common.config import Config, EngineSettings, TenantSettings
@@ -36,6 +36,7 @@ class Fleet:
     ) -> None:
         self._default_engines = default_engines
         self._addresses = (f"unix:{sockets}/{index}.sock" for index in itertools.count())
+        self._cores_lock = str(sockets / "cores.lock")
         self._tasks = tasks
         self._on_change = on_change
         self._topology = machine.read_topology()
@@ -47,6 +48,7 @@ class Fleet:
     def accept(self, config: Config) -> None:
         self._wanted = wanted_engines(config, self._topology, self._default_engines)
         self._budget_bytes = config.memory_budget or machine.default_memory_budget()
+        self._warming_seconds = config.warming.timeout
         self.failures: dict[Entry, str] = {}
         # A stream that began under an earlier config keeps the runtime that it was given.
         self._drain_seconds = max(self._drain_seconds, _longest_stream_seconds(config))
@@ -79,8 +81,10 @@ class Fleet:
         # Those that load or drain count too: two engines on one core would stall each other.
         engines = self.engines.values()
         seats = place(self._topology, [engine.home for engine in engines])
+        cores_lock = self._cores_lock if share_cores(self._topology, len(engines)) else ""
         for engine, seat in zip(engines, seats, strict=True):
             engine.take(seat)
+            engine.order({"cores_lock": cores_lock})
 
     def stop(self) -> None:
         """For when the router has gone, and every stream with it."""
@@ -152,6 +156,7 @@ class Fleet:
             listen=address,
             memory_budget=part_bytes,
             drain_timeout=_UNLIMITED_SECONDS,
+            warming_timeout=self._warming_seconds,
             **entry.limits.model_dump(),
         )
         return EngineProcess(entry, settings, engine_bytes(file.shape, cells), self._on_change)

@@ -34,6 +34,10 @@ def place(topology: Topology, homes: Sequence[Seat | None]) -> list[Seat]:
     return [taken.get(index) or free.pop(0) for index in range(len(homes))]
 
 
+def share_cores(topology: Topology, engines: int) -> bool:
+    return engines > topology.cores
+
+
 def divide_memory(room_bytes: int, weights_bytes: Sequence[int]) -> list[int]:
     """Each engine gets room for its weights, and an equal part of the rest."""
     spare_bytes = room_bytes - sum(weights_bytes)
@@ -42,7 +46,7 @@ def divide_memory(room_bytes: int, weights_bytes: Sequence[int]) -> list[int]:
 
 def _divide_cores(topology: Topology, engines: int) -> list[Seat]:
     nodes = topology.nodes
-    if engines > topology.cores:  # The kernel shares cores out better than a fixed mask would.
+    if share_cores(topology, engines):  # The kernel does that better than a fixed mask would.
         return [Seat(threads=1)] * engines
     if engines == 1 or not nodes:
         return [Seat(threads=len(part)) for part in _split(range(topology.cores), engines)]

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
-from warmlane_common.addresses import DEFAULT_ADDRESS
-from warmlane_common.errors import UserError
+from warmlane_common.addresses import DEFAULT_ADDRESS, check_address
+from warmlane_common.errors import UserError, quote
 
 ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A TOML config.")]
 DefaultModel = Annotated[
@@ -28,6 +28,11 @@ AllowAnonymous = Annotated[
     bool,
     Option("--allow-anonymous", help="With no tenants, serve callers beyond loopback too."),
 ]
+Engines = Annotated[
+    list[str] | None,
+    Option(metavar="ADDRESS", help="An engine's HOST:PORT or unix:PATH. Repeatable. Required."),
+]
+InheritConfig = Annotated[bool, Option("--inherit-config", hidden=True)]
 Limit = Annotated[int | None, Option(metavar="N", help="As in a config's model table.")]
 
 
@@ -56,7 +61,7 @@ def up(
         bool, Option("--sample", help="Once serving, stream a sample answer.")
     ] = False,
 ) -> None:
-    """Run a router and its engines in the foreground."""
+    """Run a router, its engines and a warmer in the foreground."""
     from warmlane_cli.stack import run_stack
     from warmlane_common.config_file import ConfigSource
 
@@ -65,26 +70,46 @@ def up(
 
 
 def router(
-    engine: Annotated[
-        list[str] | None,
-        Option(metavar="ADDRESS", help="An engine's HOST:PORT or unix:PATH. Repeatable. Required."),
+    engine: Engines = None,
+    warmer: Annotated[
+        str | None, Option(metavar="ADDRESS", help="A warmer's HOST:PORT or unix:PATH.")
     ] = None,
     config: ConfigFile = None,
     model: DefaultModel = None,
     listen: Listen = None,
     allow_anonymous: AllowAnonymous = False,
-    inherit_config: Annotated[bool, Option("--inherit-config", hidden=True)] = False,
+    inherit_config: InheritConfig = False,
 ) -> None:
     """Run a router alone, in front of engines that you start."""
-    from warmlane_cli.router_process import inherit
+    from warmlane_cli.configured_process import inherit
     from warmlane_common.config_file import ConfigSource
-    from warmlane_common.lifecycle import SUPERVISED
     from warmlane_router.main import serve
 
-    if not engine and SUPERVISED not in os.environ:
-        raise UserError("a router needs an engine. Pass --engine ADDRESS, or use `warmlane up`.")
+    _require_engine("router", engine)
+    if warmer is not None:
+        _check_address("--warmer", warmer)
     source = ConfigSource(config, model, listen, allow_anonymous)
-    _run("router", serve(inherit(source) if inherit_config else source, engine or []))
+    _run("router", serve(inherit(source) if inherit_config else source, engine or [], warmer))
+
+
+def warmer(
+    state_dir: Annotated[Path, Option(metavar="DIR", help="Where it keeps what it learns.")],
+    listen: Annotated[str, Option(metavar="ADDRESS", help="HOST:PORT or unix:PATH.")],
+    engine: Engines = None,
+    config: ConfigFile = None,
+    model: DefaultModel = None,
+    inherit_config: InheritConfig = False,
+) -> None:
+    """Run a warmer alone, with the config and the engines of your router."""
+    from warmlane_cli.configured_process import inherit
+    from warmlane_common.config_file import ConfigSource
+    from warmlane_warmer.main import serve
+
+    _require_engine("warmer", engine)
+    _check_address("--listen", listen)
+    source = ConfigSource(config, model, allow_anonymous=True)  # That is for the router to judge.
+    source = inherit(source) if inherit_config else source
+    _run("warmer", serve(source, state_dir, listen, engine or []))
 
 
 def engine(
@@ -100,6 +125,10 @@ def engine(
     drain_timeout: Annotated[
         str | None,
         Option(metavar="TIME", help="How long SIGTERM waits for answers. [default: 30s]"),
+    ] = None,
+    warming_timeout: Annotated[
+        str | None,
+        Option(metavar="TIME", help="How long a warmer may keep it closed. [default: not at all]"),
     ] = None,
     max_input_length: Limit = None,
     max_total_tokens: Limit = None,
@@ -117,6 +146,24 @@ def engine(
 
     tell_supervisor(PINNABLE)
     _run("engine", serve(validate(EngineSettings, flags)))
+
+
+def _require_engine(service: str, addresses: list[str] | None) -> None:
+    from warmlane_common.lifecycle import SUPERVISED
+
+    if not addresses and SUPERVISED not in os.environ:
+        raise UserError(
+            f"a {service} needs an engine. Pass --engine ADDRESS, or use `warmlane up`."
+        )
+    for address in addresses or []:
+        _check_address("--engine", address)
+
+
+def _check_address(flag: str, address: str) -> None:
+    try:
+        check_address(address)
+    except ValueError as error:
+        raise UserError(f"{flag} is {quote(address)}, but {error}.") from None
 
 
 def _run(service: str, main: Coroutine[None, None, None]) -> None:

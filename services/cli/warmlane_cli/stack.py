@@ -1,4 +1,4 @@
-"""`warmlane up`: a router and its engines on one machine."""
+"""`warmlane up`: a router, its engines and their warmer on one machine."""
 
 import asyncio
 import json
@@ -11,11 +11,13 @@ from warmlane_cli.children import spawn
 from warmlane_cli.fleet import Fleet
 from warmlane_cli.rollout import Entry
 from warmlane_cli.router_process import RouterProcess
+from warmlane_cli.warmer_process import WarmerProcess
 from warmlane_common import lifecycle
 from warmlane_common.config import Config, check_replacement
 from warmlane_common.config_file import ConfigSource
 from warmlane_common.config_watch import watch
 from warmlane_common.errors import UserError
+from warmlane_warmer import LAST_SAVE_SECONDS
 
 log = structlog.get_logger()
 
@@ -33,10 +35,12 @@ async def run_stack(
         try:
             # A task that fails cancels the others, and that kills every child.
             async with asyncio.TaskGroup() as tasks:
-                router = RouterProcess(source, config, admin_key, changed.set)
+                warmer = WarmerProcess(source, config, folder, sockets, changed.set)
+                router = RouterProcess(source, config, admin_key, warmer.address, changed.set)
                 fleet = Fleet(config, engines, sockets, tasks, changed.set)
-                stack = _Stack(config, router, fleet, changed)
+                stack = _Stack(config, router, warmer, fleet, changed)
                 routing = tasks.create_task(router.run())
+                warming = tasks.create_task(warmer.run())
                 chores = [
                     tasks.create_task(chore)
                     for chore in (stack.follow(source), stack.reconcile(), stack.greet(sample))
@@ -44,9 +48,11 @@ async def run_stack(
                 await stop.wait()
                 for chore in chores:
                     chore.cancel()
-                # The router stops first, so that its open streams still have engines.
+                # The engines stop last: open streams and the last snapshots need them.
                 router.stop(stack.config.drain_timeout)
                 await routing
+                warmer.stop(LAST_SAVE_SECONDS)
+                await warming
                 fleet.stop()
         except ExceptionGroup as group:
             if isinstance(first := group.exceptions[0], UserError):
@@ -56,10 +62,16 @@ async def run_stack(
 
 class _Stack:
     def __init__(
-        self, config: Config, router: RouterProcess, fleet: Fleet, changed: asyncio.Event
+        self,
+        config: Config,
+        router: RouterProcess,
+        warmer: WarmerProcess,
+        fleet: Fleet,
+        changed: asyncio.Event,
     ) -> None:
         self.config = config
         self._router = router
+        self._warmer = warmer
         self._fleet = fleet
         self._changed = changed
         self._serving = asyncio.Event()
@@ -68,6 +80,7 @@ class _Stack:
         """Takes each config that the router takes. Reporting the others is the router's job."""
         async for update in watch(source):
             self._router.reload()
+            self._warmer.reload()
             if isinstance(update, UserError):
                 continue
             try:
@@ -76,6 +89,7 @@ class _Stack:
                 continue
             self.config = update
             self._router.accept(update)
+            self._warmer.accept(update)
             self._fleet.accept(update)
             self._changed.set()
 
@@ -93,6 +107,7 @@ class _Stack:
                     log.error("model failed", model=entry.name, cause=cause)
             reported = set(fleet.failures)
             fleet.reconcile()
+            self._warmer.order({"engines": list(fleet.engines)})
             router.order({"engines": list(fleet.engines), "problem": fleet.problem})
             if router.serving and fleet.settled and not fleet.failures:
                 self._serving.set()

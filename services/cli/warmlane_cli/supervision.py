@@ -30,6 +30,8 @@ def restart_delay(last_delay_seconds: float, served_seconds: float) -> float:
 class Supervised:
     """A `warmlane` command that is restarted when it dies, and then given its orders again."""
 
+    essential = True  # If not, even a first start that fails is only tried again.
+
     def __init__(
         self,
         arguments: list[str],
@@ -50,13 +52,13 @@ class Supervised:
         self._up_since: float | None = None
 
     async def run(self) -> None:
-        """Returns once it has been stopped. Raises UserError if its first start fails."""
+        """Returns once it has been stopped. Raises UserError if an essential one never starts."""
         delay_seconds = 0.0
         while not self.stopping.is_set():
             cause, served_seconds = await self._run_once()
             if self.stopping.is_set():
                 return
-            if not self.started:
+            if self.essential and not self.started:
                 raise UserError(cause)
             delay_seconds = restart_delay(delay_seconds, served_seconds)
             self._log.warning(f"{self._name} died", cause=cause, restart_seconds=delay_seconds)
