@@ -73,6 +73,20 @@ def test_tokens_are_reserved_by_estimate_and_settled_on_usage():
     assert (count, refusal.retry_seconds) == (0, 60), "the debt is 550 tokens, and it asks for 50"
 
 
+def test_cached_tokens_cost_nothing_and_shorten_the_predicted_wait():
+    door = Door({"web": {"tokens_per_minute": 10**6, "max_queue_wait": "10s"}})
+    hit = Usage(prompt_tokens=1000, cached_prompt_tokens=990, generated_tokens=1)
+    for _ in range(30):
+        ticket = door.enter("web", Estimate(1000, 1))
+        ticket.record(Usage(prompt_tokens=1000))
+        ticket.record(hit)
+        door.close()
+    account = ticket.account
+    assert (account.prompt_tokens, account.cached_prompt_tokens) == (30_000, 29_700)
+    assert account.tokens.spent(now=0) == 30 * 11
+    assert door.flood("web", Estimate(1000, 1))[0] > 100, "7 get in with no hits"
+
+
 def test_a_request_above_a_minutes_tokens_gets_in_when_the_bucket_is_full():
     assert Door({"web": {"tokens_per_minute": 100}}).flood("web", Estimate(500, 500))[0] == 1
 

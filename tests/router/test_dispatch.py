@@ -14,12 +14,15 @@ from warmlane_common.errors import RequestError
 from warmlane_router import dispatch
 from warmlane_router.admission import Admission
 from warmlane_router.calls import Call
+from warmlane_router.feed import Feed
 from warmlane_router.forecast import Estimate
 from warmlane_router.generation import EngineLost, Generation
 from warmlane_router.pool import Pool
+from warmlane_router.steering import Steering
 
 LENGTH = 20
 WHOLE = list(range(LENGTH))
+MANUAL = "m" * 4000
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +41,8 @@ class Engine:
 
     def __init__(self, dispatcher, model, digest):
         self.dispatcher, self.model = dispatcher, api.Model(name=model, digest=digest)
-        self.serving, self.load, self.deaths = True, Load(threads=1), 0
+        self.serving, self.load, self.deaths = True, Load(threads=1, token_thread_seconds=1), 0
+        self.address, self.cached_tokens = str(id(self)), 0
         self.open, self.shares, self.cancelled, self.ids = {}, {}, set(), itertools.count()
 
     sequences = property(lambda self: len(self.open))
@@ -68,6 +72,7 @@ class Engine:
                 ids.append(len(ids))
                 if len(ids) == LENGTH:
                     progress.finished = api.FINISH_REASON_MAX_TOKENS
+            progress.usage.cached_prompt_tokens = self.cached_tokens
             progress.usage.generated_tokens = len(ids)
             progress.usage.thread_seconds = len(ids) - len(submission.generated_ids)
             if progress.HasField("end"):
@@ -89,12 +94,14 @@ class Router:
     def __init__(self, engines, **tenants):
         pool = Pool(tasks=None)
         self.admission = Admission(policy(tenants or {"web": {}}), Clock())
-        self.dispatcher = dispatch.Dispatcher(pool)
+        self.feed = Feed(draw=lambda: 0.5)
+        self.dispatcher = dispatch.Dispatcher(pool, Steering(self.feed))
         self.engines = [Engine(self.dispatcher, *engine.split("@")) for engine in engines.split()]
         pool.links = dict.fromkeys(self.engines)
+        self.dispatcher.engines_changed()
 
-    async def ask(self, tenant="web", prompt="count"):
-        task = asyncio.create_task(self._answer(tenant, prompt))
+    async def ask(self, tenant="web", prompt="count", standbys=()):
+        task = asyncio.create_task(self._answer(tenant, prompt, standbys))
         await asyncio.sleep(0)
         return task
 
@@ -104,10 +111,10 @@ class Router:
                 engine.step()
             await asyncio.sleep(0)
 
-    async def _answer(self, tenant, prompt):
-        whole = api.GenerateStreamResponse()
-        with self.admission.admit(tenant, "chat", Estimate(1, 1), []) as ticket:
-            generation = Generation(Call(None), ticket, api.GenerateRequest(prompt=prompt))
+    async def _answer(self, tenant, prompt, standbys):
+        whole, request = api.GenerateStreamResponse(), api.GenerateRequest(prompt=prompt)
+        with self.admission.admit(tenant, "chat", Estimate(len(prompt) // 4, 1), []) as ticket:
+            generation = Generation(Call(None), ticket, request, standbys)
             async with self.dispatcher.running(generation):
                 while not whole.HasField("finish"):
                     whole.MergeFrom(await generation.read())
@@ -166,6 +173,20 @@ async def test_the_wait_for_a_restart_is_bounded(monkeypatch):
     router.engines[0].die()
     with pytest.raises(EngineLost):
         await answer
+
+
+async def test_a_stranded_answer_outwaits_a_warm_up_and_keeps_its_first_hit(monkeypatch):
+    monkeypatch.setattr(dispatch, "_RESTART_SECONDS", 0)
+    router = Router("chat@1")
+    (engine,), router.dispatcher.warming_seconds = router.engines, 60
+    answer, engine.cached_tokens = await router.ask(prompt=MANUAL), 700
+    await router.step(3)
+    engine.die()
+    await asyncio.sleep(0.01)
+    engine.cached_tokens = 0
+    engine.restart()
+    await router.step(LENGTH)
+    assert answer.result().finish.usage.cached_prompt_tokens == 700
 
 
 @pytest.mark.parametrize("place", [0, 3, 6])
@@ -230,5 +251,6 @@ async def test_through_crashes_and_hang_ups_every_request_ends_and_holds_nothing
     for account in router.admission.accounts.values():
         assert (account.streams, account.queued_streams, account.backlogs) == (0, 0, {})
     state = vars(router.dispatcher) | vars(router.dispatcher._strikes)
+    state |= vars(router.dispatcher._steering)
     assert not any(value for value in state.values() if isinstance(value, dict))
     assert not any(engine.open for engine in router.engines)

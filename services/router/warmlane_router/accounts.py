@@ -27,7 +27,10 @@ class Account:
     tokens: Bucket = field(default_factory=Bucket)
     thread_seconds: Meter = field(default_factory=Meter)
     refusals: Counter[str] = field(default_factory=Counter)
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
     usual_answer_tokens: float = 256.0
+    usual_cached_tokens: float = 0.0
 
 
 class Ticket:
@@ -38,7 +41,8 @@ class Ticket:
         self.model = model
         self.usage = Usage()
         self.queued = True
-        self._estimate = estimate
+        self.estimate = estimate
+        self._unread_tokens = max(0, estimate.prompt_tokens - round(account.usual_cached_tokens))
         self._clock = clock
         self._backlog = account.backlogs.setdefault(model, Backlog())
         self._count_open(+1)
@@ -50,19 +54,22 @@ class Ticket:
     def record(self, usage: Usage) -> None:
         """Takes the request's total so far, once an engine has begun it."""
         self._leave_queue()
-        added_seconds = usage.thread_seconds - self.usage.thread_seconds
-        self.account.thread_seconds.add(added_seconds, self._clock())
-        self.usage = usage
-        self._charge(max(self._charged_tokens, usage.prompt_tokens + usage.generated_tokens))
+        account, before, self.usage = self.account, self.usage, usage
+        account.thread_seconds.add(usage.thread_seconds - before.thread_seconds, self._clock())
+        account.prompt_tokens += usage.prompt_tokens - before.prompt_tokens
+        account.cached_prompt_tokens += usage.cached_prompt_tokens - before.cached_prompt_tokens
+        self._charge(max(self._charged_tokens, _paid_tokens(usage)))
 
     def release(self) -> None:
         self._leave_queue()
         self._count_open(-1)
         if not self._backlog.streams:
             del self.account.backlogs[self.model]
-        self._charge(self.usage.prompt_tokens + self.usage.generated_tokens)
+        self._charge(_paid_tokens(self.usage))
         if generated := self.usage.generated_tokens:
-            self.account.usual_answer_tokens += (generated - self.account.usual_answer_tokens) / 10
+            account, cached = self.account, self.usage.cached_prompt_tokens
+            account.usual_answer_tokens += (generated - account.usual_answer_tokens) / 10
+            account.usual_cached_tokens += (cached - account.usual_cached_tokens) / 10
 
     def _leave_queue(self) -> None:
         if self.queued:
@@ -76,8 +83,12 @@ class Ticket:
     def _count_open(self, sign: int) -> None:
         self.account.streams += sign
         self._backlog.streams += sign
-        self._backlog.answer_tokens += sign * self._estimate.answer_tokens
+        self._backlog.answer_tokens += sign * self.estimate.answer_tokens
 
     def _count_queued(self, sign: int) -> None:
         self.account.queued_streams += sign
-        self._backlog.unread_tokens += sign * self._estimate.prompt_tokens
+        self._backlog.unread_tokens += sign * self._unread_tokens
+
+
+def _paid_tokens(usage: Usage) -> int:
+    return usage.prompt_tokens - usage.cached_prompt_tokens + usage.generated_tokens

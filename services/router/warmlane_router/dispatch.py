@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator
 
 from warmlane.internal.v1.engine_pb2 import Progress
 from warmlane_common.errors import Reason, RequestError
-from warmlane_router import routing
 from warmlane_router.accounts import Account
 from warmlane_router.admission import waited_too_long
 from warmlane_router.generation import EngineLost, Generation, OutOfTime
 from warmlane_router.link import Link
 from warmlane_router.pool import Pool
 from warmlane_router.shares import share
+from warmlane_router.steering import Steering
 from warmlane_router.strikes import Strikes
 
 _RESTART_SECONDS = 120.0
@@ -25,9 +25,10 @@ class Dispatcher:
     Engines and timers move it, so a caller that has stopped reading delays nothing.
     """
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, steering: Steering) -> None:
         self.warming_seconds = 0.0  # How long a restarted engine may stay closed.
         self._pool = pool
+        self._steering = steering
         self._placed: dict[Generation, tuple[Link, int]] = {}
         self._stranded: dict[Generation, asyncio.TimerHandle] = {}
         self._streams: dict[Account, Counter[Link]] = {}
@@ -60,10 +61,13 @@ class Dispatcher:
 
     def engines_changed(self) -> None:
         self._pool.refresh()
+        self._steering.keep_engines({link for link in self._pool.links if link.serving})
         self._resume_stranded()
 
     def progressed(self, generation: Generation, progress: Progress) -> None:
         generation.receive(progress)
+        if progress.tokens:
+            self._steering.release(generation)
         if progress.HasField("end"):
             self._unplace(generation)
             self._forget(generation)
@@ -137,12 +141,7 @@ class Dispatcher:
     def _place(self, generation: Generation, links: list[Link]) -> None:
         account = generation.ticket.account
         streams = self._streams.setdefault(account, Counter())
-        chosen = routing.choose(
-            {
-                link: routing.Occupancy(max(1, link.load.threads), link.sequences, streams[link])
-                for link in links
-            }
-        )
+        chosen = self._steering.choose(generation, links, streams)
         streams[chosen] += 1
         if streams[chosen] == 1:
             self._send_shares(account)
@@ -150,6 +149,7 @@ class Dispatcher:
 
     def _unplace(self, generation: Generation) -> None:
         account, (link, _) = generation.ticket.account, self._placed.pop(generation)
+        self._steering.release(generation)
         streams = self._streams[account]
         streams[link] -= 1
         if not streams[link]:

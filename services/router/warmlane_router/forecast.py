@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from warmlane.internal.v1.engine_pb2 import Load
 from warmlane.v1.inference_pb2 import GenerateRequest
 
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 _TEMPLATE_TOKENS_PER_MESSAGE = 5
 
 
@@ -26,12 +26,12 @@ class Backlog:
 
     streams: int = 0
     answer_tokens: int = 0
-    unread_tokens: int = 0  # In the prompts that no engine has begun.
+    unread_tokens: int = 0  # In the prompts that no engine has begun, and probably not cached.
 
 
 def estimate(request: GenerateRequest, usual_answer_tokens: float, limits: Estimate) -> Estimate:
     texts = [request.prompt, *(message.content for message in request.messages)]
-    prompt = 1 + sum(len(text.encode()) for text in texts) // _BYTES_PER_TOKEN
+    prompt = 1 + sum(len(text.encode()) for text in texts) // BYTES_PER_TOKEN
     prompt += _TEMPLATE_TOKENS_PER_MESSAGE * len(request.messages)
     answer = min(request.max_new_tokens or limits.answer_tokens, limits.answer_tokens)
     if not request.ignore_eos:  # Callers set generous limits that few answers reach.

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from array import array
+from collections.abc import Sequence
 from datetime import timedelta
 
 from warmlane.internal.v1.engine_pb2 import Progress, Submission
@@ -23,36 +24,47 @@ class OutOfTime(Exception):
 class Generation:
     """Unread tokens pile up in one message, so a slow reader costs at most its own answer."""
 
-    def __init__(self, call: Call, ticket: Ticket, request: api.GenerateRequest) -> None:
+    def __init__(
+        self, call: Call, ticket: Ticket, request: api.GenerateRequest, standbys: Sequence[str] = ()
+    ) -> None:
         self.ticket = ticket
         self.model = ticket.model
         self.tenant = ticket.account.name
         self.settings = ticket.account.settings  # A reload does not move a running answer's end.
+        self.request = request
+        self.standbys = standbys  # The models that its alias keeps warm at weight 0.
+        self.engines = 0  # That it has been sent to.
         self.generated_ids = array("i")
         self.digest = ""  # Of the model that wrote them.
         self.stop_cause: Exception | None = None
         self.ended = asyncio.Event()  # No engine has it, and none will.
         self._call = call
-        self._request = request
         self._unread = api.GenerateStreamResponse(request_id=call.request_id, model=self.model)
         self._news = asyncio.Event()
         self._error: Exception | None = None
-        self._engines = 0
+        self._first_cached_tokens: int | None = None
         self._earlier_thread_seconds = 0.0
         self._reason = api.FINISH_REASON_UNSPECIFIED
         self._seconds: dict[str, float] = {}  # By the names of the fields of Timings.
 
+    @property
+    def cached(self) -> bool:
+        return self.ticket.account.settings.cache != "off"
+
     def submit_to(self, digest: str) -> Submission:
         """What to send to its next engine, which serves the model file with this digest."""
         self.digest = digest
-        self._engines += 1
+        self.engines += 1
         self._earlier_thread_seconds = self.ticket.usage.thread_seconds
+        if not self.ticket.queued:
+            self._first_cached_tokens = self.ticket.usage.cached_prompt_tokens
         submission = Submission(
-            request=self._request,
+            request=self.request,
             tenant=self.tenant,
             max_input_length=self.settings.max_input_length or 0,
             max_new_tokens=self.settings.max_new_tokens or 0,
             generated_ids=self.generated_ids,
+            uncached=not self.cached,
         )
         if self._call.deadline is not None:
             submission.timeout_seconds = self._call.deadline - time.monotonic()
@@ -104,11 +116,12 @@ class Generation:
         usage = self.ticket.usage
         fields: dict[str, object] = {
             "prompt_tokens": usage.prompt_tokens,
+            "cached_prompt_tokens": usage.cached_prompt_tokens,
             "generated_tokens": usage.generated_tokens,
             "thread_seconds": round(usage.thread_seconds, 4),
         }
-        if self._engines > 1:
-            fields["failovers"] = self._engines - 1
+        if self.engines > 1:
+            fields["failovers"] = self.engines - 1
         if self._reason:
             fields["finish"] = api.FinishReason.Name(self._reason).removeprefix("FINISH_REASON_")
         return fields | {
@@ -119,6 +132,8 @@ class Generation:
         usage = api.Usage()
         usage.CopyFrom(reported)  # Holding on to `reported` would keep its whole message alive.
         usage.thread_seconds += self._earlier_thread_seconds
+        if self._first_cached_tokens is not None:
+            usage.cached_prompt_tokens = self._first_cached_tokens
         self.ticket.record(usage)
         elapsed = time.monotonic() - self._call.arrived
         self._seconds.setdefault("queued", elapsed)
@@ -130,7 +145,7 @@ class Generation:
         timings = api.Timings()
         for name, seconds in self._seconds.items():
             getattr(timings, name).FromTimedelta(timedelta(seconds=seconds))
-        seed = self._request.sampling.seed
+        seed = self.request.sampling.seed
         self._unread.finish.CopyFrom(
             api.Finish(reason=reason, seed=seed, timings=timings, usage=self.ticket.usage)
         )

@@ -1,29 +1,42 @@
 """The config in force, as its file changes."""
 
+import asyncio
 import time
 
 import structlog
 
+from warmlane.internal.v1.warmer_pb2 import Move
 from warmlane_common.config import Config
 from warmlane_common.errors import UserError
 from warmlane_router.admission import Admission
 from warmlane_router.dispatch import Dispatcher
+from warmlane_router.feed import Feed
 from warmlane_router.policy import Policy
 from warmlane_router.pool import Pool
 from warmlane_router.switch import Switch
+from warmlane_router.warmer import Warmer
 
 log = structlog.get_logger()
 
+_LISTED_MOVES = 8
+
 
 class LiveConfig:
-    def __init__(self, config: Config, pool: Pool, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, config: Config, pool: Pool, dispatcher: Dispatcher, feed: Feed, warmer: Warmer | None
+    ) -> None:
         self._switch = Switch(config)
         self._pool = pool
         self._dispatcher = dispatcher
+        self._feed = feed
+        self._warmer = warmer
         self._refusal = ""
+        self._moves: list[Move] = []  # Those that `_preparing` warms.
+        self._preparing: asyncio.Task[None] | None = None
+        self._warm_by = 0.0
         self.supervisor_problem = ""
         self.admission = Admission(self.policy, time.monotonic)
-        dispatcher.warming_seconds = config.warming.timeout
+        self._set_warming(config)
 
     @property
     def policy(self) -> Policy:
@@ -33,6 +46,9 @@ class LiveConfig:
         problems = [self._refusal, self.supervisor_problem]
         if awaited := ", ".join(sorted(self._switch.awaited)):
             problems.append(f"the old models and aliases stay until an engine serves {awaited}.")
+        if moves := [f"{move.model} for {move.tenant}" for move in self._moves]:
+            listed = ", ".join(moves[:_LISTED_MOVES]) + " and more" * (len(moves) > _LISTED_MOVES)
+            problems.append(f"the old system prompts and routes stay while warming {listed}.")
         return [problem for problem in dict.fromkeys(problems) if problem]
 
     def reload(self, loaded: Config | UserError) -> None:
@@ -47,12 +63,43 @@ class LiveConfig:
 
     def advance(self) -> None:
         self._switch.advance(self._pool.models.keys())
+        # An engine that keeps dying changes the moves, and must not put the switch off for good.
+        self._follow_moves(renew_deadline=not self._moves)
+
+    def stop_preparing(self) -> None:
+        if self._preparing:
+            self._preparing.cancel()
+        self._preparing, self._moves = None, []
 
     def _apply(self, config: Config) -> None:
         self._switch.begin(config, self._pool.models.keys())
+        self._follow_moves(renew_deadline=True)
         self.admission.configure(self.policy)
         self._dispatcher.update_shares()
-        self._dispatcher.warming_seconds = config.warming.timeout
+        self._set_warming(config)
         self._refusal = ""
         self._pool.changed.set()  # Health depends on which models are configured.
         log.info("config reloaded", tenants=len(config.tenants), workers=config.workers)
+
+    def _set_warming(self, config: Config) -> None:
+        self._dispatcher.warming_seconds = config.warming.timeout
+        self._feed.fraction = config.warming.shadow_fraction if self._warmer else 0
+
+    def _follow_moves(self, renew_deadline: bool) -> None:
+        if not self._warmer:
+            self._switch.finish_moves()
+        elif self._switch.moves != self._moves:
+            self.stop_preparing()
+            if renew_deadline:
+                self._warm_by = time.monotonic() + self.policy.config.warming.timeout
+            if self._switch.moves:
+                self._moves = self._switch.moves
+                self._preparing = asyncio.create_task(self._prepare(self._warmer))
+
+    async def _prepare(self, warmer: Warmer) -> None:
+        started = time.monotonic()
+        status = await warmer.prepare(self._moves, self._warm_by - started)
+        self._switch.finish_moves()
+        self._preparing, self._moves = None, []
+        report = log.info if status == "OK" else log.warning
+        report("config switched", warming=status, seconds=round(time.monotonic() - started, 3))

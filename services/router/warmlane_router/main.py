@@ -2,20 +2,25 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator
 
 import structlog
 
 from warmlane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 from warmlane_common import config_watch, lifecycle
 from warmlane_common.config_file import ConfigSource
+from warmlane_common.grpc_channel import internal_channel
 from warmlane_common.grpc_server import Server
 from warmlane_router.admin import AdminService
 from warmlane_router.calls import Calls
 from warmlane_router.dispatch import Dispatcher
+from warmlane_router.feed import Feed
 from warmlane_router.live_config import LiveConfig
 from warmlane_router.pool import Pool
 from warmlane_router.service import InferenceService
+from warmlane_router.steering import Steering
 from warmlane_router.validation import MAX_REQUEST_BYTES
+from warmlane_router.warmer import Warmer
 
 log = structlog.get_logger()
 
@@ -32,14 +37,15 @@ async def serve(
         max_message_bytes=4 * MAX_REQUEST_BYTES,
         other_names=[admin_pb2.DESCRIPTOR.services_by_name["AdminService"].full_name],
     )
-    async with asyncio.TaskGroup() as group:
-        calls, pool = Calls(), Pool(group)
-        dispatcher = Dispatcher(pool)
-        live = LiveConfig(config, pool, dispatcher)
+    feed = Feed()
+    async with _connect(warmer_address, feed) as warmer, asyncio.TaskGroup() as group:
+        calls, pool, steering = Calls(), Pool(group), Steering(feed)
+        dispatcher = Dispatcher(pool, steering)
+        live = LiveConfig(config, pool, dispatcher, feed, warmer)
         inference = InferenceService(live, calls, pool, dispatcher)
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, server.grpc)
         admin_pb2_grpc.add_AdminServiceServicer_to_server(
-            AdminService(live, calls, pool), server.grpc
+            AdminService(live, calls, pool, steering, warmer), server.grpc
         )
         config_follower = group.create_task(_follow_config(source, live))
         await server.start()
@@ -63,7 +69,22 @@ async def serve(
         pool.close()
         config_follower.cancel()
         engine_follower.cancel()
+        live.stop_preparing()
     await server.stop()
+
+
+@contextlib.asynccontextmanager
+async def _connect(address: str | None, feed: Feed) -> AsyncIterator[Warmer | None]:
+    if not address:
+        yield None
+        return
+    async with internal_channel(address) as channel:
+        warmer = Warmer(channel)
+        sending = asyncio.create_task(warmer.send_forever(feed))
+        try:
+            yield warmer
+        finally:
+            sending.cancel()
 
 
 async def _follow_config(source: ConfigSource, live: LiveConfig) -> None:

@@ -19,9 +19,10 @@ class Tenant:
     settings: TenantSettings
     names: frozenset[str]  # The models and aliases that it may use.
     default_name: str
+    system_prompt: str  # The one in force, while that of `settings` is being warmed.
 
     def add_system_prompt(self, request: api.GenerateRequest | api.TokenizeRequest) -> None:
-        prompt, messages = self.settings.system_prompt, request.messages
+        prompt, messages = self.system_prompt, request.messages
         if prompt and messages and all(message.role != "system" for message in messages):
             messages.insert(0, api.Message(role="system", content=prompt))
 
@@ -46,7 +47,9 @@ class Policy:
         for name, settings in (config.tenants or {ANONYMOUS: TenantSettings(api_keys=[])}).items():
             names = config.usable_names(name)
             default = settings.default_model or names[0]
-            tenants[name] = Tenant(name, settings, frozenset(names), default)
+            tenants[name] = Tenant(
+                name, settings, frozenset(names), default, settings.system_prompt
+            )
         routes = {name: {name: 1.0} for name in config.models}
         for name, alias in config.aliases.items():
             routes[name] = {model: weight for model, weight in alias.targets.items() if weight}
@@ -75,6 +78,11 @@ class Policy:
                 f'tenant "{tenant.name}" may not use model "{name}". ListModels names its own.',
             )
         return choose_target(name, self.routes[name], routing_key)
+
+    def standbys(self, tenant: Tenant, name: str) -> list[str]:
+        """The models that `name` gives no traffic yet, and that shadows should keep warm."""
+        alias = self.config.aliases.get(name or tenant.default_name)
+        return [model for model, weight in alias.targets.items() if not weight] if alias else []
 
     def describe(self, tenant: Tenant, name: str, served: Mapping[str, api.Model]) -> api.Model:
         """An alias has the limits that hold whichever of its models answers."""

@@ -84,8 +84,9 @@ class InferenceService(InferenceServiceServicer):
         tenant.check_answer_length(request)
         if not request.sampling.HasField("seed"):
             request.sampling.seed = secrets.randbits(48)  # Small enough to survive JavaScript.
+        standbys = self._live.policy.standbys(tenant, request.model)
         with self._admit(tenant, model, request) as ticket:
-            generation, chunk = Generation(call, ticket, request), None
+            generation, chunk = Generation(call, ticket, request, standbys), None
             try:
                 async with self._dispatcher.running(generation):
                     while chunk is None or not chunk.HasField("finish"):

@@ -25,6 +25,7 @@ CODES = {
     Reason.QUEUE_WAIT_LIMIT: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Reason.NO_ENGINE: grpc.StatusCode.UNAVAILABLE,
     Reason.SHUTTING_DOWN: grpc.StatusCode.UNAVAILABLE,
+    Reason.FORGET_INCOMPLETE: grpc.StatusCode.UNAVAILABLE,
     Reason.ENGINE_LOST: grpc.StatusCode.ABORTED,
     Reason.DEADLINE_PASSED: grpc.StatusCode.DEADLINE_EXCEEDED,
     Reason.RUNTIME_LIMIT: grpc.StatusCode.DEADLINE_EXCEEDED,

@@ -1,0 +1,71 @@
+"""Sends each request to where its prefix is, and offers some for the engines that lack it."""
+
+from collections import Counter
+from collections.abc import Mapping, Set
+
+from warmlane.internal.v1.warmer_pb2 import Sample
+from warmlane_router import routing
+from warmlane_router.affinity import Affinity, leading_blocks
+from warmlane_router.feed import Feed
+from warmlane_router.generation import Generation
+from warmlane_router.link import Link
+
+
+class Steering:
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._affinity = Affinity[Link]()
+        self._serving: Set[Link] = set()
+        self._unread: dict[Generation, tuple[Link, int]] = {}
+        self._unread_tokens = Counter[Link]()
+
+    def choose(self, generation: Generation, links: list[Link], own: Mapping[Link, int]) -> Link:
+        """`own` counts its tenant's streams. Call `release` when it is read, or leaves."""
+        tenant, estimate = generation.tenant, generation.ticket.estimate
+        can_move = generation.cached and (len(links) > 1 or bool(generation.standbys))
+        blocks = leading_blocks(generation.model, generation.request) if can_move else []
+        hits = self._affinity.hits(tenant, blocks)
+        engines = {
+            link: routing.Occupancy(
+                threads=max(1, link.load.threads),
+                sequences=link.sequences,
+                own_sequences=own.get(link, 0),
+                unread_tokens=self._unread_tokens[link],
+                hit_tokens=hits.get(link, 0),
+                token_thread_seconds=link.load.token_thread_seconds,
+            )
+            for link in links
+        }
+        chosen = routing.choose(engines, estimate)
+        unread_tokens = max(0, estimate.prompt_tokens - hits.get(chosen, 0))
+        self._unread[generation] = chosen, unread_tokens
+        self._unread_tokens[chosen] += unread_tokens
+        recurs = self._affinity.note(tenant, blocks, chosen)
+        # A request that has lost an engine may be what killed it.
+        if can_move and not generation.engines and self._feed.wants(recurs):
+            self._feed.add(_sample(generation, chosen))
+        return chosen
+
+    def release(self, generation: Generation) -> None:
+        if generation in self._unread:
+            link, tokens = self._unread.pop(generation)
+            self._unread_tokens -= Counter({link: tokens})
+
+    def keep_engines(self, serving: Set[Link]) -> None:
+        """An engine that comes back has another cache."""
+        if self._serving - serving:
+            self._affinity.keep_engines(serving)
+        self._serving = serving
+
+    def forget(self, tenant: str) -> None:
+        self._affinity.forget(tenant)
+        self._feed.forget(tenant)
+
+
+def _sample(generation: Generation, link: Link) -> Sample:
+    return Sample(
+        tenant=generation.tenant,
+        request=generation.request,
+        models=list(dict.fromkeys([generation.model, *generation.standbys])),
+        engine=link.address,
+    )
