@@ -5,7 +5,14 @@ import sys
 
 import typer
 
-from warmlane_cli import ask_commands, serve_commands, setup_commands, status_command
+from warmlane_cli import (
+    ask_commands,
+    bench_command,
+    forget_command,
+    serve_commands,
+    setup_commands,
+    status_command,
+)
 from warmlane_common.errors import UserError
 
 app = typer.Typer(
@@ -21,6 +28,8 @@ for command in (
     ask_commands.generate,
     ask_commands.chat,
     status_command.status,
+    bench_command.bench,
+    forget_command.forget,
     setup_commands.pull,
     setup_commands.init,
     setup_commands.check,
@@ -37,6 +46,10 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # NumPy's idle BLAS threads would spin on the cores that run the model.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # By default a compute thread spins for milliseconds at a barrier, even if the one that it
+    # waits for needs its core.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     try:
         app(prog_name="warmlane")
     except UserError as error:

@@ -11,34 +11,45 @@ from warmlane_common.addresses import DEFAULT_ADDRESS, is_local
 from warmlane_common.errors import UserError
 from warmlane_common.keys import ADMIN_VARIABLE
 
+StateDir = Annotated[
+    Path | None, Option(metavar="DIR", help="As given to up, which keeps its admin key there.")
+]
+
 
 def status(
     address: Address = DEFAULT_ADDRESS,
-    state_dir: Annotated[
-        Path | None, Option(metavar="DIR", help="As given to up, which keeps its admin key there.")
-    ] = None,
+    state_dir: StateDir = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
-    """Show a router's tenants, engines and config problems.
+    """Show a router's tenants, engines, hot prefixes and problems.
 
     The key is WARMLANE_ADMIN_KEY, or else the one in the state folder.
     """
     from warmlane_cli import status_report
     from warmlane_cli.terminal import connect
 
-    with connect(address, _admin_key(address, state_dir)) as client:
+    if not (key := admin_key(folder_of(address, state_dir))):
+        raise no_admin_key(address)
+    with connect(address, key) as client:
         state = client.status(timeout=30)
     print(status_report.as_json(state) if as_json else status_report.as_tables(state))
 
 
-def _admin_key(address: str, folder: Path | None) -> str:
-    from warmlane_cli.state_folder import default_state_folder, read_admin_key
+def folder_of(address: str, given: Path | None) -> Path | None:
+    from warmlane_cli.state_folder import default_state_folder
 
-    if not folder and is_local(address):  # Another machine must not be sent this one's key.
-        folder = default_state_folder(address)
-    if key := os.environ.get(ADMIN_VARIABLE) or (read_admin_key(folder) if folder else None):
-        return key
-    raise UserError(
+    # Another machine must not be sent this one's key.
+    return given or (default_state_folder(address) if is_local(address) else None)
+
+
+def admin_key(folder: Path | None) -> str | None:
+    from warmlane_cli.state_folder import read_admin_key
+
+    return os.environ.get(ADMIN_VARIABLE) or (read_admin_key(folder) if folder else None)
+
+
+def no_admin_key(address: str) -> UserError:
+    return UserError(
         f"found no admin key for {address}. If it is running, set {ADMIN_VARIABLE}, or pass the "
         "--state-dir that `warmlane up` was given."
     )

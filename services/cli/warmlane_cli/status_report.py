@@ -3,6 +3,14 @@
 from google.protobuf import json_format
 
 from warmlane.v1 import admin_pb2 as admin
+from warmlane_common.units import format_bytes
+
+_SHOWN_PREFIXES = 10
+_TENANT_HEADS = ["TENANT", "STREAMS", "QUEUED", "THREADS USED", "GUARANTEED", "CAP", "HIT RATE"]
+_TENANT_HEADS += ["REFUSED"]
+_ENGINE_HEADS = ["MODEL", "STATE", "THREADS", "BATCH", "SLOTS", "WAITING", "KV CELLS", "CACHED"]
+_ENGINE_HEADS += ["ADDRESS"]
+_PREFIX_HEADS = ["PREFIX", "TENANT", "MODEL", "TOKENS", "HEAT", "SNAPSHOTS", "EXPIRES"]
 
 
 def as_json(state: admin.GetStatusResponse) -> str:
@@ -14,15 +22,23 @@ def as_json(state: admin.GetStatusResponse) -> str:
 def as_tables(state: admin.GetStatusResponse) -> str:
     summary = [f"{state.used_workers:,} of {state.workers:,} workers are in use."]
     summary += [f"The config file is not fully in force: {p}" for p in state.config_problems]
-    tenants = ["TENANT", "STREAMS", "QUEUED", "THREADS USED", "GUARANTEED", "CAP", "REFUSED"]
-    engines = ["MODEL", "STATE", "THREADS", "BATCH", "SLOTS", "WAITING", "KV CELLS", "ADDRESS"]
-    return "\n\n".join(
-        [
-            "\n".join(summary),
-            _table([tenants, *map(_tenant_row, state.tenants)]),
-            _table([engines, *map(_engine_row, state.engines)]),
-        ]
-    )
+    parts = [
+        "\n".join(summary),
+        _table([_TENANT_HEADS, *map(_tenant_row, state.tenants)]),
+        _table([_ENGINE_HEADS, *map(_engine_row, state.engines)]),
+        *(_warmer_parts(state.warmer) if state.HasField("warmer") else ["No warmer answers."]),
+    ]
+    return "\n\n".join(parts)
+
+
+def _warmer_parts(warmer: admin.WarmerStatus) -> list[str]:
+    count, shown = len(warmer.prefixes), warmer.prefixes[:_SHOWN_PREFIXES]
+    lines = [f"Hot prefixes: {count:,}. Requests shadowed: {warmer.shadowed_requests:,}."]
+    lines += [f"The warmer has a problem: {problem}" for problem in warmer.problems]
+    if count > len(shown):
+        lines.append(f"These are the hottest {len(shown)}. --json lists the others too.")
+    table = [_table([_PREFIX_HEADS, *map(_prefix_row, shown)])] if shown else []
+    return ["\n".join(lines), *table]
 
 
 def _tenant_row(tenant: admin.TenantStatus) -> list[str]:
@@ -33,6 +49,9 @@ def _tenant_row(tenant: admin.TenantStatus) -> list[str]:
         f"{tenant.used_threads:.2f}",
         f"{tenant.threads:g}",
         f"{tenant.max_threads:g}" if tenant.HasField("max_threads") else "-",
+        f"{tenant.cached_prompt_tokens / tenant.prompt_tokens:.0%}"
+        if tenant.prompt_tokens
+        else "-",
         ", ".join(f"{n:,} {reason}" for reason, n in sorted(tenant.refusals.items())) or "0",
     ]
 
@@ -47,7 +66,20 @@ def _engine_row(engine: admin.EngineStatus) -> list[str]:
         f"{engine.running_sequences}/{engine.max_sequences}",
         f"{engine.waiting_sequences:,}",
         f"{engine.used_cells:,}/{engine.total_cells:,}",
+        f"{engine.cached_cells:,}",
         engine.address,
+    ]
+
+
+def _prefix_row(prefix: admin.StoredPrefix) -> list[str]:
+    return [
+        prefix.id,
+        prefix.tenant,
+        prefix.model,
+        f"{prefix.tokens:,}",
+        f"{prefix.heat:.1f}",
+        format_bytes(prefix.snapshot_bytes) if prefix.snapshot_bytes else "-",
+        prefix.expire_time.ToJsonString(),
     ]
 
 
