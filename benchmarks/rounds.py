@@ -64,7 +64,7 @@ async def _sweep(target: Target) -> list[Figure]:
     prose = Prose()
     throughputs, speeds = [], []
     for users in SWEEP_USERS:
-        requests = [Request(prose.question(30), 48) for _ in range(max(users, 4))]
+        requests = [Request(prose.question(30), 48) for _ in range(max(2 * users, 4))]
         replies = await closed_loop(target, requests, users)
         throughputs.append(Figure(f"TP at {users}", throughput(replies), "tokens/s"))
         speeds.append(Figure(f"IS at {users}", statistics.mean(map(speed, replies)), "tokens/s"))

@@ -14,6 +14,7 @@ from warmlane_common.errors import UserError
 CHAT_TURNS = 3
 _CHAT_TOKENS = 32
 _BEGUN_WORDS = 4
+_LIVE_TOKENS = 2000  # Three of these and the long prompt still fit in a context of 8,192.
 
 
 async def single(target: Target) -> list[Figure]:
@@ -52,7 +53,8 @@ async def stall(target: Target) -> list[Figure]:
                     )
             await asyncio.sleep(0.05)
 
-    async with in_background(attempt(target, Request(prose.question(12), 768), s) for s in streams):
+    jobs = (attempt(target, Request(prose.question(12), _LIVE_TOKENS), each) for each in streams)
+    async with in_background(jobs):
         await until_each(lambda stream: len(stream.arrivals) >= 8)
         long = await target.ask(prose.question(900), 1)
         await until_each(lambda stream: stream.arrivals[-1] > long.arrivals[0])
