@@ -13,7 +13,7 @@ from warmlane_common.errors import UserError
 
 CHAT_TURNS = 3
 _CHAT_TOKENS = 32
-_BEGUN_WORDS = 4
+_BEGUN_WORDS = 16
 _LIVE_TOKENS = 2000  # Three of these and the long prompt still fit in a context of 8,192.
 
 
@@ -82,16 +82,14 @@ async def edit(target: Target) -> list[Figure]:
     prose = Prose()
     passages = [prose.take(150) for _ in range(3)]
     # A word is at least a token, so no answer runs past the end of its passage.
-    replies = [await target.ask(_order_to_copy(text), 150 - _BEGUN_WORDS) for text in passages]
+    replies = [await target.ask(_with_copy_begun(text), 150 - _BEGUN_WORDS) for text in passages]
     copied = statistics.mean(map(copied_share, passages, (reply.text for reply in replies)))
     return [_throughput(replies), Figure("answer copied", 100 * copied, "%")]
 
 
-def _order_to_copy(text: str) -> str:
-    """A raw prompt with the copy begun. Asked in a chat, small models paraphrase."""
-    example = "Text: The sky is blue.\nCopy: The sky is blue."
-    beginning = " ".join(text.split()[:_BEGUN_WORDS])
-    return f"Copy the text exactly.\n\n{example}\n\nText: {text}\nCopy: {beginning}"
+def _with_copy_begun(text: str) -> str:
+    """A raw prompt. Told to copy, in a chat or not, a small model wanders off more often."""
+    return f"{text}\n\n{' '.join(text.split()[:_BEGUN_WORDS])}"
 
 
 def copied_share(passage: str, answer: str) -> float:
