@@ -49,7 +49,7 @@ def main() -> None:
     # By default a compute thread spins for milliseconds at a barrier, even if the one that it
     # waits for needs its core.
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "100000")
     try:
         app(prog_name="warmlane")
     except UserError as error:

@@ -21,7 +21,7 @@ def metadata() -> tuple[tuple[str, bytes], ...]:
 def require_for_tcp(address: str) -> None:
     if not address.startswith("unix:") and len(_key()) < _SHORTEST_BYTES:
         raise UserError(
-            f"an engine on TCP ({address}) needs a credential. Set {VARIABLE} to the same "
+            f"listening on TCP ({address}) needs a credential. Set {VARIABLE} to the same "
             f"{_SHORTEST_BYTES} or more characters for the engines and their routers."
         )
 

@@ -97,15 +97,16 @@ class Engine:
         logits, call_seconds = self._backend.run(plan)
         self._commit(plan, logits, call_seconds)
         self._reports.publish(next_step_seconds=sum(call_seconds) if plan.calls else None)
-        self.load = self._scheduler.load()
         return bool(plan.calls)
 
     def _note_step(self, seconds: float) -> None:
         self.step_seconds += seconds
         if (waiting_cores := self._run_queue.waiting_cores(seconds)) is not None:
             self._governor.observe(waiting_cores, time.monotonic())
+            self.load = self._scheduler.load()
 
     def _rest(self) -> None:
+        self.load = self._scheduler.load()
         wake_at = self._scheduler.wake_at(now := time.monotonic())
         timeout = None if wake_at is None else min(max(0, wake_at - now), 60)
         with contextlib.suppress(queue.Empty):

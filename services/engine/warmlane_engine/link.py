@@ -105,4 +105,5 @@ def _share(share: wire.Share) -> Share:
         weight=share.weight or default.weight,
         max_threads=share.max_threads or None,
         inter_token_seconds=share.inter_token_seconds or default.inter_token_seconds,
+        yields_to_bursts=share.yields_to_bursts,
     )

@@ -1,6 +1,7 @@
 """What an engine offers to the warmer."""
 
 import asyncio
+import functools
 import time
 
 import grpc
@@ -20,6 +21,8 @@ from warmlane_engine.scheduling.plan import Purpose
 from warmlane_engine.scheduling.prefixes import Prefix, hot_prefixes
 from warmlane_engine.service import Context
 from warmlane_engine.snapshots import NoRoom, NotCached, Snapshots, UnfitPiece
+
+_FULL = "the cache is full, and all of it is in use."
 
 
 class WarmingService(WarmingServiceServicer):
@@ -60,6 +63,9 @@ class WarmingService(WarmingServiceServicer):
             answer.sequence.purpose = Purpose.SHADOW
         else:  # Our own prompts say nothing of what callers have in common.
             answer.sequence.purpose, answer.sequence.origin = Purpose.WARM_UP, None
+            fits = functools.partial(self._cache.has_cold_room, answer.sequence, time.monotonic())
+            if not await self._engine.call(fits):
+                await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, _FULL)
         loop, ends = asyncio.get_running_loop(), asyncio.Queue[Progress]()
 
         def listen(news: list[Progress]) -> None:
@@ -104,7 +110,7 @@ class WarmingService(WarmingServiceServicer):
             message = "this piece is damaged, out of order or of another layout."
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
         except NoRoom:
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the cache is full and in use.")
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, _FULL)
         return wire.LoadPieceResponse()
 
     async def Forget(self, request: wire.ForgetRequest, context: Context) -> wire.ForgetResponse:

@@ -19,4 +19,5 @@ def share(tenant: str, settings: TenantSettings, engines: int) -> Share:
         weight=weight(settings) / engines,
         max_threads=settings.max_threads and settings.max_threads / engines,
         inter_token_seconds=settings.inter_token_target or _INTER_TOKEN_SECONDS[settings.priority],
+        yields_to_bursts=settings.inter_token_target is None,
     )

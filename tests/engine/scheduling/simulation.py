@@ -124,7 +124,7 @@ class Simulation:
         for edit in plan.edits:
             self._edit(edit)
         assert self.scheduler.cache.cells == len(self._holders)
-        for sequence, slot, start, tokens, _ in plan.chunks:
+        for sequence, slot, start, tokens, *_ in plan.chunks:
             assert 0 <= slot < self.limits.slots
             assert self._tokens[slot] == sequence.tokens[:start]
             assert not start or self._cells[slot][0][0] == sequence.tenant

@@ -40,7 +40,7 @@ def test_pauses_stay_near_the_target_while_a_long_prompt_is_read(machine, reader
 def test_steps_are_large_when_no_stream_waits_but_end_in_half_a_second():
     engine = Simulation(SMALL)
     engine.add(2000)
-    assert 200 < sum(engine.step().values()) < 512
+    assert 192 <= sum(engine.step().values()) < 512
     assert engine.now < 0.6
 
 
@@ -101,3 +101,21 @@ def test_every_sequence_finishes_and_every_cell_and_slot_comes_back(events, shar
     for _ in range(4):
         engine.add(1, tenant="d")
     assert len(engine.step()) == 4
+
+
+def test_a_burst_on_one_prefix_is_read_in_tiles_only_if_the_tenants_target_yields():
+    def seconds_and_worst_pause(yields):
+        engine = Simulation(SMALL)
+        engine.share("", yields_to_bursts=yields)
+        prefix = engine.text(800)
+        stream = engine.add([*prefix, 1])
+        engine.run(5)
+        start, burst = engine.now, [engine.add(prefix + engine.text(22), 1) for _ in range(16)]
+        while engine.ends.keys() & burst:
+            engine.step()
+        pauses = [b - a for a, b in itertools.pairwise(engine.token_times[stream])]
+        return engine.now - start, max(pauses)
+
+    (strict_seconds, strict_pause), (seconds, pause) = map(seconds_and_worst_pause, (False, True))
+    assert seconds < 0.7 * strict_seconds
+    assert strict_pause < 0.12 and pause < 0.5

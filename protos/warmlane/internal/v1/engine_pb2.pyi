@@ -55,6 +55,7 @@ class Share(google.protobuf.message.Message):
     WEIGHT_FIELD_NUMBER: builtins.int
     MAX_THREADS_FIELD_NUMBER: builtins.int
     INTER_TOKEN_SECONDS_FIELD_NUMBER: builtins.int
+    YIELDS_TO_BURSTS_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant's name."""
     weight: builtins.float
@@ -63,6 +64,10 @@ class Share(google.protobuf.message.Message):
     """The most threads that it may use on average. Unset means no cap."""
     inter_token_seconds: builtins.float
     """The longest pause that its streams should see."""
+    yields_to_bursts: builtins.bool
+    """While several of its own prompts wait on a long prefix, its pauses may grow to half a second,
+    because larger steps read them much faster. Other tenants' targets still hold.
+    """
     def __init__(
         self,
         *,
@@ -70,9 +75,10 @@ class Share(google.protobuf.message.Message):
         weight: builtins.float = ...,
         max_threads: builtins.float | None = ...,
         inter_token_seconds: builtins.float = ...,
+        yields_to_bursts: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_threads", b"_max_threads", "max_threads", b"max_threads"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_threads", b"_max_threads", "inter_token_seconds", b"inter_token_seconds", "max_threads", b"max_threads", "tenant", b"tenant", "weight", b"weight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_threads", b"_max_threads", "inter_token_seconds", b"inter_token_seconds", "max_threads", b"max_threads", "tenant", b"tenant", "weight", b"weight", "yields_to_bursts", b"yields_to_bursts"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_threads", b"_max_threads"]) -> typing.Literal["max_threads"] | None: ...
 
 global___Share = Share

@@ -93,8 +93,8 @@ class WarmingServiceServicer(object):
 
     def Replay(self, request, context):
         """Reads a request's prompt into the cache, unbilled. Cancelling the call stops the work.
-        INVALID_ARGUMENT if the model refuses the prompt. It waits while it could only get its
-        cells from hotter prefixes, so give it a deadline.
+        INVALID_ARGUMENT if the model refuses the prompt, and RESOURCE_EXHAUSTED if its cells are
+        in use. A shadow waits for them instead, so give it a deadline.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

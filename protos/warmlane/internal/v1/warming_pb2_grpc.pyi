@@ -40,8 +40,8 @@ class WarmingServiceStub:
         warmlane.internal.v1.warming_pb2.ReplayResponse,
     ]
     """Reads a request's prompt into the cache, unbilled. Cancelling the call stops the work.
-    INVALID_ARGUMENT if the model refuses the prompt. It waits while it could only get its
-    cells from hotter prefixes, so give it a deadline.
+    INVALID_ARGUMENT if the model refuses the prompt, and RESOURCE_EXHAUSTED if its cells are
+    in use. A shadow waits for them instead, so give it a deadline.
     """
 
     ListPrefixes: grpc.UnaryUnaryMultiCallable[
@@ -93,8 +93,8 @@ class WarmingServiceAsyncStub:
         warmlane.internal.v1.warming_pb2.ReplayResponse,
     ]
     """Reads a request's prompt into the cache, unbilled. Cancelling the call stops the work.
-    INVALID_ARGUMENT if the model refuses the prompt. It waits while it could only get its
-    cells from hotter prefixes, so give it a deadline.
+    INVALID_ARGUMENT if the model refuses the prompt, and RESOURCE_EXHAUSTED if its cells are
+    in use. A shadow waits for them instead, so give it a deadline.
     """
 
     ListPrefixes: grpc.aio.UnaryUnaryMultiCallable[
@@ -152,8 +152,8 @@ class WarmingServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[warmlane.internal.v1.warming_pb2.ReplayResponse, collections.abc.Awaitable[warmlane.internal.v1.warming_pb2.ReplayResponse]]:
         """Reads a request's prompt into the cache, unbilled. Cancelling the call stops the work.
-        INVALID_ARGUMENT if the model refuses the prompt. It waits while it could only get its
-        cells from hotter prefixes, so give it a deadline.
+        INVALID_ARGUMENT if the model refuses the prompt, and RESOURCE_EXHAUSTED if its cells are
+        in use. A shadow waits for them instead, so give it a deadline.
         """
 
     @abc.abstractmethod

@@ -1,6 +1,7 @@
 """Predicts how long a call takes, and learns from every call that was made."""
 
 import bisect
+import operator
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -42,10 +43,14 @@ class CostModel:
         token = max((min(slow, time_call(many)) - quick) / (many - few), quick / 100)
         call = max(quick - few * token, quick / 10)
         cell = token / 400
-        return cls(Terms(call, token, token / 2, token / 8, cell, cell / 5, cell / 40))
+        return cls(Terms(call, token, token / 2, token / 8, cell, cell / 3, cell / 40))
 
     def call_seconds(self, call: Call) -> float:
-        return sum(count * cost for count, cost in zip(_count(call), self.seconds, strict=True))
+        return float(sum(map(operator.mul, _count(call), self.seconds)))
+
+    def token_seconds(self, position: int) -> float:
+        """For a prompt's token outside a tile."""
+        return self.seconds.token + self.seconds.cell * position
 
     def chunk_seconds(self, start: int, tokens: int) -> float:
         """What a chunk adds to a call that suits its size."""
@@ -84,7 +89,7 @@ class CostModel:
 
     def learn(self, call: Call, seconds: float) -> None:
         """Scales each term by the error, in proportion to its part in the prediction."""
-        parts = [count * cost for count, cost in zip(_count(call), self.seconds, strict=True)]
+        parts: list[float] = list(map(operator.mul, _count(call), self.seconds))
         predicted = sum(parts)
         error = min(max(seconds / predicted, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
         self.seconds = Terms._make(
@@ -94,19 +99,23 @@ class CostModel:
 
 
 def _count(call: Call) -> Terms:
-    spans = [(chunk.start, len(chunk.tokens)) for chunk in call]
-    tokens = sum(length for _, length in spans)
-    apart = len({length for _, length in spans}) == 1
-    tiled = (spans[0][1] if apart else tokens) >= TILE_TOKENS
-    return Terms(
-        call=1,
-        token=tokens,
-        odd_token=tokens % ROW_TOKENS,
-        logits=sum(chunk.logits for chunk in call),
-        cell=0 if tiled else sum(_cells(*span) for span in spans),
-        tiled_cell=sum(_tiled_cells(*span) for span in spans) if tiled else 0,
-        masked_cell=0 if apart else sum((tokens - n) * (start + n) for start, n in spans),
-    )
+    tokens = logits = 0
+    cells = tiled_cells = distinct_cells = 0.0
+    apart = True
+    for chunk in call:
+        length = len(chunk.tokens)
+        tokens += length
+        logits += chunk.logits
+        cells += _cells(chunk.start, length)
+        tiled_cells += _tiled_cells(chunk.start, length)
+        distinct_cells += chunk.start + length / 2 - chunk.shared_cells
+        apart = apart and length == len(call[0].tokens)
+    masked_cells = 0 if apart else max(0, tokens * distinct_cells - cells)
+    if (len(call[0].tokens) if apart else tokens) < TILE_TOKENS:
+        tiled_cells = 0
+    else:
+        cells, tiled_cells = 0, min(tiled_cells, _whole_tiles(tokens) * distinct_cells)
+    return Terms(1, tokens, tokens % ROW_TOKENS, logits, cells, tiled_cells, masked_cells)
 
 
 def _cells(start: int, tokens: int) -> float:
@@ -114,7 +123,11 @@ def _cells(start: int, tokens: int) -> float:
 
 
 def _tiled_cells(start: int, tokens: int) -> float:
-    return -(-tokens // TILE_TOKENS) * TILE_TOKENS * (start + tokens / 2)
+    return _whole_tiles(tokens) * (start + tokens / 2)
+
+
+def _whole_tiles(tokens: int) -> int:
+    return -(-tokens // TILE_TOKENS) * TILE_TOKENS
 
 
 def _under_a_tile(chunks: list[Chunk]) -> list[Call]:

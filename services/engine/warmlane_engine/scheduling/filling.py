@@ -6,32 +6,41 @@ When aims collide, the order is: a tenant's cap, its guarantee, inter-token targ
 from warmlane_engine.limits import Limits
 from warmlane_engine.scheduling.costs import ROW_TOKENS, TILE_TOKENS, CostModel
 from warmlane_engine.scheduling.lanes import Lane
-from warmlane_engine.scheduling.plan import Chunk, Purpose, Sequence
+from warmlane_engine.scheduling.plan import Call, Chunk, Purpose, Sequence
+from warmlane_engine.scheduling.tiles import gather_tile
 
 _LONGEST_STEP_SECONDS = 0.5
 _SHADOW_STEP_SECONDS = 0.02  # What a live request may have to wait for.
-_WORTH_SHARING_TOKENS = 8  # Fewer are computed twice sooner than a step has passed.
-_AIM = 0.85  # Of a target. The rest is for sampling, delivery and the cost model's error.
+_AIM = 0.9  # Of a target. The rest is for sampling, delivery and the cost model's error.
 _LEAD = 0.25  # Of a step: how far a lane may get ahead, so that its work comes in useful batches.
 _OVERDUE_PART = 0.25  # Of a lane's time, which its decodes must leave to overdue prompts.
+_WORTH_SHARING_TOKENS = 8  # Fewer are computed twice sooner than a step has passed.
+_BURST_PROMPTS = 3
+_SLACK = 1.001  # So that rounding never leaves a token out.
 
 
 class Filling:
     """One step in the making, for lanes that all have a running sequence."""
 
     def __init__(self, lanes: list[Lane], costs: CostModel, limits: Limits, threads: int) -> None:
+        self.chunks: list[Chunk] = []
+        self.tiles: list[Call] = []  # More chunks, which are cheap only in these very calls.
         self._lanes = sorted(lanes, key=lambda lane: lane.turn)
         self._costs = costs
         self._limits = limits
         self._threads = threads
-        self._chunks: list[Chunk] = []
         self._prompt_tokens_left = limits.max_batch_prefill_tokens
+        self._lines = {lane: _line(lane.prompts) for lane in lanes}
+        self._tile_of = {lane: gather_tile(line, costs) for lane, line in self._lines.items()}
         deepest = max(sequence.computed for lane in lanes for sequence in lane.running)
-        # A hair more than the dearest token, so that rounding never leaves one out.
-        self._token_seconds = 1.001 * costs.chunk_seconds(deepest, 1)
+        self._token_seconds = _SLACK * costs.chunk_seconds(deepest, 1)
         self._step_seconds = self._choose_step_seconds()
 
-    def fill(self) -> list[Chunk]:
+    @property
+    def longest_seconds(self) -> float:
+        return self._costs.seconds.call + self._step_seconds
+
+    def fill(self) -> None:
         """Serves the lanes in turn, but none that is ahead of where the slowest can get to.
 
         A tenant with few streams can use only a little of a step. If the others took the rest,
@@ -44,24 +53,23 @@ class Filling:
                 break
             allowed = (horizon - lane.turn) * lane.share.weight + _LEAD * self._step_seconds
             left_seconds -= self._serve(lane, min(allowed, self._capped(lane), left_seconds))
-        return self._chunks
-
-    @property
-    def longest_seconds(self) -> float:
-        return self._costs.seconds.call + self._step_seconds
 
     def _choose_step_seconds(self) -> float:
-        """The time for chunks. Splitting a lane's decodes over steps would not help its pauses."""
-        overhead = self._costs.seconds.call
-        targets = [
-            max(_AIM * lane.share.inter_token_seconds - overhead, 1.001 * self._seconds(decodes))
-            for lane in self._lanes
-            if (decodes := lane.decodes)
-        ]
+        """The time for chunks, beside what any call costs."""
         shadow = self._lanes[0].running[0].purpose is Purpose.SHADOW
         longest = _SHADOW_STEP_SECONDS if shadow else _LONGEST_STEP_SECONDS
-        seconds = min([longest - overhead, *targets])
-        return max(seconds, ROW_TOKENS * self._token_seconds)
+        room = longest - self._costs.seconds.call
+        targets = [self._target(lane, room) for lane in self._lanes if lane.decodes]
+        return max(min([room, *targets]), ROW_TOKENS * self._token_seconds)
+
+    def _target(self, lane: Lane, room_seconds: float) -> float:
+        # Splitting a lane's decodes over steps would not shorten its pauses.
+        needed = _SLACK * self._seconds(lane.decodes)
+        burst = len(lane.prompts) + len(lane.waiting) >= _BURST_PROMPTS
+        if burst and lane.share.yields_to_bursts and (tile := self._tile_of[lane]):
+            with_tile = needed + self._costs.call_seconds(tile)
+            needed = with_tile if with_tile <= room_seconds else needed
+        return max(_AIM * lane.share.inter_token_seconds - self._costs.seconds.call, needed)
 
     def _demand(self, lane: Lane) -> float:
         return min(self._seconds(lane.running), self._capped(lane))
@@ -73,34 +81,45 @@ class Filling:
 
     def _serve(self, lane: Lane, seconds: float) -> float:
         """Adds up to `seconds` of a lane's work, and returns how much."""
-        prompts = lane.prompts
-        overdue = sorted((s for s in prompts if s.overdue), key=lambda s: s.last_step)
+        line, tile = self._lines[lane], self._tile_of[lane]
+        overdue = bool(line) and line[0].overdue
         reserved = max(_OVERDUE_PART * seconds, self._token_seconds) if overdue else 0
         left = seconds
         for sequence in sorted(lane.decodes, key=lambda s: s.last_step):
             if self._costs.chunk_seconds(sequence.computed, 1) > left - reserved:
                 break
             left -= self._add(sequence, 1)
-        line = _leaders(overdue + [sequence for sequence in prompts if not sequence.overdue])
-        served = 0
+        may_tile = len(tile) > 1 and self._prompt_tokens_left >= TILE_TOKENS
+        if may_tile and (tile_seconds := self._costs.call_seconds(tile)) <= _SLACK * left:
+            self.tiles.append(tile)
+            self._prompt_tokens_left -= TILE_TOKENS
+            left, served = left - tile_seconds, [chunk.sequence for chunk in tile]
+        else:
+            left, served = self._read(line, left)
+        self._age(lane, [s for s in line if not s.overdue and s not in served])
+        return seconds - left
+
+    def _read(self, line: list[Sequence], seconds: float) -> tuple[float, list[Sequence]]:
+        """Returns the seconds that are left, and the prompts that got some."""
+        served = []
         for sequence in line:
-            if not (count := self._prompt_tokens(sequence, left)):
+            if not (count := self._prompt_tokens(sequence, seconds)):
                 break
-            left -= self._add(sequence, count)
+            seconds -= self._add(sequence, count)
             self._prompt_tokens_left -= count
-            served += 1
+            served.append(sequence)
             if count < sequence.pending:
                 break
-        self._age(lane, [sequence for sequence in line[served:] if not sequence.overdue])
-        return seconds - left
+        return seconds, served
 
     def _prompt_tokens(self, sequence: Sequence, seconds: float) -> int:
         at_most = min(sequence.pending, self._prompt_tokens_left)
         count = self._costs.tokens_within(seconds, sequence.computed, at_most)
         if count == at_most:
             return count
-        beside = sum(len(chunk.tokens) for chunk in self._chunks) if count < TILE_TOKENS else 0
-        odd_tokens = (beside + count) % ROW_TOKENS
+        if count >= TILE_TOKENS:
+            return count - count % TILE_TOKENS
+        odd_tokens = (sum(len(chunk.tokens) for chunk in self.chunks) + count) % ROW_TOKENS
         return count - odd_tokens if count > odd_tokens else count
 
     def _age(self, lane: Lane, left_out: list[Sequence]) -> None:
@@ -109,7 +128,7 @@ class Filling:
             left_out[0].overdue, lane.full_steps = True, 0
 
     def _add(self, sequence: Sequence, count: int) -> float:
-        self._chunks.append(sequence.next_chunk(count))
+        self.chunks.append(sequence.next_chunk(count))
         return self._costs.chunk_seconds(sequence.computed, count)
 
     def _seconds(self, sequences: list[Sequence]) -> float:
@@ -117,10 +136,10 @@ class Filling:
         return sum(self._costs.chunk_seconds(s.computed, min(s.pending, most)) for s in sequences)
 
 
-def _leaders(line: list[Sequence]) -> list[Sequence]:
-    """Leaves out each prompt whose next tokens one before it is about to put into the cache."""
+def _line(prompts: list[Sequence]) -> list[Sequence]:
+    """Overdue prompts take turns in front. One whose next tokens another will cache stays out."""
     leaders: dict[object, Sequence] = {}
-    for sequence in line:
+    for sequence in sorted(prompts, key=lambda s: (not s.overdue, s.overdue and s.last_step)):
         upcoming = sequence.tokens[: sequence.computed + _WORTH_SHARING_TOKENS]
         can_follow = sequence.pending > _WORTH_SHARING_TOKENS and not sequence.uncached
         leaders.setdefault(tuple(upcoming) if can_follow else sequence, sequence)

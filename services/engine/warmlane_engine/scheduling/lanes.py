@@ -14,6 +14,7 @@ class Share:
     weight: float = 1
     max_threads: float | None = None
     inter_token_seconds: float = 0.1
+    yields_to_bursts: bool = False
 
 
 @dataclass(eq=False)

@@ -58,6 +58,7 @@ class Chunk(NamedTuple):
     start: int
     tokens: list[int]
     logits: int  # So many of its last tokens yield logits: the sequence's last, and the draft.
+    shared_cells: int = 0  # With the first chunk of its call, as far as is known.
 
     @property
     def draft(self) -> list[int]:

@@ -8,7 +8,7 @@ from warmlane_engine.scheduling.cache import PrefixCache
 from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.filling import Filling
 from warmlane_engine.scheduling.lanes import Lane, Share
-from warmlane_engine.scheduling.plan import Call, Chunk, Plan, Purpose, Sequence
+from warmlane_engine.scheduling.plan import Call, Plan, Purpose, Sequence
 from warmlane_engine.scheduling.residency import Residency
 from warmlane_engine.scheduling.speculation import speculate
 
@@ -81,10 +81,11 @@ class Scheduler:
         for lane in ready:
             lane.turn = max(lane.turn, self._turn)  # Idle time earns no credit.
         self._turn = min(lane.turn for lane in ready)
-        chunks = self._fill(ready)
+        calls = self._fill(ready)
+        chunks = [chunk for call in calls for chunk in call]
         ours = any(chunk.sequence.purpose is not Purpose.LIVE for chunk in chunks)
         self.cache.make_room(sum(len(chunk.tokens) for chunk in chunks), now, spare_hot=ours)
-        return Plan(self.cache.take_edits(), self._costs.split_into_calls(chunks))
+        return Plan(self.cache.take_edits(), calls)
 
     def commit(self, plan: Plan, call_seconds: list[float], now: float) -> None:
         """Call it once the tokens that the step yielded have been added to their sequences."""
@@ -130,20 +131,22 @@ class Scheduler:
             batch_sequences=sum(0 < sequence.last_step == self._step for sequence in running),
         )
 
-    def _fill(self, ready: list[Lane]) -> list[Chunk]:
+    def _fill(self, ready: list[Lane]) -> list[Call]:
         filling = Filling(ready, self._costs, self._limits, self.threads)
-        chunks = filling.fill()
-        if not self._limits.partial_hits or any(len(chunk.tokens) > 1 for chunk in chunks):
-            return chunks
+        filling.fill()
+        chunks = filling.chunks
+        reads_prompts = filling.tiles or any(len(chunk.tokens) > 1 for chunk in chunks)
+        if reads_prompts or not self._limits.partial_hits:
+            return self._costs.split_into_calls(chunks) + filling.tiles
         # A lane that has prompts to read has a surer use for its time.
         drafters = {s for lane in ready if not lane.prompts for s in lane.running}
-        return speculate(chunks, drafters, self._costs, filling.longest_seconds, self.free_cells)
+        return [speculate(chunks, drafters, self._costs, filling.longest_seconds, self.free_cells)]
 
     def _charge(self, call: Call, seconds: float, step_start: float) -> None:
         """Splits a call's time by the cost model. Work that we repeat takes turns, but is free."""
         costs = [self._costs.chunk_seconds(chunk.start, len(chunk.tokens)) for chunk in call]
         scale = seconds / sum(costs)
-        for (sequence, _, start, tokens, _), cost in zip(call, costs, strict=True):
+        for (sequence, _, start, tokens, *_), cost in zip(call, costs, strict=True):
             self._lanes[sequence.lane].charge(cost * scale, self.threads, step_start)
             new_part = max(0, start + len(tokens) - max(start, sequence.paid)) / len(tokens)
             sequence.thread_seconds += new_part * cost * scale * self.threads

@@ -1,0 +1,28 @@
+"""Gathers prompts on one long prefix into a whole tile, where attention reads that prefix once."""
+
+from warmlane_engine.scheduling.costs import TILE_TOKENS, CostModel
+from warmlane_engine.scheduling.origins import common_length
+from warmlane_engine.scheduling.plan import Call, Sequence
+
+_LEAST_GAIN = 1.15
+
+
+def gather_tile(line: list[Sequence], costs: CostModel) -> Call:
+    """A tile of the first prompt and those that share most of its cells, if that pays. Or []."""
+    tile: Call = []
+    room = TILE_TOKENS
+    for sequence in line:
+        shared = _shared_cells(line[0], sequence) if tile else 0
+        if not tile or 2 * shared > sequence.computed:
+            chunk = sequence.next_chunk(min(sequence.pending, room))
+            tile.append(chunk._replace(shared_cells=shared))
+            if not (room := room - len(chunk.tokens)):
+                untiled = sum(len(c.tokens) * costs.token_seconds(c.start) for c in tile)
+                pays = untiled > _LEAST_GAIN * (costs.call_seconds(tile) - costs.seconds.call)
+                return tile if pays else []
+    return []
+
+
+def _shared_cells(a: Sequence, b: Sequence) -> int:
+    most = min(a.computed, b.computed, max(a.cached_tokens, b.cached_tokens))
+    return common_length(a.tokens[:most], b.tokens[:most])
