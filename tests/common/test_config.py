@@ -40,6 +40,9 @@ def test_flags_add_to_the_file(tmp_path):
     [
         ("", "no model is named"),
         ("[models", "not valid TOML"),
+        ('listen =\u00a0"a:1"', "There is a NO-BREAK SPACE there"),
+        ('[models.smol-1.7b]\nsource = "x"', 'needs quotes, as in [models."smol-1.7b"]'),
+        ('[models.chat]\nsource = ""', "models.chat.source is empty"),
         ("a = " + "[" * 5000, "nested too deeply"),
         (b"\n# caf\xe9", "line 2 is not UTF-8"),
         ("#" * 2**21, "larger than the limit of 1 MiB"),

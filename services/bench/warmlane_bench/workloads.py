@@ -13,6 +13,7 @@ from warmlane_common.errors import UserError
 
 CHAT_TURNS = 3
 _CHAT_TOKENS = 32
+_PATIENCE_SECONDS = 20.0  # Some servers never answer the quiet tenant.
 _BEGUN_WORDS = 16
 _LIVE_TOKENS = 2000  # Three of these and the long prompt still fit in a context of 8,192.
 
@@ -73,7 +74,11 @@ async def neighbour(target: Target) -> list[Figure]:
     async with keep_open(target, prose, "a", streams=32, words=60, tokens=48):
         for question in questions:
             await asyncio.sleep(1)
-            waits.append((await target.ask(question, 1, tenant="b")).first_token_seconds)
+            try:
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    waits.append((await target.ask(question, 1, tenant="b")).first_token_seconds)
+            except TimeoutError:
+                waits.append(_PATIENCE_SECONDS)
     return [Figure("quiet tenant's first token", 1000 * statistics.mean(waits), "ms")]
 
 

@@ -74,7 +74,7 @@ class ModelSettings(LimitSettings):
     def _anchor_path(cls, source: str, info: ValidationInfo) -> str:
         folder = info.context or Path()
         source = os.path.expanduser(source)
-        path = source.partition(":")[0]
+        path = source if source.endswith(".gguf") else source.rpartition(":")[0] or source
         is_path = path.startswith(".") or path.endswith(".gguf") or os.path.exists(folder / path)
         return str(folder.absolute() / source) if is_path else source
 

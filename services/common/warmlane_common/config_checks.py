@@ -10,7 +10,10 @@ from warmlane_common.errors import UserError, quote
 
 def check_whole(config: Config) -> None:
     if not config.models:
-        raise UserError("no model is named. Add a [models.NAME] table, or pass --model.")
+        raise UserError(
+            "no model is named. Pass --model, or --config with a file that has a "
+            "[models.NAME] table."
+        )
     if not (config.tenants or config.allow_anonymous or is_local(config.listen)):
         raise UserError(
             f"anyone who can reach {config.listen} could use it, since there are no tenants. "

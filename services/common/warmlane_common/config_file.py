@@ -1,8 +1,10 @@
 """Turns a TOML file or flags into settings, or into one line that says what is wrong."""
 
 import difflib
+import re
 import tomllib
 import typing
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,12 +54,23 @@ class ConfigSource:
 
 
 def _read_table(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except ValueError as error:
-        raise UserError(f"{path} is not valid TOML: {error}.") from error
+        raise UserError(f"{path} is not valid TOML: {error}.{_look_alike(text, error)}") from error
     except RecursionError as error:
         raise UserError(f"{path} is nested too deeply to be a config.") from error
+
+
+def _look_alike(text: str, error: ValueError) -> str:
+    """Names the character at fault if it is one that editors and web pages slip in."""
+    if not (place := re.search(r"line (\d+), column (\d+)", str(error))):
+        return ""
+    character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+    if character.isascii():
+        return ""
+    return f" There is a {unicodedata.name(character, 'special character')} there."
 
 
 def validate(
@@ -77,9 +90,14 @@ def _explain(schema: type[BaseModel], problem: ErrorDetails) -> str:
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if problem["type"] == "extra_forbidden":
         known = list(_section_at(schema, path[:-1]).model_fields)
+        if len(path) == 3 and isinstance(problem["input"], dict) and path[2][:1].isdigit():
+            name = quote(".".join(path[1:]))
+            return f"{key}: a name with a dot needs quotes, as in [{path[0]}.{name}]."
         nearest = difflib.get_close_matches(path[-1].lower(), known, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else f"There are: {', '.join(known)}."
         return f"{key} is not a setting. {hint}"
+    if problem["type"] == "string_too_short":
+        return f"{key} is empty."
     if problem["type"] == "missing":
         return f"{key} is required."
     if problem["type"] in ("model_type", "dict_type"):

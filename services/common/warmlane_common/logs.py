@@ -1,10 +1,19 @@
 """Logs go to stderr: readable on a terminal, JSON lines anywhere else."""
 
+import contextlib
 import logging
 import sys
 
 import structlog
 from structlog.typing import Processor
+
+
+class _Stderr(structlog.WriteLogger):
+    def msg(self, message: str) -> None:
+        with contextlib.suppress(OSError):  # A full disk costs log lines, and no requests.
+            super().msg(message)
+
+    info = warning = error = exception = critical = msg
 
 
 def configure_logs(service: str) -> None:
@@ -28,7 +37,7 @@ def configure_logs(service: str) -> None:
     structlog.configure(
         processors=shared + render,
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(sys.stderr),
     )
     libraries = logging.StreamHandler()
     libraries.setFormatter(
