@@ -74,6 +74,8 @@ def taught(tmp_path_factory, model_path):
             with Client(stack.address, "web-key") as client:
                 for _ in range(2):
                     client.generate(messages=chat[:-1], max_new_tokens=1)
+        for question in QUESTIONS:  # One person, with three questions about one letter.
+            cached_part(stack, [{"role": "system", "content": "Hi."}, *ask(PRIVATE + question)])
         teach(stack, "shy librarian", "shy")
         for role in ROLES:
             teach(stack, role)
@@ -141,6 +143,19 @@ def test_another_quantization_starts_warm_at_a_restart_and_at_a_reload(
         stack.wait_for(lambda: not old.is_running())
         assert is_warm(stack, "shy librarian", "shy") and is_warm(stack, ROLES[0])
     assert b"librarian" not in on_disk(state_dir)
+
+
+def test_a_system_prompt_displaces_what_is_hot_in_a_full_cache(tmp_path, state_dir, model_path):
+    def with_prompt(role):
+        text = config(model_path).replace("2048", "256")
+        return text.replace('["web-key"]', f'["web-key"]\nsystem_prompt = "{brief(role)}"')
+
+    with Stack(tmp_path, config=with_prompt("first mate")) as stack:
+        assert stack.logs("engine warmed")[0]["without_room"]
+        assert all(cached_part(stack, ask(question)) >= 0.9 for question in QUESTIONS)
+        stack.rewrite(with_prompt("deck hand"))
+        stack.wait_for(lambda: stack.logs("config switched"))
+        assert cached_part(stack, ask("Is it foggy?")) >= 0.9
 
 
 @pytest.fixture(scope="module")

@@ -67,3 +67,9 @@ def test_a_draft_changes_no_sampled_token(seed, draft):
     tokens = plain.sequence.tokens[1:]
     right = next((n for n, token in enumerate(draft) if token != tokens[n]), len(draft))
     assert drafted.sequence.tokens[1:] == tokens[: right + 1]
+
+
+def test_a_prompt_that_is_cut_short_is_charged_as_far_as_it_was_read():
+    answer = Answer(Submission(), [0] * 50, Vocabulary(), 100)
+    answer.sequence.paid = 20
+    assert answer.cut_short(timed_out=True).usage.prompt_tokens == 20

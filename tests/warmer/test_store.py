@@ -14,7 +14,7 @@ from warmlane_common.errors import UserError
 from warmlane_warmer import snapshot_file
 from warmlane_warmer.prefixes import Key, Use
 from warmlane_warmer.retention import Snapshot
-from warmlane_warmer.snapshot_file import DamagedError, Draft
+from warmlane_warmer.snapshot_file import DamagedError, UnfinishedFile
 from warmlane_warmer.store import Store, erase_offline
 
 NOW = time.time()
@@ -38,17 +38,19 @@ def opened(state_dir, *uses):
 
 
 def begin(store, key):
-    draft = Draft(store.folder.draft_path())
-    draft.begin(TOKENS)
+    unfinished = UnfinishedFile(store.folder.unfinished_path())
+    unfinished.begin(TOKENS)
     for piece in PIECES:
-        draft.add(piece)
-    return draft, Snapshot(store.prefixes[key].id, "l", snapshot_file.tokens_tag(TOKENS), 0, NOW)
+        unfinished.add(piece)
+    return unfinished, Snapshot(
+        store.prefixes[key].id, "l", snapshot_file.tokens_tag(TOKENS), 0, NOW
+    )
 
 
 def save(store, key):
-    draft, snapshot = begin(store, key)
-    with contextlib.closing(draft):
-        assert store.commit(draft, snapshot)
+    unfinished, snapshot = begin(store, key)
+    with contextlib.closing(unfinished):
+        assert store.commit(unfinished, snapshot)
     return store.folder.path_of(snapshot)
 
 
@@ -106,20 +108,20 @@ def test_any_flipped_byte_is_found_or_reaches_the_engine_as_a_changed_piece(tmp_
             assert read(path) != sound
 
 
-def test_a_draft_that_a_killed_warmer_left_is_swept(tmp_path):
+def test_an_unfinished_file_that_a_killed_warmer_left_is_swept(tmp_path):
     with opened(tmp_path, WEB) as store:
-        draft, _ = begin(store, WEB.key)
-    with contextlib.closing(draft), opened(tmp_path) as store:
-        assert not store.snapshots and not list(tmp_path.rglob("*.draft"))
+        unfinished, _ = begin(store, WEB.key)
+    with contextlib.closing(unfinished), opened(tmp_path) as store:
+        assert not store.snapshots and not list(tmp_path.rglob("*.unfinished"))
 
 
 @pytest.mark.usefixtures("capsys")  # Or the log would go to a file, which has the limit too.
 def test_a_full_disk_leaves_no_half_of_anything(tmp_path):
     with opened(tmp_path, BOT) as store:
-        draft, snapshot = begin(store, BOT.key)
+        unfinished, snapshot = begin(store, BOT.key)
         with no_file_may_pass(100):
-            with contextlib.closing(draft), pytest.raises(OSError) as error:
-                store.commit(draft, snapshot)
+            with contextlib.closing(unfinished), pytest.raises(OSError) as error:
+                store.commit(unfinished, snapshot)
             store.update(CONFIG, NOW, [WEB])
         assert error.value.errno == errno.EFBIG
         assert "cannot use" in store.problem and store.prefixes.keys() == {WEB.key, BOT.key}
@@ -144,10 +146,10 @@ def test_erasing_removes_the_bytes_of_one_tenant(tmp_path):
 
 def test_a_save_in_flight_does_not_bring_an_erased_tenant_back(tmp_path):
     with opened(tmp_path, WEB) as store:
-        draft, snapshot = begin(store, WEB.key)
+        unfinished, snapshot = begin(store, WEB.key)
         assert store.erase("web") == 1
-        with contextlib.closing(draft):
-            assert not store.commit(draft, snapshot)
+        with contextlib.closing(unfinished):
+            assert not store.commit(unfinished, snapshot)
     assert not list((tmp_path / "warmer/snapshots").iterdir())
 
 

@@ -2,7 +2,6 @@
 
 import difflib
 import itertools
-import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 from warmlane_bench.targets import Messages, Request
 from warmlane_bench.trial import marked
 from warmlane_common.errors import UserError, quote
+from warmlane_common.json_lines import parse_object
 from warmlane_common.text_files import read_text
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -50,15 +50,7 @@ def without_end(requests: Sequence[Request]) -> Iterator[Request]:
 
 
 def _parse(line: str, tokens: int) -> Request:
-    try:
-        fields = json.loads(line)
-    except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise UserError(f"not JSON ({cause}). Write one whole object on each line.") from None
-    except (RecursionError, ValueError):
-        raise UserError("it is nested too deeply, or has too long a number.") from None
-    if not isinstance(fields, dict):
-        raise UserError('it should be one object, such as {"prompt": "..."}.')
+    fields = parse_object(line)
     fields = {name: value for name, value in fields.items() if value is not None}
     for name in fields.keys() - _FIELDS:
         if nearest := difflib.get_close_matches(name[:40].lower(), _FIELDS, 1, cutoff=0.9):

@@ -1,5 +1,6 @@
 """`warmlane forget`."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -29,7 +30,8 @@ def forget(
         raise UserError(f"no tenant can be called {quote(tenant)}.")
     folder = folder_of(address, state_dir)
     if done := _ask_router(tenant, address, admin_key(folder)):
-        counts = f"Engines cleared: {done.engines}. Stored prefixes deleted: {done.stored_prefixes}"
+        deleted = done.stored_prefixes
+        counts = f"Engines cleared: {done.engines}. Stored prefixes deleted: {deleted}"
     elif folder and folder.is_dir():
         deleted = _erase_folder(tenant, folder, address)
         counts = f"No router answers at {address}. Prefixes deleted from {folder}: {deleted}"
@@ -39,6 +41,9 @@ def forget(
             f"{f' {folder}' if folder else ''}. Pass --address or --state-dir."
         )
     print(f"Forgot tenant {quote(tenant)}. {counts}.")
+    if not deleted:
+        advice = "Check its spelling and case against `warmlane status`."
+        print(f"warning: nothing was stored under that name. {advice}", file=sys.stderr)
 
 
 def _ask_router(tenant: str, address: str, key: str | None) -> "ForgetTenantResponse | None":

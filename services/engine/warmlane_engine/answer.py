@@ -66,6 +66,7 @@ class Answer:
     def cut_short(self, timed_out: bool) -> Progress:
         end = Progress(timed_out=True) if timed_out else Progress(cancelled=True)
         end.MergeFrom(Progress(id=self.id, tokens=self._detokenizer.flush(), usage=self._usage()))
+        end.usage.prompt_tokens = min(self._prompt_tokens, self.sequence.paid)  # What was read.
         return end
 
     def _reason_to_end(self, token_id: int) -> "api.FinishReason.ValueType":

@@ -37,6 +37,7 @@ class Engine:
         self._reports = Reports(time.monotonic)
         self._governor, self._run_queue = Governor(scheduler.threads), RunQueue()
         self.step_seconds = 0.0
+        self.step_began: float | None = None
         self._neighbours = Neighbours()
         self._running = True
         self.load = scheduler.load()  # Replaced whole, so any thread may read it.
@@ -79,8 +80,9 @@ class Engine:
 
     def run(self) -> None:
         while self._running:
-            start = time.monotonic()
-            if self._step():
+            self.step_began = start = time.monotonic()
+            computed, self.step_began = self._step(), None
+            if computed:
                 self._note_step(time.monotonic() - start)
             else:
                 self._rest()

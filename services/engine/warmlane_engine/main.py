@@ -29,6 +29,7 @@ from warmlane_engine.snapshots import Snapshots
 from warmlane_engine.template import ChatTemplate
 from warmlane_engine.tokenizer import Tokenizer
 from warmlane_engine.warming_service import WarmingService
+from warmlane_engine.watchdog import exit_if_hung
 
 log = structlog.get_logger()
 
@@ -110,10 +111,12 @@ async def _run(
     try:
         await server.start()
         opening = asyncio.create_task(_open(server, presence, settings.warming_timeout or 0))
+        watchdog = asyncio.create_task(exit_if_hung(engine))
         await stop.wait()
         opening.cancel()
         await server.begin_drain()
         await presence.drain(0 if steps.done() else settings.drain_timeout)
+        watchdog.cancel()
     finally:
         await server.stop()
         engine.stop()

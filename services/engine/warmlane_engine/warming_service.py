@@ -9,16 +9,15 @@ import grpc
 from warmlane.internal.v1 import warming_pb2 as wire
 from warmlane.internal.v1.engine_pb2 import Progress, Submission
 from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceServicer
-from warmlane.v1.inference_pb2 import GenerateRequest, Message
 from warmlane_common import engine_key
 from warmlane_common.errors import RequestError
 from warmlane_engine.engine import Engine
+from warmlane_engine.hot_set import HotSet
 from warmlane_engine.intake import Intake
 from warmlane_engine.presence import Presence
 from warmlane_engine.scheduling.cache import PrefixCache
-from warmlane_engine.scheduling.origins import shared_turns
 from warmlane_engine.scheduling.plan import Purpose
-from warmlane_engine.scheduling.prefixes import Prefix, hot_prefixes
+from warmlane_engine.scheduling.prefixes import hot_prefixes
 from warmlane_engine.service import Context
 from warmlane_engine.snapshots import NoRoom, NotCached, Snapshots, UnfitPiece
 
@@ -39,6 +38,7 @@ class WarmingService(WarmingServiceServicer):
         self._presence = presence
         self._cache = cache
         self._snapshots = snapshots
+        self._hot_set = HotSet(intake)
 
     async def Watch(self, request: wire.WatchRequest, context: Context) -> None:  # type: ignore[override]
         await engine_key.demand(context)
@@ -64,7 +64,7 @@ class WarmingService(WarmingServiceServicer):
         else:  # Our own prompts say nothing of what callers have in common.
             answer.sequence.purpose, answer.sequence.origin = Purpose.WARM_UP, None
             fits = functools.partial(self._cache.has_cold_room, answer.sequence, time.monotonic())
-            if not await self._engine.call(fits):
+            if not (request.displaces or await self._engine.call(fits)):
                 await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, _FULL)
         loop, ends = asyncio.get_running_loop(), asyncio.Queue[Progress]()
 
@@ -83,7 +83,7 @@ class WarmingService(WarmingServiceServicer):
     ) -> wire.ListPrefixesResponse:
         await engine_key.demand(context)
         hot = await self._engine.call(lambda: hot_prefixes(self._cache.trees, time.monotonic()))
-        return wire.ListPrefixesResponse(prefixes=map(_describe, hot))
+        return wire.ListPrefixesResponse(prefixes=await self._hot_set.describe(hot))
 
     async def SavePiece(
         self, request: wire.SavePieceRequest, context: Context
@@ -117,16 +117,3 @@ class WarmingService(WarmingServiceServicer):
         await engine_key.demand(context)
         await self._engine.forget(request.tenant)
         return wire.ForgetResponse()
-
-
-def _describe(prefix: Prefix) -> wire.Prefix:
-    turns = shared_turns(prefix.origins)
-    if turns and not turns[0][0]:
-        request = GenerateRequest(prompt=turns[0][1])
-    else:
-        request = GenerateRequest(messages=[Message(role=r, content=text) for r, text in turns])
-        if not turns or turns[-1][0] != "user":  # Many templates insist on one.
-            request.messages.add(role="user")
-    return wire.Prefix(
-        tenant=prefix.tenant, token_ids=prefix.tokens, request=request, heat=prefix.heat
-    )

@@ -11,7 +11,6 @@ import grpc
 from warmlane.internal.v1 import warming_pb2 as wire
 from warmlane.internal.v1 import warming_pb2_grpc
 from warmlane.internal.v1.warmer_pb2 import Sample
-from warmlane.v1.inference_pb2 import GenerateRequest
 from warmlane_common import engine_key
 from warmlane_warmer.prefixes import UseMeter
 
@@ -56,11 +55,8 @@ class Connection:
     async def open(self) -> None:
         await self._stub.Open(wire.OpenRequest(), metadata=self._key, timeout=_CALL_SECONDS)
 
-    async def replay(
-        self, tenant: str, request: GenerateRequest, seconds: float, shadow: bool = False
-    ) -> bool:
+    async def replay(self, replay: wire.ReplayRequest, seconds: float) -> bool:
         """False if the model refuses the prompt."""
-        replay = wire.ReplayRequest(tenant=tenant, request=request, shadow=shadow)
         try:
             await self._stub.Replay(replay, metadata=self._key, timeout=seconds)
         except grpc.aio.AioRpcError as error:

@@ -40,8 +40,8 @@ class Folder:
             path.with_name("prefixes.db-journal").unlink(missing_ok=True)
             database = Database(path)
         scope.callback(database.close)
-        for draft in self._snapshots.glob("*.draft"):
-            draft.unlink()
+        for unfinished in self._snapshots.glob("*.unfinished"):
+            unfinished.unlink()
         return database
 
     def snapshots(self) -> list[Snapshot]:
@@ -55,8 +55,8 @@ class Folder:
     def path_of(self, snapshot: Snapshot) -> Path:
         return self._snapshots / f"{'-'.join(snapshot[:3])}.kv"
 
-    def draft_path(self) -> Path:
-        return self._snapshots / f"{secrets.token_hex(8)}.draft"
+    def unfinished_path(self) -> Path:
+        return self._snapshots / f"{secrets.token_hex(8)}.unfinished"
 
     def delete(self, snapshots: Iterable[Snapshot]) -> None:
         for snapshot in snapshots:

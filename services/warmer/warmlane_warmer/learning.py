@@ -12,7 +12,7 @@ from warmlane.internal.v1 import warming_pb2 as wire
 from warmlane_warmer.connection import Connection
 from warmlane_warmer.prefixes import Key, Use
 from warmlane_warmer.retention import Snapshot
-from warmlane_warmer.snapshot_file import Draft, layout_tag, tokens_tag
+from warmlane_warmer.snapshot_file import UnfinishedFile, layout_tag, tokens_tag
 from warmlane_warmer.state import State
 from warmlane_warmer.store import on_disk_thread
 
@@ -114,15 +114,15 @@ async def _save(state: State, engine: Connection, listed: wire.Prefix, new: Snap
     engine.token_bytes = piece.ByteSize() / piece.end + 5  # Its id and its part of the framing.
     if not await make_room():
         return
-    draft = Draft(store.folder.draft_path())
+    unfinished = UnfinishedFile(store.folder.unfinished_path())
     try:
-        await on_disk_thread(draft.begin, listed.token_ids)
-        await on_disk_thread(draft.add, piece)
+        await on_disk_thread(unfinished.begin, listed.token_ids)
+        await on_disk_thread(unfinished.add, piece)
         while piece.end < tokens:
             piece = await engine.save_piece(listed, start=piece.end)
-            await on_disk_thread(draft.add, piece)
-        if await on_disk_thread(store.commit, draft, new):
+            await on_disk_thread(unfinished.add, piece)
+        if await on_disk_thread(store.commit, unfinished, new):
             log.info("snapshot saved", prefix=new.prefix_id, model=engine.model, tokens=tokens)
             state.report("saving", [])
     finally:
-        await asyncio.shield(on_disk_thread(draft.close))
+        await asyncio.shield(on_disk_thread(unfinished.close))

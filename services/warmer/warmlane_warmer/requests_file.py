@@ -1,7 +1,6 @@
 """Reads `warming.requests_file`. No message about it quotes a prompt."""
 
 import difflib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from google.protobuf import json_format
 from warmlane.v1.inference_pb2 import GenerateRequest, Message
 from warmlane_common.config import Config
 from warmlane_common.errors import UserError, quote
+from warmlane_common.json_lines import parse_object
 from warmlane_common.text_files import read_text
 from warmlane_warmer.tenants import models_behind, tenants_of
 
@@ -73,28 +73,11 @@ def _numbered(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _parse(number: int, source: str, config: Config) -> Line:
-    try:
-        fields = json.loads(source, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise UserError(f"not JSON ({cause}). Write one whole object on each line.") from None
-    except (RecursionError, ValueError):
-        raise UserError("it is nested too deeply, or has too long a number.") from None
-    if not isinstance(fields, dict):
-        raise UserError('it should be one object, such as {"prompt": "..."}.')
+    fields = parse_object(source)
     tenant = fields.pop("tenant", None)
     request = _to_request(fields)
     _check(request)
     return Line(number, request, _audience(config, tenant, request.model))
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in fields:
-            raise UserError(f"{quote(name, 40)} appears twice.")
-        fields[name] = value
-    return fields
 
 
 def _to_request(fields: dict[str, Any]) -> GenerateRequest:

@@ -5,6 +5,7 @@ import contextlib
 import grpc
 
 from warmlane.internal.v1.warmer_pb2 import Sample
+from warmlane.internal.v1.warming_pb2 import ReplayRequest
 from warmlane_warmer.connection import Connection
 from warmlane_warmer.state import State
 from warmlane_warmer.tenants import cache_of
@@ -34,5 +35,6 @@ async def replay_forever(state: State, engine: Connection) -> None:
 
 
 async def _replay(state: State, engine: Connection, sample: Sample) -> None:
-    if await engine.replay(sample.tenant, sample.request, _REPLAY_SECONDS, shadow=True):
+    replay = ReplayRequest(tenant=sample.tenant, request=sample.request, shadow=True)
+    if await engine.replay(replay, _REPLAY_SECONDS):
         state.shadowed_requests += 1

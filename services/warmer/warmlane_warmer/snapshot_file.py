@@ -30,7 +30,7 @@ def tokens_tag(token_ids: Iterable[int]) -> str:
     return _tag(_pack(token_ids))
 
 
-class Draft:
+class UnfinishedFile:
     """A snapshot that is being written. It gets its real name only once it is whole and synced."""
 
     def __init__(self, path: Path) -> None:

@@ -19,7 +19,7 @@ from warmlane_warmer.database import Database
 from warmlane_warmer.folder import Folder
 from warmlane_warmer.prefixes import Key, Prefix, Use
 from warmlane_warmer.retention import Snapshot
-from warmlane_warmer.snapshot_file import Draft
+from warmlane_warmer.snapshot_file import UnfinishedFile
 from warmlane_warmer.tenants import cache_of
 
 Arguments = TypeVarTuple("Arguments")
@@ -98,11 +98,11 @@ class Store:
         self.delete(victims or [])
         return victims is not None
 
-    def commit(self, draft: Draft, new: Snapshot) -> bool:
-        """False if its prefix has gone since the draft was begun."""
+    def commit(self, unfinished: UnfinishedFile, new: Snapshot) -> bool:
+        """False if its prefix has gone since the file was begun."""
         if not self._database or new.prefix_id not in self.ranks:
             return False
-        draft.commit(path := self.folder.path_of(new))
+        unfinished.commit(path := self.folder.path_of(new))
         self.snapshots = [*self.snapshots, new._replace(size_bytes=path.stat().st_size)]
         return True
 

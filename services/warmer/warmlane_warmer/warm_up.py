@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Iterator
 
 import grpc
 import structlog
 
 from warmlane.internal.v1.warmer_pb2 import Move
+from warmlane.internal.v1.warming_pb2 import ReplayRequest
 from warmlane.v1.inference_pb2 import GenerateRequest
 from warmlane_warmer import snapshot_file
 from warmlane_warmer.connection import Connection
@@ -23,23 +25,17 @@ log = structlog.get_logger()
 
 _NOBODY = "(warm-up)"  # No tenant can have this name.
 _ASK_SECONDS = 2.0
-_NO_ROOM = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
 async def warm_up(state: State, engine: Connection) -> None:
-    """Stops early once the cache is full, since the hottest went in first."""
+    """What finds no room is left out, since the hottest went in first."""
     started, counts = time.monotonic(), Counter[str]()
     await _learn_from(state, {engine.model})
     async with unlearned(engine):
-        try:
-            if not await _replay(state, engine, _NOBODY, greeting()):  # It has no template.
-                await _replay(state, engine, _NOBODY, GenerateRequest(prompt="Hi"))
-            await _jump_start(state, engine, counts)
-            await _replay_configured(state, engine, counts)
-        except grpc.aio.AioRpcError as error:
-            if error.code() not in _NO_ROOM:
-                raise
-            log.warning("warm-up cut short", model=engine.model, status=error.code().name)
+        if not await _replay(state, engine, _NOBODY, greeting(), displaces=True):  # No template.
+            await _replay(state, engine, _NOBODY, GenerateRequest(prompt="Hi"), displaces=True)
+        await _jump_start(state, engine, counts)
+        await _replay_configured(state, engine, counts)
     seconds = round(time.monotonic() - started, 3)
     log.info("engine warmed", model=engine.model, seconds=seconds, **counts)
 
@@ -90,14 +86,25 @@ async def _jump_start(state: State, engine: Connection, counts: Counter[str]) ->
     ]
     missing = []
     for prefix in prefixes:
-        if await _load(state, engine, prefix):
-            counts["restored"] += 1
-        else:
-            missing.append(prefix)
+        with _if_room(counts):
+            if await _load(state, engine, prefix):
+                counts["restored"] += 1
+            else:
+                missing.append(prefix)
     for tenant, _, text in (prefix.key for prefix in missing):
-        counts["recomputed"] += await _replay(
-            state, engine, tenant, GenerateRequest.FromString(text)
-        )
+        with _if_room(counts):
+            request = GenerateRequest.FromString(text)
+            counts["recomputed"] += await _replay(state, engine, tenant, request)
+
+
+@contextlib.contextmanager
+def _if_room(counts: Counter[str]) -> Iterator[None]:
+    try:
+        yield
+    except grpc.aio.AioRpcError as error:
+        if error.code() is not grpc.StatusCode.RESOURCE_EXHAUSTED:
+            raise
+        counts["without_room"] += 1
 
 
 async def _load(state: State, engine: Connection, prefix: Prefix) -> bool:
@@ -129,19 +136,22 @@ async def _replay_configured(state: State, engine: Connection, counts: Counter[s
     tenants = {name: t for name, t in tenants_of(config).items() if t.cache != "off"}
     for name, tenant in tenants.items():
         if tenant.system_prompt and may_use(config, name, engine.model):
-            counts["replayed"] += await _replay(state, engine, name, greeting(tenant.system_prompt))
+            request = greeting(tenant.system_prompt)  # It outranks a retired one, however hot.
+            counts["replayed"] += await _replay(state, engine, name, request, displaces=True)
     refusals: dict[int, str] = {}
     for line in await check_requests_file(state):
         for name, models in line.models_by_tenant.items():
             if name not in tenants or engine.model not in models:
                 continue
-            if await _replay(state, engine, name, line.request_of(tenants[name].system_prompt)):
-                counts["replayed"] += 1
-            else:
-                refusals[line.number] = (
-                    f'{config.warming.requests_file}: line {line.number}: model "{engine.model}" '
-                    "refuses it, as too long or as unfit for its template."
-                )
+            request = line.request_of(tenants[name].system_prompt)
+            with _if_room(counts):
+                if await _replay(state, engine, name, request):
+                    counts["replayed"] += 1
+                else:
+                    refusals[line.number] = (
+                        f"{config.warming.requests_file}: line {line.number}: model "
+                        f'"{engine.model}" refuses it, as too long or as unfit for its template.'
+                    )
     state.report(f"models.{engine.model}", list(refusals.values())[:10])
 
 
@@ -154,12 +164,15 @@ async def _prepare_engine(state: State, engine: Connection, moves: list[Move]) -
     try:
         async with unlearned(engine):
             for tenant, request in requests:
-                await _replay(state, engine, tenant, request)
+                await _replay(state, engine, tenant, request, displaces=True)
     except grpc.aio.AioRpcError as error:  # One that has died is warmed when it starts again.
         log.warning("warm-up cut short", model=engine.model, status=error.code().name)
     else:
         log.info("engine prepared", model=engine.model, replayed=len(requests))
 
 
-async def _replay(state: State, engine: Connection, tenant: str, request: GenerateRequest) -> bool:
-    return await engine.replay(tenant, request, state.config.warming.timeout)
+async def _replay(
+    state: State, engine: Connection, tenant: str, request: GenerateRequest, displaces: bool = False
+) -> bool:
+    replay = ReplayRequest(tenant=tenant, request=request, displaces=displaces)
+    return await engine.replay(replay, state.config.warming.timeout)

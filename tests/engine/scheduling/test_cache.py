@@ -118,14 +118,13 @@ def test_a_warm_up_gets_its_turns_under_load():
     assert warm_up not in engine.ends
 
 
-@pytest.mark.parametrize("purpose", [Purpose.SHADOW, Purpose.WARM_UP])
-def test_our_own_work_evicts_nothing_that_is_in_use(purpose):
+def test_a_shadow_evicts_nothing_that_is_in_use():
     engine = Simulation(SMALL, cells=1000)
     hot = engine.text(600)
     for prompt in hot, hot, 300:
         engine.answer(prompt)
-    engine.answer(350, purpose=purpose)
-    too_large = engine.add(700, 1, purpose=purpose)
+    engine.answer(350, purpose=Purpose.SHADOW)
+    too_large = engine.add(700, 1, purpose=Purpose.SHADOW)
     engine.run(60)
     assert too_large in engine.ends
     assert engine.answer(hot).cached_tokens == 599

@@ -84,24 +84,51 @@ def test_a_flood_cannot_shut_a_newcomer_out(scarce):
     assert newcomer in engine.step()
 
 
+@pytest.mark.parametrize("borrower", [{}, {"weight": 0.05, "max_threads": 0.1}])
+def test_borrowed_cells_are_taken_back_as_often_as_they_are_needed(borrower):
+    engine = Simulation(SMALL, cells=1000)
+    engine.share("borrower", **borrower)
+    large = engine.add(800, 100, tenant="borrower")
+    for _ in range(3):
+        engine.run(1)
+        request = engine.add(400, 5, tenant="web")
+        engine.step()
+        assert request.slot is not None
+        while request in engine.ends:
+            engine.step()
+    engine.run(3600)
+    assert large not in engine.ends
+
+
+def test_a_prompt_beyond_its_share_gets_what_a_flood_has_only_borrowed():
+    engine = Simulation(SMALL, cells=1000)
+    engine.share("flood", weight=0.3)
+    engine.keep_open("flood", 20, 250, 20)
+    engine.run(2)
+    request = engine.add(900, 1, tenant="quiet")
+    engine.run(30)
+    assert request not in engine.ends
+
+
 @settings(max_examples=40)
 @given(
     floods=st.lists(
-        st.tuples(st.sampled_from([0.05, 1, 2]), st.integers(1, 20), st.integers(1, 300)),
+        st.tuples(st.sampled_from([0.05, 1, 2]), st.integers(1, 20), st.integers(1, 900)),
         min_size=1,
         max_size=3,
     ),
     weight=st.sampled_from([0.05, 1]),
-    prompt_tokens=st.integers(1, 390),
+    part_of_share=st.floats(0, 1),
 )
-def test_no_tenant_starves_behind_endless_floods(floods, weight, prompt_tokens):
-    engine = Simulation(SMALL, cells=400, slots=6)
+def test_no_tenant_starves_behind_endless_floods(floods, weight, part_of_share):
+    engine = Simulation(SMALL, cells=1000, slots=6)
     for index, (flood_weight, streams, size) in enumerate(floods):
         engine.share(f"flood{index}", weight=flood_weight)
         engine.keep_open(f"flood{index}", streams, size, 20)
     engine.run(1)
     engine.share("quiet", weight=weight)
-    request = engine.add(prompt_tokens, 5, tenant="quiet")
+    share_cells = 1000 * weight / (weight + sum(flood[0] for flood in floods))
+    request = engine.add(1 + int(part_of_share * (share_cells - 6)), 5, tenant="quiet")
     while request in engine.ends:
         engine.step()
-        assert engine.now < 300
+        assert engine.now < 60

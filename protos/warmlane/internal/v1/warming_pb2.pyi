@@ -91,12 +91,15 @@ class ReplayRequest(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     SHADOW_FIELD_NUMBER: builtins.int
+    DISPLACES_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """Whose cache it goes into."""
     shadow: builtins.bool
     """It runs in short steps, and only while there is no other work. Otherwise it takes its turns
     as one more tenant would.
     """
+    displaces: builtins.bool
+    """Traffic is about to need it, so it may evict what a live request could. Not for a shadow."""
     @property
     def request(self) -> warmlane.v1.inference_pb2.GenerateRequest:
         """Validated. No answer is generated, so only its input and truncate matter."""
@@ -107,9 +110,10 @@ class ReplayRequest(google.protobuf.message.Message):
         tenant: builtins.str = ...,
         request: warmlane.v1.inference_pb2.GenerateRequest | None = ...,
         shadow: builtins.bool = ...,
+        displaces: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["request", b"request", "shadow", b"shadow", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["displaces", b"displaces", "request", b"request", "shadow", b"shadow", "tenant", b"tenant"]) -> None: ...
 
 global___ReplayRequest = ReplayRequest
 
@@ -168,7 +172,9 @@ global___ListPrefixesResponse = ListPrefixesResponse
 
 @typing.final
 class Prefix(google.protobuf.message.Message):
-    """The start that at least three different prompts of one tenant had in common."""
+    """The start that at least three different prompts of one tenant had in common. In a chat it ends
+    with the system message.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -1,7 +1,7 @@
 """Speculation by prompt lookup: what followed these tokens before may well follow them again.
 
 A draft is computed along with its sequence's token, and kept only as far as the sampler chooses
-the very same tokens. So it changes when tokens come, and never which.
+the very same tokens. So it changes when tokens come, and not which, up to floating-point ties.
 """
 
 from collections.abc import Iterator

@@ -24,7 +24,6 @@ class Lane:
     running: list[Sequence] = field(default_factory=list)  # Those with a slot, oldest first.
     turn: float = 0  # Seconds of engine time per unit of weight. The lowest goes first.
     capped_until: float = 0
-    overtaken: int = 0  # Sequences of others that got a slot while it had none.
     full_steps: int = 0  # Steps in a row that had no room for one of its prompts.
 
     @property

@@ -34,7 +34,6 @@ class Sequence:
     slot: int | None = None  # llama.cpp's sequence id, while it holds KV cells.
     last_step: int = 0  # The number of the last step that it was part of.
     overdue: bool = False  # Its prompt has waited for max_waiting_tokens steps.
-    preempted: bool = False  # It has had to give up its cells before.
 
     @property
     def lane(self) -> str:

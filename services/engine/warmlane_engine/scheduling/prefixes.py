@@ -6,7 +6,7 @@ from typing import NamedTuple
 from warmlane_engine.scheduling.origins import Origin
 from warmlane_engine.scheduling.tree import Tree
 
-_MIN_TOKENS = 32
+MIN_TOKENS = 32
 _PER_TENANT = 16
 
 
@@ -22,6 +22,6 @@ def hot_prefixes(trees: Mapping[str, Tree], now: float) -> list[Prefix]:
     prefixes = [
         Prefix(tenant, node.prefix(), list(node.origins), node.heat(now))
         for tenant, tree in trees.items()
-        for node in sorted(tree.forks(_MIN_TOKENS), key=lambda n: -n.heat(now))[:_PER_TENANT]
+        for node in sorted(tree.forks(MIN_TOKENS), key=lambda n: -n.heat(now))[:_PER_TENANT]
     ]
     return sorted(prefixes, key=lambda prefix: -prefix.heat)

@@ -1,4 +1,7 @@
-"""Which sequences hold a slot and KV cells. Both are shared by weight, as compute is."""
+"""Which sequences hold a slot and KV cells. Both are shared by weight, as compute is.
+
+A tenant always gets its share. What it holds beyond that is borrowed, and can be taken back.
+"""
 
 from enum import IntEnum
 
@@ -14,17 +17,16 @@ _GROWTH_CELLS = 16
 class _Claim(IntEnum):
     """A lane whose next sequence does not fit holds back every lane with a weaker claim."""
 
-    OVERTAKEN = 0  # Shut out, while a whole engine's worth of others' sequences got in.
+    WITHIN_SHARE = 0
     SHUT_OUT = 1
-    WITHIN_SHARE = 2
-    BORROWING = 3
+    BORROWING = 2
 
 
 class Residency:
     def __init__(self, limits: Limits, cache: PrefixCache) -> None:
         self._limits = limits
         self._cache = cache
-        self._running: dict[Sequence, Lane] = {}  # Oldest first.
+        self._running: dict[Sequence, None] = {}  # A set that keeps its order.
 
     @property
     def free_cells(self) -> int:
@@ -37,7 +39,7 @@ class Residency:
             if sequence.pending > 1:
                 self._cache.catch_up(sequence, now)
         while self.free_cells < 0:
-            self._preempt(self._giving_cells(lanes))
+            self._preempt(max(lanes, key=lambda lane: _cells(lane) / lane.share.weight))
         self._admit(lanes, now)
 
     def clear(self, lane: Lane) -> None:
@@ -53,32 +55,28 @@ class Residency:
         asking = [lane for lane in lanes if self._asks(lane, now)]
         while asking:
             claims = {lane: self._claim(lane, lanes) for lane in asking}
-            lane = min(asking, key=lambda lane: (claims[lane], self._hold(lane), -lane.overtaken))
+            lane = min(asking, key=lambda lane: (claims[lane], self._hold(lane), lane.turn))
             newcomer = lane.waiting[0]
-            if self._within_share(lane, lanes):
-                while not self._fits(newcomer) and (victim := self._most_over_share(lanes, lane)):
+            if claims[lane] is _Claim.WITHIN_SHARE:
+                while not self._fits(newcomer) and (victim := self._most_over_share(lanes)):
                     self._preempt(victim)
             if self._fits(newcomer):
-                self._seat(lane, lanes, now)
+                self._seat(lane, now)
                 asking = [other for other in asking if self._asks(other, now)]
-            elif claims[lane] is _Claim.OVERTAKEN:
-                return
             else:
                 asking = [o for o in asking if o is not lane and claims[o] <= claims[lane]]
 
-    def _seat(self, lane: Lane, lanes: list[Lane], now: float) -> None:
+    def _seat(self, lane: Lane, now: float) -> None:
         sequence = lane.waiting.popleft()
         self._cache.open(sequence, now)
         lane.running.append(sequence)
-        self._running[sequence] = lane
-        for other in lanes:
-            other.overtaken = 0 if other.running else other.overtaken + 1
+        self._running[sequence] = None
 
     def _asks(self, lane: Lane, now: float) -> bool:
         """A prompt takes its cells only when it is next in line, or may be read in this step."""
         if not lane.waiting:
             return False
-        if lane.waiting[0].purpose is not Purpose.LIVE:
+        if lane.waiting[0].purpose is Purpose.SHADOW:
             return not lane.running and self._cache.has_cold_room(lane.waiting[0], now)
         line = [sequence.pending for sequence in lane.prompts if not sequence.overdue]
         return len(line) < 2 or sum(line) < self._limits.max_batch_prefill_tokens
@@ -90,44 +88,25 @@ class Residency:
         return self._cache.cells_to_pin(sequence) + growth_cells <= self.free_cells
 
     def _claim(self, lane: Lane, lanes: list[Lane]) -> _Claim:
-        if not lane.running:
-            overtaken = lane.overtaken >= self._limits.max_sequences
-            return _Claim.OVERTAKEN if overtaken else _Claim.SHUT_OUT
-        return _Claim.WITHIN_SHARE if self._within_share(lane, lanes) else _Claim.BORROWING
+        if self._hold(lane, lane.waiting[0]) <= _fair_hold(lanes):
+            return _Claim.WITHIN_SHARE
+        return _Claim.BORROWING if lane.running else _Claim.SHUT_OUT
 
-    def _within_share(self, lane: Lane, lanes: list[Lane]) -> bool:
-        """Whether it would be, with its next sequence. One slot is within anyone's share."""
-        hold = self._hold(lane, len(lane.waiting[0].tokens), 1 if lane.running else 0)
-        return hold <= _fair_hold(lanes)
+    def _most_over_share(self, lanes: list[Lane]) -> Lane | None:
+        victim = max(lanes, key=self._hold)
+        return victim if self._hold(victim) > _fair_hold(lanes) else None
 
-    def _most_over_share(self, lanes: list[Lane], asking: Lane) -> Lane | None:
-        others = [lane for lane in lanes if lane is not asking and _can_give_way(lane)]
-        victim = max(others, key=self._hold, default=None)
-        return victim if victim and self._hold(victim) > _fair_hold(lanes) else None
-
-    def _giving_cells(self, lanes: list[Lane]) -> Lane:
-        return max(
-            filter(_can_give_way, lanes),
-            key=lambda lane: _cells(lane) / lane.share.weight,
-            default=next(reversed(self._running.values())),
-        )
-
-    def _hold(self, lane: Lane, more_cells: int = 0, more_slots: int = 0) -> float:
+    def _hold(self, lane: Lane, *more: Sequence) -> float:
         """Its fraction of the cells or of the slots, whichever is larger, per unit of weight."""
-        cells = (_cells(lane) + more_cells) / self._limits.max_batch_total_tokens
-        slots = (len(lane.running) + more_slots) / self._limits.max_sequences
-        return max(cells, slots) / lane.share.weight
+        cells = _cells(lane) + sum(len(sequence.tokens) for sequence in more)
+        slots = len(lane.running) + len(more)
+        slot_part = slots / self._limits.max_sequences if slots > 1 else 0  # Anyone may have one.
+        return max(cells / self._limits.max_batch_total_tokens, slot_part) / lane.share.weight
 
     def _preempt(self, lane: Lane) -> None:
         youngest = lane.running[-1]
         self.release(lane, youngest)
         lane.waiting.appendleft(youngest)
-        youngest.preempted = True
-
-
-def _can_give_way(lane: Lane) -> bool:
-    """A tenant's only sequence does so once. Otherwise a large one might never finish."""
-    return len(lane.running) > 1 or any(not sequence.preempted for sequence in lane.running)
 
 
 def _cells(lane: Lane) -> int:

@@ -13,7 +13,7 @@ from warmlane_engine.scheduling.residency import Residency
 from warmlane_engine.scheduling.speculation import speculate
 
 _TYPICAL_STEP_TOKENS = 32
-_RETRY_SECONDS = 0.1  # For our own work, which waits for idle cores or for the cache to cool.
+_RETRY_SECONDS = 0.1  # For a shadow, which waits for idle cores or for the cache to cool.
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Scheduler:
     def wake_at(self, now: float) -> float | None:
         """When to plan again after a plan without calls, or None if there is no work."""
         times = [lane.capped_until for lane in self._lanes.values() if lane.running]
-        if self._shadows.waiting or self._lanes[Purpose.WARM_UP.value].waiting:
+        if self._shadows.waiting:
             times.append(now + _RETRY_SECONDS)
         return min(times, default=None)
 
