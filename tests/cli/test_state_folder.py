@@ -1,4 +1,5 @@
-from warmlane_cli.state_folder import claim, read_admin_key
+from warmlane_cli.state_folder import claim, read_admin_key, record_address, running_address
+from warmlane_cli.status_command import locate
 
 
 def test_the_admin_key_is_made_once_and_is_its_owners_alone(tmp_path):
@@ -16,3 +17,21 @@ def test_an_admin_key_from_an_editor_is_kept(tmp_path):
     (tmp_path / "admin.key").write_bytes(b"\xef\xbb\xbfchosen-by-the-operator\r\n\r\n")
     with claim(tmp_path):
         assert read_admin_key(tmp_path) == "chosen-by-the-operator"
+
+
+def test_a_folder_leads_to_its_own_running_stack_or_to_none(tmp_path):
+    assert locate(None, tmp_path / "missing") == (None, tmp_path / "missing")
+    with claim(tmp_path):
+        record_address(tmp_path, "127.0.0.1:7")
+        assert locate(None, tmp_path) == ("127.0.0.1:7", tmp_path)
+        assert locate("127.0.0.1:8", tmp_path) == ("127.0.0.1:8", tmp_path)
+    assert locate(None, tmp_path) == (None, tmp_path)
+    with claim(tmp_path):  # The next stack does not listen yet.
+        assert locate(None, tmp_path) == (None, tmp_path)
+
+
+def test_a_recorded_socket_is_found_from_any_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with claim(tmp_path):
+        record_address(tmp_path, "unix:router.sock")
+        assert running_address(tmp_path) == f"unix:{tmp_path}/router.sock"

@@ -103,6 +103,20 @@ def test_a_killed_router_comes_back_with_the_last_good_config(stack, base, fault
     assert stack.engines("chat") == engines
 
 
+def test_a_router_killed_during_a_failed_switch_still_serves_the_old_model(stack, base, tmp_path):
+    (router,) = stack.children("router")
+    tenants = TENANT + '[tenants.late]\napi_keys = ["late-key"]\n'
+    stack.rewrite(base.split(TENANT)[0] + tenants + table("next", tmp_path / "missing.gguf"))
+    stack.wait_for(lambda: stack.logs("model failed", model="next"))
+    stack.rewrite("[models")  # So the new key can only have come from `up`.
+    router.kill()
+    stack.wait_for(lambda: not router.is_running() and health(stack.address) == "SERVING")
+    with Client(stack.address, KEY) as client, Client(stack.address, "late-key") as late:
+        for name in "", "chat":
+            assert client.generate(model=name, **CAPITAL).model == "chat"
+        assert [model.name for model in late.list_models()] == ["next"]
+
+
 def test_a_model_comes_and_goes_and_its_neighbour_only_changes_cores(
     stack, client, base, model_path
 ):

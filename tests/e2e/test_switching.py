@@ -67,7 +67,7 @@ def account(stack, tenant):
 
 
 def command(stack, *arguments):
-    return warmlane(*arguments, "--address", stack.address, "--state-dir", stack.state_dir)
+    return warmlane(*arguments, "--state-dir", stack.state_dir)
 
 
 def tokens_of_web(stack):
@@ -193,5 +193,7 @@ def test_forget_clears_the_state_folder_of_a_stack_only_once_it_has_stopped(pair
     pair.process.terminate()
     pair.process.wait(60)
     assert on_disk(pair, manual("lab"))
-    assert "Prefixes deleted from" in command(pair, "forget", "lab").stdout
+    assert "found no running warmlane" in command(pair, "status").stderr
+    assert "No router answers. Prefixes deleted from" in command(pair, "forget", "lab").stdout
+    assert "No router answers at" in warmlane("forget", "lab", *elsewhere).stdout
     assert not on_disk(pair, "of the lab")

@@ -77,6 +77,32 @@ def test_nobody_is_kept_on_a_model_that_is_down_or_removed():
         assert [served(switch.policy, "web", name) for name in ("", "x")] == ["b", "b"]
 
 
+def test_a_removed_model_stays_only_for_tenants_that_wait_for_a_new_one():
+    switch = Switch(config({"any": {}, "narrowed": {}, "moved": {"models": ["b"]}}, "ab"))
+    tenants = {"any": {}, "narrowed": {"models": ["a"]}, "moved": {"models": ["x"]}}
+    switch.begin(config(tenants, ["a", "slow", "broken"], aliases={"x": {"slow": 1}}), READY)
+    assert [served(switch.policy, t, "b") for t in tenants] == ["b", "MODEL_NOT_ALLOWED", "b"]
+    switch.advance(READY | {"slow"})
+    assert [served(switch.policy, t, "b") for t in tenants] == ["b", *["MODEL_NOT_ALLOWED"] * 2]
+    assert [served(switch.policy, t) for t in tenants] == ["a", "a", "slow"]
+
+
+def test_a_restarted_router_keeps_the_old_routes_but_no_old_key_limit_or_permission():
+    switch = Switch(
+        config({"web": {}, "gone": {}, "barred": {}}, "a"),
+        config({"web": {}, "barred": {"models": ["b"]}}, "abc"),
+        config({"web": {"max_streams": 3}, "barred": {}}, "c"),
+    )
+    for _ in range(2):  # Before its engines link, and after.
+        assert [served(switch.policy, "web", name) for name in ("", "a", "b")] == ["a", "a", "b"]
+        assert served(switch.policy, "gone") == "INVALID_KEY"
+        assert served(switch.policy, "barred", "a") == "MODEL_NOT_ALLOWED"
+        assert switch.policy.tenants["web"].settings.max_streams == 3
+        switch.advance(READY)
+    switch.advance({"c"})
+    assert [served(switch.policy, "web", name) for name in ("", "a")] == ["c", "MODEL_NOT_FOUND"]
+
+
 def test_a_tenant_without_a_cache_has_nothing_to_wait_for():
     switch = Switch(edit())
     switch.begin(edit("b", system_prompt="new", cache="off"), READY)
@@ -135,7 +161,7 @@ class SlowWarmer(warmer_pb2_grpc.WarmerServiceServicer):
 def live_config(warmer):
     pool = SimpleNamespace(models=dict.fromkeys(READY), changed=asyncio.Event())
     dispatcher = Dispatcher(pool, Steering(feed := Feed()))
-    return LiveConfig(edit(system_prompt="old"), pool, dispatcher, feed, warmer)
+    return LiveConfig([edit(system_prompt="old")], pool, dispatcher, feed, warmer)
 
 
 @contextlib.asynccontextmanager

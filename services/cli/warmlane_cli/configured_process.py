@@ -33,11 +33,12 @@ class ConfiguredProcess(Supervised):
         if self._child and self._up_since:  # One that is starting reads the file anyway.
             self._child.signal(signal.SIGHUP)
 
-    def _first_config(self) -> Config:
-        return self._config
+    def _inheritance(self) -> list[Config]:
+        """Ends with the config that is in force."""
+        return [self._config]
 
     def _introduce(self, child: Child) -> None:
-        child.send(base64.b64encode(pickle.dumps(self._first_config())).decode())
+        child.send(base64.b64encode(pickle.dumps(self._inheritance())).decode())
         super()._introduce(child)
 
 
@@ -49,12 +50,12 @@ class _InheritedSource(ConfigSource):
         return self.inherited.pop() if self.inherited else super().load()
 
 
-def inherit(source: ConfigSource) -> ConfigSource:
-    """In the service: a source whose first config is the one that `up` has written to stdin."""
+def inherit(source: ConfigSource) -> tuple[ConfigSource, list[Config]]:
+    """In the service: a source that begins with `up`'s newest config, and the earlier ones."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until it watches its file.
     with open(0, "rb", buffering=0, closefd=False) as stdin:  # A buffer would swallow orders.
         line = stdin.readline()
     if not line.endswith(b"\n"):  # `up` has been killed.
         raise SystemExit(1)
-    config = pickle.loads(base64.b64decode(json.loads(line)))
-    return _InheritedSource(**vars(source), inherited=[config])
+    *earlier, config = pickle.loads(base64.b64decode(json.loads(line)))
+    return _InheritedSource(**vars(source), inherited=[config]), earlier

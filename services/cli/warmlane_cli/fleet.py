@@ -10,7 +10,7 @@ import structlog
 from warmlane_cli.engine_process import EngineProcess
 from warmlane_cli.model_files import ModelFile, fetch
 from warmlane_cli.placement import divide_memory, place, share_cores
-from warmlane_cli.rollout import Changes, Entry, decide, wanted_engines
+from warmlane_cli.rollout import Changes, Entry, Phase, decide, wanted_engines
 from warmlane_common import machine
 from warmlane_common.config import Config, EngineSettings, TenantSettings
 from warmlane_common.errors import UserError
@@ -56,6 +56,11 @@ class Fleet:
     @property
     def settled(self) -> bool:
         return not self._pulls and all(engine.started for engine in self.engines.values())
+
+    @property
+    def serves_every_model(self) -> bool:
+        serving = {e.entry.name for e in self.engines.values() if e.state.phase is Phase.SERVING}
+        return all(entry.name in serving for entry in self._wanted)
 
     @property
     def problem(self) -> str:

@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Argument
 
-from warmlane_cli.ask_commands import Address
-from warmlane_cli.status_command import StateDir, admin_key, folder_of, no_admin_key
-from warmlane_common.addresses import DEFAULT_ADDRESS
+from warmlane_cli.status_command import Address, StateDir, admin_key, locate, no_admin_key
 from warmlane_common.errors import UserError, quote
 
 if TYPE_CHECKING:
@@ -19,7 +17,7 @@ _TIMEOUT_SECONDS = 120
 
 def forget(
     tenant: Annotated[str, Argument(metavar="TENANT", help="Its name, now or in an old config.")],
-    address: Address = DEFAULT_ADDRESS,
+    address: Address = None,
     state_dir: StateDir = None,
 ) -> None:
     """Delete a tenant's cached and stored prompts everywhere.
@@ -28,16 +26,17 @@ def forget(
     """
     if not (tenant and tenant.isascii()):
         raise UserError(f"no tenant can be called {quote(tenant)}.")
-    folder = folder_of(address, state_dir)
-    if done := _ask_router(tenant, address, admin_key(folder)):
+    address, folder = locate(address, state_dir)
+    at_address = f" at {address}" if address else ""
+    if address is not None and (done := _ask_router(tenant, address, admin_key(folder))):
         deleted = done.stored_prefixes
         counts = f"Engines cleared: {done.engines}. Stored prefixes deleted: {deleted}"
     elif folder and folder.is_dir():
-        deleted = _erase_folder(tenant, folder, address)
-        counts = f"No router answers at {address}. Prefixes deleted from {folder}: {deleted}"
+        deleted = _erase_folder(tenant, folder, at_address)
+        counts = f"No router answers{at_address}. Prefixes deleted from {folder}: {deleted}"
     else:
         raise UserError(
-            f"no router answers at {address}, and there is no state folder"
+            f"no router answers{at_address}, and there is no state folder"
             f"{f' {folder}' if folder else ''}. Pass --address or --state-dir."
         )
     print(f"Forgot tenant {quote(tenant)}. {counts}.")
@@ -72,19 +71,20 @@ def _ask_router(tenant: str, address: str, key: str | None) -> "ForgetTenantResp
             raise UserError(f"{error.code().name}: {error.details()}") from error
 
 
-def _erase_folder(tenant: str, folder: Path, address: str) -> int:
+def _erase_folder(tenant: str, folder: Path, at_address: str) -> int:
     import filelock
 
+    from warmlane_cli import state_folder
     from warmlane_warmer.store import erase_offline
 
     try:
         # A stack that is running has engines, from which its warmer would learn it all again.
-        with filelock.FileLock(folder / "lock", timeout=0):
+        with state_folder.lock(folder):
             return erase_offline(folder, tenant)
     except filelock.Timeout:
         raise UserError(
-            f"a warmlane is using {folder}, but no router answers at {address}. "
+            f"a warmlane is using {folder}, but no router answers{at_address}. "
             "Pass its --address, or retry."
         ) from None
     except OSError as error:
-        raise UserError(f"cannot use state folder {folder}: {error.strerror}.") from error
+        raise state_folder.unusable(folder, error) from error

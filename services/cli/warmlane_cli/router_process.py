@@ -1,5 +1,6 @@
 """The router under `up`."""
 
+import asyncio
 import os
 from collections.abc import Callable
 
@@ -24,10 +25,27 @@ class RouterProcess(ConfiguredProcess):
         super().__init__(arguments, config, on_change, env)
         self.address = ""
         self.serving = False  # Every model has had an engine.
+        self._listening = asyncio.Event()
+        self._earlier: list[Config] = []  # From the last config whose models all served.
 
-    def _first_config(self) -> Config:
+    def accept(self, config: Config) -> None:
+        if config != self._config:
+            self._earlier.append(self._config)
+        super().accept(config)
+
+    def finish_switch(self) -> None:
+        """Every model serves, so a restarted router needs no route from an earlier config."""
+        self._earlier.clear()
+
+    async def local_address(self) -> str:
+        """Where this machine can call it, once it listens."""
+        await self._listening.wait()
+        return self.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+
+    def _inheritance(self) -> list[Config]:
         # Port 0 means any port only the first time. After that, callers know where to find us.
-        return self._config.model_copy(update={"listen": self.address or self._config.listen})
+        bound = {"listen": self.address or self._config.listen}
+        return [config.model_copy(update=bound) for config in (*self._earlier, self._config)]
 
     def _hear(self, line: str) -> None:
         if line == READY:
@@ -36,4 +54,5 @@ class RouterProcess(ConfiguredProcess):
         if not self.address and line != self._config.listen:
             self.arguments.append(f"--listen={line}")
         self.address = line
+        self._listening.set()
         self._mark_up()

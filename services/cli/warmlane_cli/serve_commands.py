@@ -89,7 +89,8 @@ def router(
     if warmer is not None:
         _check_address("--warmer", warmer)
     source = ConfigSource(config, model, listen, allow_anonymous)
-    _run("router", serve(inherit(source) if inherit_config else source, engine or [], warmer))
+    source, earlier = inherit(source) if inherit_config else (source, [])
+    _run("router", serve(source, engine or [], warmer, earlier))
 
 
 def warmer(
@@ -108,7 +109,8 @@ def warmer(
     _require_engine("warmer", engine)
     _check_address("--listen", listen)
     source = ConfigSource(config, model, allow_anonymous=True)  # That is for the router to judge.
-    source = inherit(source) if inherit_config else source
+    if inherit_config:
+        source, _ = inherit(source)
     _run("warmer", serve(source, state_dir, listen, engine or []))
 
 

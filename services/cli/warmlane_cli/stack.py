@@ -42,8 +42,10 @@ async def run_stack(
                 routing = tasks.create_task(router.run())
                 warming = tasks.create_task(warmer.run())
                 chores = [
-                    tasks.create_task(chore)
-                    for chore in (stack.follow(source), stack.reconcile(), stack.greet(sample))
+                    tasks.create_task(stack.follow(source)),
+                    tasks.create_task(stack.reconcile()),
+                    tasks.create_task(stack.record_address(folder)),
+                    tasks.create_task(stack.greet(sample)),
                 ]
                 await stop.wait()
                 for chore in chores:
@@ -107,14 +109,23 @@ class _Stack:
                     log.error("model failed", model=entry.name, cause=cause)
             reported = set(fleet.failures)
             fleet.reconcile()
+            if fleet.serves_every_model:
+                router.finish_switch()
             self._warmer.order({"engines": list(fleet.engines)})
             router.order({"engines": list(fleet.engines), "problem": fleet.problem})
             if router.serving and fleet.settled and not fleet.failures:
                 self._serving.set()
 
+    async def record_address(self, folder: Path) -> None:
+        address = await self._router.local_address()
+        try:
+            state_folder.record_address(folder, address)
+        except OSError as error:  # A full disk is no reason not to serve.
+            log.warning("address not recorded", cause=error.strerror)
+
     async def greet(self, sample: bool) -> None:
         await self._serving.wait()
-        address = self._router.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+        address = await self._router.local_address()
         if sample:
             print(f"\n> {_QUESTION}", flush=True)
             flags = [f"--address={address}", "--temperature=0", "--max-new-tokens=96"]

@@ -10,17 +10,28 @@ from pathlib import Path
 
 import filelock
 
+from warmlane_common.addresses import socket_path
 from warmlane_common.errors import UserError
 from warmlane_common.text_files import read_text
 
 # A Unix socket's whole path may have 103 bytes on macOS.
 _LONGEST_SOCKET_FOLDER = 80
 _ADMIN_KEY = "admin.key"
+_ADDRESS = "address"
 
 
 def default_state_folder(listen: str) -> Path:
     home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     return home / "warmlane" / Path(listen.rpartition(":")[2]).name
+
+
+def lock(folder: Path) -> filelock.BaseFileLock:
+    """Entering it raises filelock.Timeout while a stack runs there."""
+    return filelock.FileLock(folder / "lock", timeout=0)
+
+
+def unusable(folder: Path, error: OSError) -> UserError:
+    return UserError(f"cannot use state folder {folder}: {error.strerror}.")
 
 
 @contextlib.contextmanager
@@ -30,9 +41,10 @@ def claim(folder: Path) -> Iterator[Path]:
     with contextlib.ExitStack() as scope:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            scope.enter_context(filelock.FileLock(folder / "lock", timeout=0))
+            scope.enter_context(lock(folder))
+            (folder / _ADDRESS).unlink(missing_ok=True)
             if not read_admin_key(folder):
-                _create_admin_key(folder)
+                _write_line(folder / _ADMIN_KEY, secrets.token_urlsafe(32))
             shutil.rmtree(sockets, ignore_errors=True)
             if len(bytes(sockets)) > _LONGEST_SOCKET_FOLDER:
                 sockets = Path(tempfile.mkdtemp(prefix="warmlane-", dir="/tmp"))
@@ -43,7 +55,7 @@ def claim(folder: Path) -> Iterator[Path]:
                 "and --state-dir."
             ) from None
         except OSError as error:
-            raise UserError(f"cannot use state folder {folder}: {error.strerror}.") from error
+            raise unusable(folder, error) from error
         scope.callback(shutil.rmtree, sockets, ignore_errors=True)
         yield sockets
 
@@ -54,9 +66,28 @@ def read_admin_key(folder: Path) -> str | None:
     return (read_text(path).strip() or None) if os.path.exists(path) else None
 
 
-def _create_admin_key(folder: Path) -> None:
-    descriptor, draft = tempfile.mkstemp(dir=folder, prefix=f".{_ADMIN_KEY}.")  # Mode 0600.
-    with open(descriptor, "w") as file:
-        print(secrets.token_urlsafe(32), file=file, flush=True)
+def record_address(folder: Path, address: str) -> None:
+    path = socket_path(address)
+    _write_line(folder / _ADDRESS, f"unix:{Path(path).absolute()}" if path else address)
+
+
+def running_address(folder: Path) -> str | None:
+    """None unless a stack is running there: the port of one that has ended may be another's now."""
+    if not os.path.exists(folder / _ADDRESS):
+        return None
+    try:
+        with lock(folder):
+            return None
+    except filelock.Timeout:
+        return read_text(folder / _ADDRESS).strip() or None
+    except OSError as error:
+        raise unusable(folder, error) from error
+
+
+def _write_line(path: Path, line: str) -> None:
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")  # Mode 0600.
+    with open(descriptor, "wb") as file:
+        file.write(os.fsencode(f"{line}\n"))
+        file.flush()
         os.fsync(descriptor)
-    os.replace(draft, folder / _ADMIN_KEY)
+    os.replace(draft, path)

@@ -6,18 +6,26 @@ from typing import Annotated
 
 from typer import Option
 
-from warmlane_cli.ask_commands import Address
 from warmlane_common.addresses import DEFAULT_ADDRESS, is_local
 from warmlane_common.errors import UserError
 from warmlane_common.keys import ADMIN_VARIABLE
 
+Address = Annotated[
+    str | None,
+    Option(
+        metavar="HOST:PORT",
+        envvar="WARMLANE_ADDRESS",
+        help=f"The router to call. [default: that of --state-dir, or {DEFAULT_ADDRESS} without it]",
+    ),
+]
 StateDir = Annotated[
-    Path | None, Option(metavar="DIR", help="As given to up, which keeps its admin key there.")
+    Path | None,
+    Option(metavar="DIR", help="As given to up, which keeps its address and admin key there."),
 ]
 
 
 def status(
-    address: Address = DEFAULT_ADDRESS,
+    address: Address = None,
     state_dir: StateDir = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
@@ -28,18 +36,27 @@ def status(
     from warmlane_cli import status_report
     from warmlane_cli.terminal import connect
 
-    if not (key := admin_key(folder_of(address, state_dir))):
+    address, folder = locate(address, state_dir)
+    if address is None:
+        raise UserError(
+            f"found no running warmlane in {folder}. Start one with `warmlane up`, or pass "
+            "--address."
+        )
+    if not (key := admin_key(folder)):
         raise no_admin_key(address)
     with connect(address, key) as client:
         state = client.status(timeout=30)
     print(status_report.as_json(state) if as_json else status_report.as_tables(state))
 
 
-def folder_of(address: str, given: Path | None) -> Path | None:
-    from warmlane_cli.state_folder import default_state_folder
+def locate(address: str | None, folder: Path | None) -> tuple[str | None, Path | None]:
+    """Finds a stack's address from its folder, or the reverse, so that no other gets its key."""
+    from warmlane_cli.state_folder import default_state_folder, running_address
 
-    # Another machine must not be sent this one's key.
-    return given or (default_state_folder(address) if is_local(address) else None)
+    if folder:
+        return (running_address(folder) if address is None else address), folder
+    address = DEFAULT_ADDRESS if address is None else address
+    return address, (default_state_folder(address) if is_local(address) else None)
 
 
 def admin_key(folder: Path | None) -> str | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 
 import structlog
 
@@ -23,9 +24,14 @@ _LISTED_MOVES = 8
 
 class LiveConfig:
     def __init__(
-        self, config: Config, pool: Pool, dispatcher: Dispatcher, feed: Feed, warmer: Warmer | None
+        self,
+        configs: Sequence[Config],
+        pool: Pool,
+        dispatcher: Dispatcher,
+        feed: Feed,
+        warmer: Warmer | None,
     ) -> None:
-        self._switch = Switch(config)
+        self._switch = Switch(*configs)
         self._pool = pool
         self._dispatcher = dispatcher
         self._feed = feed
@@ -36,7 +42,7 @@ class LiveConfig:
         self._warm_by = 0.0
         self.supervisor_problem = ""
         self.admission = Admission(self.policy, time.monotonic)
-        self._set_warming(config)
+        self._set_warming(self.policy.config)
 
     @property
     def policy(self) -> Policy:

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 import structlog
 
 from warmlane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 from warmlane_common import config_watch, lifecycle
+from warmlane_common.config import Config
 from warmlane_common.config_file import ConfigSource
 from warmlane_common.grpc_channel import internal_channel
 from warmlane_common.grpc_server import Server
@@ -26,8 +27,12 @@ log = structlog.get_logger()
 
 
 async def serve(
-    source: ConfigSource, engine_addresses: list[str], warmer_address: str | None = None
+    source: ConfigSource,
+    engine_addresses: list[str],
+    warmer_address: str | None = None,
+    earlier: Sequence[Config] = (),
 ) -> None:
+    """`earlier` has the configs, oldest first, that an unfinished switch has come through."""
     config = source.load()
     stop = lifecycle.stop_on_signal()
     server = Server(
@@ -41,7 +46,7 @@ async def serve(
     async with _connect(warmer_address, feed) as warmer, asyncio.TaskGroup() as group:
         calls, pool, steering = Calls(), Pool(group), Steering(feed)
         dispatcher = Dispatcher(pool, steering)
-        live = LiveConfig(config, pool, dispatcher, feed, warmer)
+        live = LiveConfig([*earlier, config], pool, dispatcher, feed, warmer)
         inference = InferenceService(live, calls, pool, dispatcher)
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, server.grpc)
         admin_pb2_grpc.add_AdminServiceServicer_to_server(

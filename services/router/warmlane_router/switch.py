@@ -12,10 +12,13 @@ from warmlane_router.policy import Policy, Tenant
 class Switch:
     """Keys, limits and permissions apply at once. Routes and system prompts may have to wait."""
 
-    def __init__(self, config: Config) -> None:
-        self.policy = self._next = self._wanted = Policy.of(config)
+    def __init__(self, first: Config, *edits: Config) -> None:
+        """With `edits`, it takes up a switch that an earlier router left unfinished."""
+        self.policy = self._next = self._wanted = Policy.of(first)
         self.awaited: set[str] = set()  # New models that are not ready.
         self.moves: list[Move] = []  # What must be warmed before `finish_moves`.
+        for config in edits:
+            self.begin(config, ready=set())
 
     def begin(self, config: Config, ready: Set[str]) -> None:
         """Supersedes any switch that is under way."""
@@ -43,9 +46,11 @@ def _until_loaded(old: Policy, new: Policy, awaited: Set[str]) -> Policy:
 
     def bridge(tenant: Tenant) -> Tenant:
         before = old.tenants.get(tenant.name, tenant)
+        is_waiting = any(awaited & new.routes[name].keys() for name in tenant.names)
+        removed = before.names - new.routes.keys()
         names = frozenset(
             name
-            for name in tenant.names | (before.names - new.routes.keys())
+            for name in (tenant.names | removed if is_waiting else tenant.names)
             if all(owners.get(model) in (None, tenant.name) for model in routes[name])
         )
         must_wait = awaited & routes[tenant.default_name].keys() and before.default_name in names
