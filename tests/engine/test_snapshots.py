@@ -14,7 +14,7 @@ from warmlane_engine.scheduling.scheduler import Scheduler
 from warmlane_engine.snapshots import NoRoom, NotCached, Snapshots, UnfitPiece
 
 # A cold run reads the prompt in other chunks, and so takes other kernels. With 8-bit activations
-# and F16 attention that moves logits, whose range is about 40, by a few tenths.
+# and F16 attention that moves logits, which span about 33, by about 0.6.
 TOLERANCE = 1.0
 STORY = "".join(f"Locker {n} holds {n * 7 % 31} red apples. " for n in range(20))
 
