@@ -11,12 +11,12 @@ from warmlane_bench.targets import Messages, Request
 from warmlane_bench.trial import marked
 from warmlane_common.errors import UserError, quote
 from warmlane_common.json_lines import parse_object
+from warmlane_common.requests import ROLES
 from warmlane_common.text_files import read_text
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_TOKENS = 1_000_000
 _FIELDS = "prompt", "messages", "max_new_tokens", "max_tokens"
-_ROLES = "system", "user", "assistant"
 
 
 def read_prompts(path: Path, tokens: int) -> list[Request]:
@@ -69,8 +69,8 @@ def _chat(messages: Any) -> Messages:
         raise UserError('messages should be a list of {"role", "content"} objects.')
     chat = []
     for index, turn in enumerate(messages):
-        if turn.get("role") not in _ROLES:
-            raise UserError(f"messages[{index}].role must be one of {', '.join(_ROLES)}.")
+        if turn.get("role") not in ROLES:
+            raise UserError(f"messages[{index}].role must be one of {', '.join(ROLES)}.")
         content = _text(turn.get("content"), f"messages[{index}].content")
         chat.append({"role": turn["role"], "content": content})
     return chat

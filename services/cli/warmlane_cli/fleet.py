@@ -12,7 +12,7 @@ from warmlane_cli.model_files import ModelFile, fetch
 from warmlane_cli.placement import divide_memory, place, share_cores
 from warmlane_cli.rollout import Changes, Entry, Phase, decide, wanted_engines
 from warmlane_common import machine
-from warmlane_common.config import Config, EngineSettings, TenantSettings
+from warmlane_common.config import Config, EngineSettings
 from warmlane_common.errors import UserError
 from warmlane_common.units import format_bytes
 from warmlane_engine.limits import engine_bytes, resolve_limits
@@ -184,8 +184,7 @@ class Fleet:
 
 
 def _longest_stream_seconds(config: Config) -> float:
-    tenants = config.tenants.values() or [TenantSettings(api_keys=[])]  # The anonymous one.
-    return max(tenant.max_runtime for tenant in tenants)
+    return max(tenant.max_runtime for tenant in config.served_tenants.values())
 
 
 def _no_room_beside(leaving_bytes: int) -> UserError:

@@ -20,6 +20,8 @@ from warmlane_common.addresses import DEFAULT_ADDRESS, check_address
 from warmlane_common.errors import UserError
 from warmlane_common.units import parse_bytes, parse_seconds
 
+ANONYMOUS = "anonymous"
+
 
 def _to_digests(entries: list[str], info: ValidationInfo) -> list[str]:
     return [digest for entry in entries for digest in keys.resolve(entry, info.context or Path())]
@@ -167,6 +169,11 @@ class Config(Section):
     @property
     def workers(self) -> int:
         return self.router_memory // self.request_memory_limit
+
+    @property
+    def served_tenants(self) -> dict[str, TenantSettings]:
+        """The configured tenants, or else the anonymous one."""
+        return self.tenants or {ANONYMOUS: TenantSettings(api_keys=[])}
 
     def usable_names(self, tenant: str) -> list[str]:
         """The models and aliases that a tenant may use. The first is its default, unless set."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from warmlane_common.addresses import socket_path
 from warmlane_common.errors import UserError
 
 VARIABLE = "WARMLANE_ENGINE_KEY"
@@ -19,7 +20,7 @@ def metadata() -> tuple[tuple[str, bytes], ...]:
 
 
 def require_for_tcp(address: str) -> None:
-    if not address.startswith("unix:") and len(_key()) < _SHORTEST_BYTES:
+    if not socket_path(address) and len(_key()) < _SHORTEST_BYTES:
         raise UserError(
             f"listening on TCP ({address}) needs a credential. Set {VARIABLE} to the same "
             f"{_SHORTEST_BYTES} or more characters for the engines and their routers."

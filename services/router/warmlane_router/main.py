@@ -12,6 +12,7 @@ from warmlane_common.config import Config
 from warmlane_common.config_file import ConfigSource
 from warmlane_common.grpc_channel import internal_channel
 from warmlane_common.grpc_server import Server
+from warmlane_common.requests import MAX_REQUEST_BYTES
 from warmlane_router.admin import AdminService
 from warmlane_router.calls import Calls
 from warmlane_router.dispatch import Dispatcher
@@ -20,7 +21,6 @@ from warmlane_router.live_config import LiveConfig
 from warmlane_router.pool import Pool
 from warmlane_router.service import InferenceService
 from warmlane_router.steering import Steering
-from warmlane_router.validation import MAX_REQUEST_BYTES
 from warmlane_router.warmer import Warmer
 
 log = structlog.get_logger()

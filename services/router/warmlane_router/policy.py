@@ -6,11 +6,10 @@ from typing import Self
 
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common import keys
-from warmlane_common.config import Config, TenantSettings
+from warmlane_common.config import ANONYMOUS, Config, TenantSettings
 from warmlane_common.errors import Reason, RequestError, quote
+from warmlane_common.requests import add_system_prompt
 from warmlane_router.aliases import choose_target
-
-ANONYMOUS = "anonymous"
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,7 @@ class Tenant:
     system_prompt: str  # The one in force, while that of `settings` is being warmed.
 
     def add_system_prompt(self, request: api.GenerateRequest | api.TokenizeRequest) -> None:
-        prompt, messages = self.system_prompt, request.messages
-        if prompt and messages and all(message.role != "system" for message in messages):
-            messages.insert(0, api.Message(role="system", content=prompt))
+        add_system_prompt(request, self.system_prompt)
 
     def check_answer_length(self, request: api.GenerateRequest) -> None:
         if (limit := self.settings.max_new_tokens) and request.max_new_tokens > limit:
@@ -44,7 +41,7 @@ class Policy:
     @classmethod
     def of(cls, config: Config) -> Self:
         tenants = {}
-        for name, settings in (config.tenants or {ANONYMOUS: TenantSettings(api_keys=[])}).items():
+        for name, settings in config.served_tenants.items():
             names = config.usable_names(name)
             default = settings.default_model or names[0]
             tenants[name] = Tenant(

@@ -2,13 +2,11 @@
 
 from warmlane.v1.inference_pb2 import GenerateRequest, TokenizeRequest
 from warmlane_common.errors import Reason, RequestError, quote
+from warmlane_common.requests import MAX_MESSAGES, MAX_REQUEST_BYTES, ROLES
 
-MAX_REQUEST_BYTES = 2**20
-MAX_MESSAGES = 1024
 MAX_ROUTING_KEY_BYTES = 256
 MAX_STOPS = 16
 MAX_STOP_BYTES = 256
-ROLES = ("system", "user", "assistant")
 
 _SAMPLING_RANGES = {
     "temperature": (0, 100),

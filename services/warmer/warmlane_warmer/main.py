@@ -16,7 +16,7 @@ from warmlane_warmer.attendant import Attendant, save_last
 from warmlane_warmer.service import WarmerService
 from warmlane_warmer.state import State
 from warmlane_warmer.store import Store, on_disk_thread
-from warmlane_warmer.tenants import cache_of, tenants_of
+from warmlane_warmer.tenants import cache_of
 from warmlane_warmer.warm_up import check_requests_file
 
 log = structlog.get_logger()
@@ -83,7 +83,7 @@ async def _apply(state: State, config: Config) -> None:
     old, state.config = state.config, config
     for model in old.models.keys() - config.models.keys():
         state.report(f"models.{model}", [])
-    if changed := [t for t in tenants_of(old) if cache_of(old, t) != cache_of(config, t)]:
+    if changed := [t for t in old.served_tenants if cache_of(old, t) != cache_of(config, t)]:
         async with state.interruptions.pause():
             for tenant in changed:
                 if cache_of(config, tenant) == "off":

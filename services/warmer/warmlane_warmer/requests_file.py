@@ -7,19 +7,17 @@ from typing import Any, NamedTuple
 
 from google.protobuf import json_format
 
-from warmlane.v1.inference_pb2 import GenerateRequest, Message
+from warmlane.v1.inference_pb2 import GenerateRequest
 from warmlane_common.config import Config
 from warmlane_common.errors import UserError, quote
 from warmlane_common.json_lines import parse_object
+from warmlane_common.requests import MAX_MESSAGES, MAX_REQUEST_BYTES, ROLES, add_system_prompt
 from warmlane_common.text_files import read_text
-from warmlane_warmer.tenants import models_behind, tenants_of
+from warmlane_warmer.tenants import models_behind
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_REQUESTS = 1000
-MAX_REQUEST_BYTES = 2**20
-MAX_MESSAGES = 1024
 _LISTED_PROBLEMS = 10
-_ROLES = ("system", "user", "assistant")
 _FIELDS = {
     name: field.name
     for field in GenerateRequest.DESCRIPTOR.fields
@@ -34,12 +32,12 @@ class Line(NamedTuple):
 
     def request_of(self, system_prompt: str) -> GenerateRequest:
         """As the router would pass it on."""
-        messages = list(self.request.messages)
-        if system_prompt and messages and all(message.role != "system" for message in messages):
-            messages.insert(0, Message(role="system", content=system_prompt))
-        return GenerateRequest(
-            prompt=self.request.prompt, messages=messages, truncate=self.request.truncate
+        given = self.request
+        request = GenerateRequest(
+            prompt=given.prompt, messages=given.messages, truncate=given.truncate
         )
+        add_system_prompt(request, system_prompt)
+        return request
 
 
 def read_requests(config: Config) -> tuple[list[Line], list[str]]:
@@ -105,12 +103,12 @@ def _check(request: GenerateRequest) -> None:
     if (count := len(request.messages)) > MAX_MESSAGES:
         raise UserError(f"messages has {count:,} entries; the limit is {MAX_MESSAGES:,}.")
     for index, message in enumerate(request.messages):
-        if message.role not in _ROLES:
-            raise UserError(f"messages[{index}].role must be one of {', '.join(_ROLES)}.")
+        if message.role not in ROLES:
+            raise UserError(f"messages[{index}].role must be one of {', '.join(ROLES)}.")
 
 
 def _audience(config: Config, tenant: object, name: str) -> dict[str, list[str]]:
-    tenants = tenants_of(config)
+    tenants = config.served_tenants
     if tenant is not None:
         if not isinstance(tenant, str):
             raise UserError("tenant should be a string.")

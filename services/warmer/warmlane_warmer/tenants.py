@@ -1,19 +1,11 @@
 """What a config says of whose prompts may be kept, and of where they will be sent."""
 
-from collections.abc import Mapping
-
 from warmlane.v1.inference_pb2 import GenerateRequest, Message
-from warmlane_common.config import Config, TenantSettings
-
-_ANONYMOUS = {"anonymous": TenantSettings(api_keys=[])}
-
-
-def tenants_of(config: Config) -> Mapping[str, TenantSettings]:
-    return config.tenants or _ANONYMOUS
+from warmlane_common.config import Config
 
 
 def cache_of(config: Config, tenant: str) -> str:
-    settings = tenants_of(config).get(tenant)
+    settings = config.served_tenants.get(tenant)
     return settings.cache if settings else "off"
 
 

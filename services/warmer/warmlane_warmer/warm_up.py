@@ -19,7 +19,7 @@ from warmlane_warmer.prefixes import Prefix
 from warmlane_warmer.requests_file import Line, read_requests
 from warmlane_warmer.state import State
 from warmlane_warmer.store import on_disk_thread
-from warmlane_warmer.tenants import greeting, may_use, tenants_of
+from warmlane_warmer.tenants import greeting, may_use
 
 log = structlog.get_logger()
 
@@ -41,7 +41,7 @@ async def warm_up(state: State, engine: Connection) -> None:
 
 
 async def prepare(state: State, moves: list[Move]) -> None:
-    tenants = tenants_of(state.config)
+    tenants = state.config.served_tenants
     # The router may have read the new config first, so a tenant that we do not know yet is fine.
     moves = [m for m in moves if m.tenant not in tenants or tenants[m.tenant].cache != "off"]
     await _learn_from(
@@ -133,7 +133,7 @@ async def _load(state: State, engine: Connection, prefix: Prefix) -> bool:
 
 async def _replay_configured(state: State, engine: Connection, counts: Counter[str]) -> None:
     config = state.config
-    tenants = {name: t for name, t in tenants_of(config).items() if t.cache != "off"}
+    tenants = {name: t for name, t in config.served_tenants.items() if t.cache != "off"}
     for name, tenant in tenants.items():
         if tenant.system_prompt and may_use(config, name, engine.model):
             request = greeting(tenant.system_prompt)  # It outranks a retired one, however hot.
