@@ -22,6 +22,7 @@ _WIDE = "-np 16 -c 32768"
 _CROWD = ["", _WIDE, f"{_WIDE} -kvu", f"{_WIDE} -fa off"]
 _PEER_SETUPS = {
     "single": ["", "-fa off"],
+    "busy-core": ["", "-t 1"],
     "crowd": _CROWD,
     "crowd-sampled": _CROWD,
     "shared": ["", "-np 2", f"{_WIDE} -kvu"],

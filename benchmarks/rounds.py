@@ -2,6 +2,8 @@
 
 import contextlib
 import statistics
+import subprocess
+import sys
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
@@ -13,7 +15,7 @@ from warmlane_bench.prose import Prose
 from warmlane_bench.search import next_users
 from warmlane_bench.targets import Request, Target
 from warmlane_bench.trial import Trial
-from warmlane_bench.workloads import WORKLOADS, chat
+from warmlane_bench.workloads import WORKLOADS, chat, single
 
 SWEEP_USERS = 1, 2, 4, 8, 16
 
@@ -42,7 +44,8 @@ async def play(workload: str, contender: Contender, users: int) -> list[Figure]:
             figures = await restart(server)
         else:
             async with _faultless(server.target) as target:
-                figures = await (_sweep if workload == "sweep" else WORKLOADS[workload])(target)
+                runs = WORKLOADS | {"sweep": _sweep, "busy-core": _beside_a_busy_process}
+                figures = await runs[workload](target)
         return figures + await _stop_and_account(server)
 
 
@@ -58,6 +61,14 @@ async def _search(contender: Contender, guess: int) -> list[Figure]:
                 costs = await _stop_and_account(server)
         print(f"    {contender.name}: {users} users {'pass' if verdicts[users] else 'miss'}")
     return [Figure("users at the SLO", highest_passing(verdicts.items()), "users"), *costs]
+
+
+async def _beside_a_busy_process(target: Target) -> list[Figure]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            return await single(target)
+        finally:
+            neighbour.kill()
 
 
 async def _sweep(target: Target) -> list[Figure]:

@@ -16,6 +16,7 @@ from warmlane_bench.targets import Reply
 
 _TENANTS = "a", "b"
 _PHASES = "start", "restart", "new prompt", "engine killed"
+_PAIRS = 30
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ async def shadowing(model: Path) -> None:
     """Alternating blocks on one server. The two of a pair have the same Poisson arrivals."""
     prose = Prose()
     system = {"role": "system", "content": prose.take(100)}
-    waits: dict[bool, list[float]] = {False: [], True: []}
+    pairs: list[dict[bool, list[float]]] = [{} for _ in range(_PAIRS)]
     async with servers.warmlane(model, engines=2) as server:
 
         async def ask(delay_seconds: float) -> float:
@@ -106,18 +107,27 @@ async def shadowing(model: Path) -> None:
             return (await server.target.ask(messages, 4)).first_token_seconds
 
         await asyncio.gather(*(ask(0) for _ in range(16)))
-        for pair in range(10):
-            for on in (False, True) if pair % 2 else (True, False):
+        for number, pair in enumerate(pairs):
+            for on in (False, True) if number % 2 else (True, False):
                 server.rewrite(settings=_shadowing(on))
                 await asyncio.sleep(1)
-                times = random.Random(pair)
-                waits[on] += await asyncio.gather(*(ask(times.uniform(0, 10)) for _ in range(30)))
-    for on, seconds in waits.items():
-        cuts = [1000 * cut for cut in statistics.quantiles(seconds, n=100, method="inclusive")]
+                times = random.Random(number)
+                pair[on] = await asyncio.gather(*(ask(times.uniform(0, 10)) for _ in range(30)))
+    print(f"first token in ms, shadowing off and on, over {_PAIRS} pairs of blocks")
+    resamples = [random.Random(n).choices(pairs, k=_PAIRS) for n in range(1000)]
+    for rank in 50, 90, 99:
+        off, on_ms = (_percentile_ms(pairs, on, rank) for on in (False, True))
+        ratios = [_percentile_ms(r, True, rank) / _percentile_ms(r, False, rank) for r in resamples]
+        low, *_, high = statistics.quantiles(ratios, n=20)
         print(
-            f"shadowing {'on' if on else 'off'}, {len(seconds)} requests: first token in "
-            f"{cuts[49]:.0f} ms at p50, {cuts[89]:.0f} at p90, {cuts[98]:.0f} at p99"
+            f"p{rank}: {off:.0f}, {on_ms:.0f}: {on_ms / off - 1:+.0%} "
+            f"(90% of resampled runs: {low - 1:+.0%} to {high - 1:+.0%})"
         )
+
+
+def _percentile_ms(pairs: list[dict[bool, list[float]]], on: bool, rank: int) -> float:
+    seconds = [wait for pair in pairs for wait in pair[on]]
+    return 1000 * statistics.quantiles(seconds, n=100, method="inclusive")[rank - 1]
 
 
 def _shadowing(on: bool) -> str:

@@ -23,3 +23,10 @@ def test_it_takes_the_cores_back_once_they_are_free():
 
 def test_a_router_that_wakes_now_and_then_costs_no_thread():
     assert set(run(Governor(64), busy_cores=0.3, seconds=10)) == {64}
+
+
+def test_a_burst_that_is_over_in_a_quarter_of_a_second_costs_no_thread():
+    governor = Governor(2)
+    for tick, waiting_cores in enumerate([0.5, 0, 0, 0.5, 0]):
+        governor.observe(waiting_cores, now=tick / 4)
+        assert governor.threads == 2

@@ -20,14 +20,19 @@ class Governor:
         self.threads = self._ceiling = ceiling
         self._hold_seconds = _FIRST_HOLD_SECONDS
         self._retry_at = 0.0
+        self._wary = False
 
     def observe(self, waiting_cores: float, now: float) -> None:
         """`waiting_cores` is how many compute threads have lately been waiting, on average."""
         if self.threads > 1 and waiting_cores > _CROWDED_CORES:
+            if not self._wary:  # Once may be a burst that is over, such as a snapshot being saved.
+                self._wary = True
+                return
             self.threads = max(1, self.threads - round(2 * waiting_cores))
             self._retry_at = now + self._hold_seconds
             self._hold_seconds = min(2 * self._hold_seconds, _LONGEST_HOLD_SECONDS)
         elif self.threads == self._ceiling:
+            self._wary = False
             self._hold_seconds = max(self._hold_seconds / 2, _FIRST_HOLD_SECONDS)
         elif now >= self._retry_at:
             self.threads = self._ceiling
