@@ -80,10 +80,13 @@ class GetStatusResponse(google.protobuf.message.Message):
     ENGINES_FIELD_NUMBER: builtins.int
     CONFIG_PROBLEMS_FIELD_NUMBER: builtins.int
     WARMER_FIELD_NUMBER: builtins.int
+    LIMITS_SHARED_FIELD_NUMBER: builtins.int
     workers: builtins.int
     """The most requests that it can hold open."""
     used_workers: builtins.int
     """The requests that are open."""
+    limits_shared: builtins.bool
+    """Whether Valkey is in reach, so that limits hold over all routers. Unset if there is none."""
     @property
     def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TenantStatus]:
         """Sorted by name. A tenant that left the config is listed until its streams end."""
@@ -109,9 +112,11 @@ class GetStatusResponse(google.protobuf.message.Message):
         engines: collections.abc.Iterable[global___EngineStatus] | None = ...,
         config_problems: collections.abc.Iterable[builtins.str] | None = ...,
         warmer: global___WarmerStatus | None = ...,
+        limits_shared: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["warmer", b"warmer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["config_problems", b"config_problems", "engines", b"engines", "tenants", b"tenants", "used_workers", b"used_workers", "warmer", b"warmer", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_limits_shared", b"_limits_shared", "limits_shared", b"limits_shared", "warmer", b"warmer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_limits_shared", b"_limits_shared", "config_problems", b"config_problems", "engines", b"engines", "limits_shared", b"limits_shared", "tenants", b"tenants", "used_workers", b"used_workers", "warmer", b"warmer", "workers", b"workers"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_limits_shared", b"_limits_shared"]) -> typing.Literal["limits_shared"] | None: ...
 
 global___GetStatusResponse = GetStatusResponse
 

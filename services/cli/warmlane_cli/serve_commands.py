@@ -74,6 +74,14 @@ def router(
     warmer: Annotated[
         str | None, Option(metavar="ADDRESS", help="A warmer's HOST:PORT or unix:PATH.")
     ] = None,
+    valkey: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            envvar="WARMLANE_VALKEY",
+            help="Where routers share limits: valkey://HOST:PORT, or valkeys:// for TLS.",
+        ),
+    ] = None,
     config: ConfigFile = None,
     model: DefaultModel = None,
     listen: Listen = None,
@@ -90,7 +98,7 @@ def router(
         _check_address("--warmer", warmer)
     source = ConfigSource(config, model, listen, allow_anonymous)
     source, earlier = inherit(source) if inherit_config else (source, [])
-    _run("router", serve(source, engine or [], warmer, earlier))
+    _run("router", serve(source, engine or [], warmer, earlier, valkey))
 
 
 def warmer(
@@ -173,7 +181,8 @@ def _run(service: str, main: Coroutine[None, None, None]) -> None:
 
     from warmlane_cli.children import as_child
     from warmlane_common.logs import configure_logs
+    from warmlane_common.telemetry import telemetry
 
     configure_logs(service)
-    with as_child():
+    with as_child(), telemetry(service):
         asyncio.run(main)

@@ -22,6 +22,10 @@ def as_json(state: admin.GetStatusResponse) -> str:
 def as_tables(state: admin.GetStatusResponse) -> str:
     summary = [f"{state.used_workers:,} of {state.workers:,} workers are in use."]
     summary += [f"The config file is not fully in force: {p}" for p in state.config_problems]
+    if state.limits_shared:
+        summary.append("Limits are shared with other routers. The figures below are this one's.")
+    elif state.HasField("limits_shared"):
+        summary.append("Valkey is out of reach, so each router applies the limits by itself.")
     parts = [
         "\n".join(summary),
         _table([_TENANT_HEADS, *map(_tenant_row, state.tenants)]),

@@ -51,6 +51,15 @@ class Ticket:
         account.tokens.take(estimate.tokens, clock())
         self._charged_tokens = estimate.tokens
 
+    @property
+    def paid_tokens(self) -> int:
+        usage = self.usage
+        return usage.prompt_tokens - usage.cached_prompt_tokens + usage.generated_tokens
+
+    def refund(self) -> None:
+        """For a request that another router's traffic keeps out: it does not count as one."""
+        self.account.requests.take(-1, self._clock())
+
     def record(self, usage: Usage) -> None:
         """Takes the request's total so far, once an engine has begun it."""
         self._leave_queue()
@@ -58,14 +67,14 @@ class Ticket:
         account.thread_seconds.add(usage.thread_seconds - before.thread_seconds, self._clock())
         account.prompt_tokens += usage.prompt_tokens - before.prompt_tokens
         account.cached_prompt_tokens += usage.cached_prompt_tokens - before.cached_prompt_tokens
-        self._charge(max(self._charged_tokens, _paid_tokens(usage)))
+        self._charge(max(self._charged_tokens, self.paid_tokens))
 
     def release(self) -> None:
         self._leave_queue()
         self._count_open(-1)
         if not self._backlog.streams:
             del self.account.backlogs[self.model]
-        self._charge(_paid_tokens(self.usage))
+        self._charge(self.paid_tokens)
         if generated := self.usage.generated_tokens:
             account, cached = self.account, self.usage.cached_prompt_tokens
             account.usual_answer_tokens += (generated - account.usual_answer_tokens) / 10
@@ -88,7 +97,3 @@ class Ticket:
     def _count_queued(self, sign: int) -> None:
         self.account.queued_streams += sign
         self._backlog.unread_tokens += sign * self._unread_tokens
-
-
-def _paid_tokens(usage: Usage) -> int:
-    return usage.prompt_tokens - usage.cached_prompt_tokens + usage.generated_tokens

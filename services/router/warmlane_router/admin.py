@@ -16,19 +16,27 @@ from warmlane_router.forgetting import forget_everywhere
 from warmlane_router.link import Link
 from warmlane_router.live_config import LiveConfig
 from warmlane_router.pool import Pool
+from warmlane_router.quotas import Quotas
 from warmlane_router.steering import Steering
 from warmlane_router.warmer import Warmer
 
 
 class AdminService(AdminServiceServicer):
     def __init__(
-        self, live: LiveConfig, calls: Calls, pool: Pool, steering: Steering, warmer: Warmer | None
+        self,
+        live: LiveConfig,
+        calls: Calls,
+        pool: Pool,
+        steering: Steering,
+        warmer: Warmer | None,
+        quotas: Quotas,
     ) -> None:
         self._live = live
         self._calls = calls
         self._pool = pool
         self._steering = steering
         self._warmer = warmer
+        self._quotas = quotas
 
     async def GetStatus(
         self, request: admin.GetStatusRequest, context: Context
@@ -45,6 +53,7 @@ class AdminService(AdminServiceServicer):
                 engines=[_engine(link) for link in links],
                 config_problems=self._live.problems(),
                 warmer=warmer,
+                limits_shared=self._quotas.shared,
             )
 
     async def ForgetTenant(

@@ -69,12 +69,7 @@ class Admission:
 
     def _check_workers(self, account: Account) -> None:
         if account.streams >= account.max_streams:
-            raise RequestError(
-                Reason.STREAM_LIMIT,
-                f'tenant "{account.name}" has {account.streams:,} requests open; its limit is '
-                f"{account.max_streams:,} (max_streams). Retry when one ends.",
-                _RETRY_SECONDS,
-            )
+            raise too_many_streams(account.name, account.streams, account.max_streams)
         if account.streams < account.reserved_workers:
             taken = self.used_workers
         else:
@@ -88,21 +83,11 @@ class Admission:
             )
 
     def _check_rates(self, account: Account, estimate: forecast.Estimate) -> None:
-        settings, now = account.settings, self._clock()
+        now = self._clock()
         request_wait = account.requests.wait_seconds(1, now)
         token_wait = account.tokens.wait_seconds(estimate.tokens, now) if estimate.tokens else 0
-        if wait := max(request_wait, token_wait):
-            reason, unit, limit = (
-                (Reason.REQUEST_RATE_LIMIT, "requests", settings.requests_per_minute)
-                if wait == request_wait
-                else (Reason.TOKEN_RATE_LIMIT, "tokens", settings.tokens_per_minute)
-            )
-            raise RequestError(
-                reason,
-                f'tenant "{account.name}" would pass its {limit:,} {unit} a minute '
-                f"({unit}_per_minute). Retry in {wait:.1f} s.",
-                wait,
-            )
+        if request_wait or token_wait:
+            raise too_fast(account, request_wait, token_wait)
 
     def _check_wait(self, account: Account, model: str, engines: Sequence[Load]) -> None:
         if not (backlog := account.backlogs.get(model)):
@@ -120,6 +105,31 @@ class Admission:
                 f'"{account.name}"; its limit is {limit:g} s ({budget}). Retry later.',
                 max(_RETRY_SECONDS, wait - limit),
             )
+
+
+def too_many_streams(tenant: str, streams: int, limit: int) -> RequestError:
+    return RequestError(
+        Reason.STREAM_LIMIT,
+        f'tenant "{tenant}" has {streams:,} requests open; its limit is {limit:,} (max_streams). '
+        "Retry when one ends.",
+        _RETRY_SECONDS,
+    )
+
+
+def too_fast(account: Account, request_wait: float, token_wait: float) -> RequestError:
+    """Names the rate that takes longer to have room."""
+    settings, wait = account.settings, max(request_wait, token_wait)
+    reason, unit, limit = (
+        (Reason.REQUEST_RATE_LIMIT, "requests", settings.requests_per_minute)
+        if wait == request_wait
+        else (Reason.TOKEN_RATE_LIMIT, "tokens", settings.tokens_per_minute)
+    )
+    return RequestError(
+        reason,
+        f'tenant "{account.name}" would pass its {limit:,} {unit} a minute '
+        f"({unit}_per_minute). Retry in {wait:.1f} s.",
+        wait,
+    )
 
 
 def waited_too_long(tenant: str, limit_seconds: float) -> RequestError:

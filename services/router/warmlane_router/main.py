@@ -13,12 +13,15 @@ from warmlane_common.config_file import ConfigSource
 from warmlane_common.grpc_channel import internal_channel
 from warmlane_common.grpc_server import Server
 from warmlane_common.requests import MAX_REQUEST_BYTES
+from warmlane_router import metrics
 from warmlane_router.admin import AdminService
 from warmlane_router.calls import Calls
 from warmlane_router.dispatch import Dispatcher
 from warmlane_router.feed import Feed
+from warmlane_router.ledger import Ledger
 from warmlane_router.live_config import LiveConfig
 from warmlane_router.pool import Pool
+from warmlane_router.quotas import Quotas
 from warmlane_router.service import InferenceService
 from warmlane_router.steering import Steering
 from warmlane_router.warmer import Warmer
@@ -31,9 +34,11 @@ async def serve(
     engine_addresses: list[str],
     warmer_address: str | None = None,
     earlier: Sequence[Config] = (),
+    valkey_url: str | None = None,
 ) -> None:
     """`earlier` has the configs, oldest first, that an unfinished switch has come through."""
     config = source.load()
+    quotas = Quotas(Ledger(valkey_url) if valkey_url else None)
     stop = lifecycle.stop_on_signal()
     server = Server(
         inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name,
@@ -47,12 +52,14 @@ async def serve(
         calls, pool, steering = Calls(), Pool(group), Steering(feed)
         dispatcher = Dispatcher(pool, steering)
         live = LiveConfig([*earlier, config], pool, dispatcher, feed, warmer)
-        inference = InferenceService(live, calls, pool, dispatcher)
+        inference = InferenceService(live, calls, pool, dispatcher, quotas)
+        metrics.observe(live, pool, quotas, warmer)
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, server.grpc)
         admin_pb2_grpc.add_AdminServiceServicer_to_server(
-            AdminService(live, calls, pool, steering, warmer), server.grpc
+            AdminService(live, calls, pool, steering, warmer, quotas), server.grpc
         )
         config_follower = group.create_task(_follow_config(source, live))
+        sharing = group.create_task(quotas.run())
         await server.start()
         log.info("router listening", address=server.address, workers=config.workers)
         lifecycle.tell_supervisor(server.address)
@@ -72,6 +79,7 @@ async def serve(
             await asyncio.wait_for(calls.drain(), live.policy.config.drain_timeout)
         dispatcher.stop_all()
         pool.close()
+        sharing.cancel()
         config_follower.cancel()
         engine_follower.cancel()
         live.stop_preparing()

@@ -1,9 +1,10 @@
 """The public gRPC service."""
 
+import contextlib
 import secrets
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
+from warmlane.internal.v1.engine_pb2 import Load
 from warmlane.v1 import inference_pb2 as api
 from warmlane.v1.inference_pb2_grpc import InferenceServiceServicer
 from warmlane_common.errors import Reason, RequestError
@@ -15,17 +16,21 @@ from warmlane_router.generation import EngineLost, Generation
 from warmlane_router.live_config import LiveConfig
 from warmlane_router.policy import Tenant
 from warmlane_router.pool import Pool
+from warmlane_router.quotas import Quotas
 from warmlane_router.validation import validate_generate, validate_input
 
 Deliver = Callable[[api.GenerateStreamResponse], Awaitable[None]]
 
 
 class InferenceService(InferenceServiceServicer):
-    def __init__(self, live: LiveConfig, calls: Calls, pool: Pool, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, live: LiveConfig, calls: Calls, pool: Pool, dispatcher: Dispatcher, quotas: Quotas
+    ) -> None:
         self._live = live
         self._calls = calls
         self._pool = pool
         self._dispatcher = dispatcher
+        self._quotas = quotas
 
     async def Generate(
         self, request: api.GenerateRequest, context: Context
@@ -57,7 +62,7 @@ class InferenceService(InferenceServiceServicer):
         async with self._calls.open("Tokenize", context) as call:
             tenant = self._authenticate(call, context)
             model = self._prepare(call, tenant, request)
-            with self._live.admission.admit(tenant.name, model, Estimate(), engines=[]):
+            async with self._admit(call, tenant, model, Estimate(), engines=[]):
                 link = min(await self._pool.require(model), key=lambda link: link.sequences)
                 return api.TokenizeResponse(token_ids=await link.tokenize(request))
 
@@ -85,7 +90,9 @@ class InferenceService(InferenceServiceServicer):
         if not request.sampling.HasField("seed"):
             request.sampling.seed = secrets.randbits(48)  # Small enough to survive JavaScript.
         standbys = self._live.policy.standbys(tenant, request.model)
-        with self._admit(tenant, model, request) as ticket:
+        loads = [link.load for link in self._pool.serving(model)]
+        cost = self._estimate(tenant, model, request)
+        async with self._admit(call, tenant, model, cost, loads) as ticket:
             generation, chunk = Generation(call, ticket, request, standbys), None
             try:
                 async with self._dispatcher.running(generation):
@@ -115,15 +122,19 @@ class InferenceService(InferenceServiceServicer):
         call.log_fields["model"] = model
         return model
 
-    def _admit(
-        self, tenant: Tenant, model: str, request: api.GenerateRequest
-    ) -> AbstractContextManager[Ticket]:
-        admission = self._live.admission
+    @contextlib.asynccontextmanager
+    async def _admit(
+        self, call: Call, tenant: Tenant, model: str, cost: Estimate, engines: Sequence[Load]
+    ) -> AsyncIterator[Ticket]:
+        with self._live.admission.admit(tenant.name, model, cost, engines) as ticket:
+            async with self._quotas.hold(ticket, call.request_id):
+                yield ticket
+
+    def _estimate(self, tenant: Tenant, model: str, request: api.GenerateRequest) -> Estimate:
         described = self._pool.models.get(model, api.Model())
         limits = Estimate(
             prompt_tokens=tenant.settings.max_input_length or described.max_input_length,
             answer_tokens=tenant.settings.max_new_tokens or described.max_total_tokens,
         )
-        usual_tokens = admission.accounts[tenant.name].usual_answer_tokens
-        loads = [link.load for link in self._pool.serving(model)]
-        return admission.admit(tenant.name, model, estimate(request, usual_tokens, limits), loads)
+        usual_tokens = self._live.admission.accounts[tenant.name].usual_answer_tokens
+        return estimate(request, usual_tokens, limits)

@@ -1,0 +1,77 @@
+"""Holds a request to its tenant's limits over all routers, once this router has let it in."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import AsyncIterator
+
+from warmlane_router.accounts import Account, Ticket
+from warmlane_router.admission import too_fast, too_many_streams
+from warmlane_router.ledger import LEASE_SECONDS, Change, Ledger, Shortfall
+
+
+class Quotas:
+    """Without a ledger, or while it is out of reach, every request passes."""
+
+    def __init__(self, ledger: Ledger | None) -> None:
+        self._ledger = ledger
+        self._leases: dict[str, Account] = {}
+
+    @property
+    def shared(self) -> bool | None:
+        """None for a router that was given no Valkey."""
+        return self._ledger.connected if self._ledger else None
+
+    @contextlib.asynccontextmanager
+    async def hold(self, ticket: Ticket, lease: str) -> AsyncIterator[None]:
+        account, estimate = ticket.account, ticket.estimate.tokens
+        limits = _limits(account)
+        if not self._ledger or limits == Change(account.name, 0, 0, 0):
+            yield
+            return
+        opening = self._ledger.send(
+            dataclasses.replace(limits, requests=1, tokens=estimate, hold=[lease])
+        )
+        try:
+            if (shortfall := await asyncio.shield(opening)) and any(shortfall):
+                ticket.refund()
+                _refuse(account, shortfall)
+            self._leases[lease] = account
+            yield
+        finally:
+            self._leases.pop(lease, None)
+            if not any((shortfall := await opening) or ()):
+                owed = ticket.paid_tokens - (estimate if shortfall else 0)
+                # Awaited, so that the caller's next request finds the stream free on any router.
+                await self._ledger.send(dataclasses.replace(limits, tokens=owed, release=[lease]))
+
+    async def run(self) -> None:
+        """Renewing also brings the open streams back into a Valkey that has lost them."""
+        if not self._ledger:
+            return
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._ledger.run())
+            while True:
+                await asyncio.sleep(LEASE_SECONDS / 4)
+                held: defaultdict[Account, list[str]] = defaultdict(list)
+                for lease, account in self._leases.items():
+                    held[account].append(lease)
+                for account, leases in held.items():
+                    self._ledger.send(dataclasses.replace(_limits(account), hold=leases))
+
+
+def _limits(account: Account) -> Change:
+    settings = account.settings
+    return Change(
+        account.name,
+        settings.max_streams or 0,
+        settings.requests_per_minute or 0,
+        settings.tokens_per_minute or 0,
+    )
+
+
+def _refuse(account: Account, shortfall: Shortfall) -> None:
+    if streams := int(shortfall.streams):
+        raise too_many_streams(account.name, streams, account.settings.max_streams or 0)
+    raise too_fast(account, shortfall.request_wait_seconds, shortfall.token_wait_seconds)
