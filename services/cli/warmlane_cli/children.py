@@ -32,13 +32,16 @@ class Child:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self.process = process
         self.error = ""  # What it said of its own failure, if anything.
+        self.answered_pings = 0
 
     async def lines(self) -> AsyncIterator[str]:
         """Its stdout, which is how a child tells us of its progress. Ends once it has exited."""
         assert self.process.stdout
         async for data in self.process.stdout:
             line = os.fsdecode(data).rstrip("\n")
-            if line.startswith(_ERROR):
+            if line == lifecycle.ALIVE:
+                self.answered_pings += 1
+            elif line.startswith(_ERROR):
                 self.error = json.loads(line.removeprefix(_ERROR))
             else:
                 yield line

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 import structlog
 
 from warmlane_cli.children import Child, spawn
+from warmlane_cli.pulse import until_frozen
 from warmlane_common.errors import UserError
 from warmlane_common.lifecycle import READY, Order
 
@@ -28,7 +29,7 @@ def restart_delay(last_delay_seconds: float, served_seconds: float) -> float:
 
 
 class Supervised:
-    """A `warmlane` command that is restarted when it dies, and then given its orders again."""
+    """A `warmlane` command that is restarted, with its orders, when it dies or freezes."""
 
     essential = True  # If not, even a first start that fails is only tried again.
 
@@ -93,6 +94,20 @@ class Supervised:
     def _mark_up(self) -> None:
         self.started, self.outage, self._up_since = True, "", time.monotonic()
 
+    async def _listen(self, child: Child) -> None:
+        watch = asyncio.create_task(self._kill_if_frozen(child))
+        try:
+            async for line in child.lines():
+                self._hear(line)
+                self._on_change()
+        finally:
+            watch.cancel()
+
+    async def _kill_if_frozen(self, child: Child) -> None:
+        await until_frozen(child)
+        child.error = f"the {self._name} was frozen, so it was killed."
+        child.signal(signal.SIGKILL)
+
     async def _run_once(self) -> tuple[str, float]:
         """Returns why the process ended, and for how many seconds it was up."""
         try:
@@ -100,9 +115,7 @@ class Supervised:
                 if not self.stopping.is_set():
                     self._child = child
                     self._introduce(child)
-                    async for line in child.lines():
-                        self._hear(line)
-                        self._on_change()
+                    await self._listen(child)
             served_seconds = time.monotonic() - self._up_since if self._up_since else 0
             return child.cause(f"the {self._name}"), served_seconds
         except OSError as error:  # Out of memory or processes, which may pass.

@@ -16,6 +16,8 @@ from typing import TypedDict
 
 SUPERVISED = "WARMLANE_SUPERVISED"
 READY = "ready"
+PING = "ping"
+ALIVE = "alive"  # The answer to a ping.
 
 
 class Order(TypedDict, total=False):
@@ -37,12 +39,22 @@ def stop_on_signal() -> asyncio.Event:
     return stop
 
 
+def exit_on_sigterm() -> None:
+    """Until `stop_on_signal`. As a container's first process, we would otherwise ignore it."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+
+
 def exit_with_supervisor() -> None:
+    """Also answers its pings, from a thread, so that a process that is loading does too."""
+
     def watch() -> None:
         # Unbuffered, since Python cannot exit while a thread holds a buffer's lock.
-        with open(0, "rb", buffering=0, closefd=False) as stdin:
-            for line in stdin:
-                _orders.put(json.loads(line))
+        with open(0, "rb", buffering=0, closefd=False) as stdin, contextlib.suppress(OSError):
+            for message in map(json.loads, stdin):
+                if message == PING:
+                    tell_supervisor(ALIVE)
+                else:
+                    _orders.put(message)
         os._exit(1)
 
     if SUPERVISED in os.environ:
@@ -63,4 +75,4 @@ def follow_orders(obey: Callable[[Order], None]) -> None:
 
 def tell_supervisor(line: str) -> None:
     if SUPERVISED in os.environ:
-        print(line, flush=True)
+        os.write(1, os.fsencode(f"{line}\n"))  # In one piece, since two threads write.
