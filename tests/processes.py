@@ -45,6 +45,16 @@ def warmlane(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
+def patching(folder, **statements):
+    """An environment in which each named command, as a child of `up` too, first runs its code."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "sitecustomize.py").write_text(
+        f"import sys\nfor command, code in {statements!r}.items():\n"
+        "    if command in sys.orig_argv:\n        exec(code)\n"
+    )
+    return {"PYTHONPATH": str(folder), "GRPC_VERBOSITY": "NONE"}
+
+
 def health(address, service=""):
     options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
     with grpc.insecure_channel(address, options) as channel:

@@ -8,7 +8,10 @@ with Client("127.0.0.1:50051") as client:
 """
 
 import contextlib
+import os
+import ssl
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
 
 import grpc
@@ -82,11 +85,25 @@ class WarmlaneError(Exception):
 
 
 class Client:
-    """Safe to share between threads. `timeout` is in seconds, and covers a whole call."""
+    """Safe to share between threads. `timeout` is in seconds, and covers a whole call.
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS, api_key: str | None = None) -> None:
+    `tls` encrypts, and trusts the system's authorities. `ca_file` encrypts, and trusts those in
+    a PEM file instead. A router's Unix socket is never encrypted, so there both are ignored.
+    """
+
+    def __init__(
+        self,
+        address: str = _DEFAULT_ADDRESS,
+        api_key: str | None = None,
+        *,
+        tls: bool = False,
+        ca_file: str | os.PathLike[str] | None = None,
+    ) -> None:
         self._metadata = _credentials(api_key)
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        if trust := _trust(address, tls, ca_file):
+            self._channel = grpc.secure_channel(address, trust, _CHANNEL_OPTIONS)
+        else:
+            self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
         self._stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
 
     def generate(
@@ -134,6 +151,18 @@ class Client:
                 admin_pb2.GetStatusRequest(), timeout=timeout, metadata=self._metadata
             )
 
+    def forget_tenant(
+        self, tenant: str, *, timeout: float | None = None
+    ) -> admin_pb2.ForgetTenantResponse:
+        """Deletes a tenant's cached and stored prompts. `api_key` must be an admin key."""
+        stub = admin_pb2_grpc.AdminServiceStub(self._channel)
+        with _translated_errors():
+            return stub.ForgetTenant(
+                admin_pb2.ForgetTenantRequest(tenant=tenant),
+                timeout=timeout,
+                metadata=self._metadata,
+            )
+
     def close(self) -> None:
         self._channel.close()
 
@@ -147,9 +176,19 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Create it inside the event loop that will use it."""
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS, api_key: str | None = None) -> None:
+    def __init__(
+        self,
+        address: str = _DEFAULT_ADDRESS,
+        api_key: str | None = None,
+        *,
+        tls: bool = False,
+        ca_file: str | os.PathLike[str] | None = None,
+    ) -> None:
         self._metadata = _credentials(api_key)
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        if trust := _trust(address, tls, ca_file):
+            self._channel = grpc.aio.secure_channel(address, trust, _CHANNEL_OPTIONS)
+        else:
+            self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
         self._stub = cast("InferenceServiceAsyncStub", stub)
 
@@ -204,6 +243,23 @@ def _credentials(api_key: str | None) -> tuple[tuple[str, str], ...]:
     if not (key.isascii() and key.isprintable()):  # gRPC's own error would quote it.
         raise ValueError("an API key is one line of ASCII characters.")
     return (("authorization", f"Bearer {key}"),) if key else ()
+
+
+def _trust(
+    address: str, tls: bool, ca_file: str | os.PathLike[str] | None
+) -> grpc.ChannelCredentials | None:
+    if address.startswith("unix:") or not (tls or ca_file):
+        return None
+    # By itself gRPC trusts a list that it ships, which lacks a company's own authority.
+    if not (path := ca_file or ssl.get_default_verify_paths().cafile):
+        return grpc.ssl_channel_credentials()
+    try:
+        roots = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}.") from error
+    if b"-----END CERTIFICATE-----" not in roots:
+        raise ValueError(f"{path} holds no certificate in PEM format.")
+    return grpc.ssl_channel_credentials(roots)
 
 
 def _generate_request(options: Mapping[str, Any]) -> api.GenerateRequest:

@@ -1,5 +1,9 @@
+import socket
+
+import pytest
+
 from warmlane_cli.state_folder import claim, read_admin_key, record_address, running_address
-from warmlane_cli.status_command import locate
+from warmlane_cli.status_command import locate, route
 
 
 def test_the_admin_key_is_made_once_and_is_its_owners_alone(tmp_path):
@@ -35,3 +39,14 @@ def test_a_recorded_socket_is_found_from_any_working_folder(tmp_path, monkeypatc
     with claim(tmp_path):
         record_address(tmp_path, "unix:router.sock")
         assert running_address(tmp_path) == f"unix:{tmp_path}/router.sock"
+
+
+@pytest.mark.parametrize("name", ["short", "too-long-for-a-socket" * 6])
+def test_only_the_stack_of_a_folder_is_called_on_its_socket(tmp_path, name):
+    folder = tmp_path / name
+    with claim(folder) as sockets, socket.socket(socket.AF_UNIX) as router:
+        router.bind(str(sockets / "router.sock"))
+        record_address(folder, "127.0.0.1:7")
+        assert route("127.0.0.1:7", folder, False, None).address == f"unix:{sockets}/router.sock"
+        assert route("127.0.0.1:8", folder, False, None).address == "127.0.0.1:8"
+    assert not sockets.exists() and not (folder / "sockets").is_symlink()

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from warmlane.client import AsyncClient
@@ -10,6 +11,7 @@ from warmlane_bench.openai_target import OpenAITarget, open_session
 from warmlane_bench.targets import GrpcTarget, RequestFailed, Target, Unreachable, WrongKey
 from warmlane_common.addresses import check_address
 from warmlane_common.errors import UserError, quote
+from warmlane_common.router_address import RouterAddress
 
 _KEY_VARIABLES = {"a": "WARMLANE_API_KEY", "b": "WARMLANE_SECOND_API_KEY"}
 
@@ -22,6 +24,8 @@ class Endpoint:
     url: str | None
     model: str
     environment: Mapping[str, str] = field(repr=False)
+    tls: bool = False
+    ca_file: Path | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -33,6 +37,10 @@ class Endpoint:
     @property
     def name(self) -> str:
         return self.url or self.address
+
+    @property
+    def router(self) -> RouterAddress:
+        return RouterAddress(self.address, self.tls, self.ca_file)
 
     def key(self, tenant: str) -> str:
         key = self.environment.get(_KEY_VARIABLES[tenant], "").strip()
@@ -52,7 +60,7 @@ async def connect(endpoint: Endpoint) -> AsyncIterator[Target]:
             target = OpenAITarget(session, endpoint.url, keys, endpoint.model)
         else:
             clients = {
-                key: await scope.enter_async_context(AsyncClient(endpoint.address, key))
+                key: await scope.enter_async_context(endpoint.router.open(AsyncClient, key))
                 for key in set(keys.values())
             }
             target = GrpcTarget({t: clients[key] for t, key in keys.items()}, endpoint.model)
@@ -68,7 +76,8 @@ async def _greet(target: Target, tenant: str, endpoint: Endpoint) -> None:
         if endpoint.url:
             raise UserError(f"cannot reach {endpoint.url} ({error}).") from error
         raise UserError(
-            f"no router answers at {endpoint.address}. Start one with `warmlane up`, or pass "
+            endpoint.router.tls_fault(str(error))
+            or f"no router answers at {endpoint.address}. Start one with `warmlane up`, or pass "
             "--address or --url."
         ) from error
     except WrongKey as error:

@@ -1,6 +1,7 @@
 """Commands that call a running router."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -9,6 +10,13 @@ from warmlane_common.addresses import DEFAULT_ADDRESS
 
 Address = Annotated[
     str, Option(metavar="HOST:PORT", envvar="WARMLANE_ADDRESS", help="The router to call.")
+]
+Tls = Annotated[
+    bool, Option("--tls", envvar="WARMLANE_TLS", help="Use TLS, with the system's authorities.")
+]
+CaFile = Annotated[
+    Path | None,
+    Option(metavar="FILE", envvar="WARMLANE_CA_FILE", help="Use TLS, with those in a PEM file."),
 ]
 ModelName = Annotated[str, Option(metavar="NAME", help="Which model, if not the default one.")]
 System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
@@ -22,6 +30,8 @@ Seed = Annotated[int | None, Option(metavar="N", min=0, max=2**64 - 1, help="[de
 def generate(
     text: Annotated[str, Argument(help="What to ask, or - to read it from stdin.")],
     address: Address = DEFAULT_ADDRESS,
+    tls: Tls = False,
+    ca_file: CaFile = None,
     model: ModelName = "",
     system: System = None,
     raw: Annotated[bool, Option("--raw", help="Continue TEXT, with no chat template.")] = False,
@@ -32,9 +42,10 @@ def generate(
 ) -> None:
     """Stream one answer, then show its speed. The key is WARMLANE_API_KEY."""
     from warmlane_cli.terminal import connect, opening, print_answer, read_stdin
+    from warmlane_common.router_address import RouterAddress
 
     text = read_stdin() if text == "-" else text
-    with connect(address) as client:
+    with connect(RouterAddress(address, tls, ca_file)) as client:
         print_answer(
             client.stream(
                 model=model,
@@ -50,6 +61,8 @@ def generate(
 
 def chat(
     address: Address = DEFAULT_ADDRESS,
+    tls: Tls = False,
+    ca_file: CaFile = None,
     model: ModelName = "",
     system: System = None,
     max_new_tokens: MaxNewTokens = None,
@@ -62,9 +75,10 @@ def chat(
     """
     from warmlane.client import WarmlaneError
     from warmlane_cli.terminal import connect, opening, print_answer, read_turns
+    from warmlane_common.router_address import RouterAddress
 
     messages = opening(system)
-    with connect(address) as client:
+    with connect(RouterAddress(address, tls, ca_file)) as client:
         # Fails now, and not after the first question has been typed.
         client.tokenize(model=model, prompt="Hello")
         for text in read_turns():

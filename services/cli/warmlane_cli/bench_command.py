@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 
 from typer import Argument, Option
 
-from warmlane_cli.ask_commands import Address, ModelName
+from warmlane_cli.ask_commands import Address, CaFile, ModelName, Tls
 from warmlane_common.addresses import DEFAULT_ADDRESS
 from warmlane_common.errors import UserError, quote
 
@@ -23,6 +23,8 @@ def bench(
         ),
     ] = None,
     address: Address = DEFAULT_ADDRESS,
+    tls: Tls = False,
+    ca_file: CaFile = None,
     url: Annotated[
         str | None,
         Option("--url", metavar="URL", help="An OpenAI-compatible server to call instead."),
@@ -97,7 +99,7 @@ def bench(
         tokens=tokens,
         slo=slo,
     )
-    run(Endpoint(address, url, model, os.environ), plan, json, plot)
+    run(Endpoint(address, url, model, os.environ, tls, ca_file), plan, json, plot)
 
 
 def _require(takers: list[str], workloads: list[str], **flags: object) -> None:

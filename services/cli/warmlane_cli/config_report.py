@@ -11,6 +11,7 @@ from warmlane_cli.rollout import Entry, wanted_engines
 from warmlane_common import machine
 from warmlane_common.config import Config
 from warmlane_common.errors import UserError
+from warmlane_common.tls import Certificates
 from warmlane_common.units import format_bytes
 from warmlane_engine.limits import engine_bytes, resolve_limits
 from warmlane_engine.models.pull import cached
@@ -22,6 +23,9 @@ def describe(config: Config, engines: int | None = None) -> Iterator[str]:
     topology = machine.read_topology()
     budget_bytes = config.memory_budget or machine.default_memory_budget()
     yield f"listen         {config.listen}"
+    if config.tls:
+        Certificates.of(config.tls)
+        yield f"tls            {config.tls.cert_file}"
     yield f"cores          {topology.cores}"
     yield f"memory_budget  {format_bytes(budget_bytes)}"
     requests, problems = read_requests(config)

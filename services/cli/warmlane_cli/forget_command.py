@@ -2,15 +2,17 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from warmlane_cli.status_command import Address, StateDir, admin_key, locate, no_admin_key
+from warmlane_cli.ask_commands import CaFile, Tls
+from warmlane_cli.status_command import Address, StateDir, admin_key, locate, no_admin_key, route
 from warmlane_common.errors import UserError, quote
 
 if TYPE_CHECKING:
     from warmlane.v1.admin_pb2 import ForgetTenantResponse
+    from warmlane_common.router_address import RouterAddress
 
 _TIMEOUT_SECONDS = 120
 
@@ -19,6 +21,8 @@ def forget(
     tenant: Annotated[str, Argument(metavar="TENANT", help="Its name, now or in an old config.")],
     address: Address = None,
     state_dir: StateDir = None,
+    tls: Tls = False,
+    ca_file: CaFile = None,
 ) -> None:
     """Delete a tenant's cached and stored prompts everywhere.
 
@@ -28,7 +32,8 @@ def forget(
         raise UserError(f"no tenant can be called {quote(tenant)}.")
     address, folder = locate(address, state_dir)
     at_address = f" at {address}" if address else ""
-    if address is not None and (done := _ask_router(tenant, address, admin_key(folder))):
+    router = None if address is None else route(address, folder, tls, ca_file)
+    if router and (done := _ask_router(tenant, router, admin_key(folder))):
         deleted = done.stored_prefixes
         counts = f"Engines cleared: {done.engines}. Stored prefixes deleted: {deleted}"
     elif folder and folder.is_dir():
@@ -45,30 +50,19 @@ def forget(
         print(f"warning: nothing was stored under that name. {advice}", file=sys.stderr)
 
 
-def _ask_router(tenant: str, address: str, key: str | None) -> "ForgetTenantResponse | None":
+def _ask_router(
+    tenant: str, router: "RouterAddress", key: str | None
+) -> "ForgetTenantResponse | None":
     """None if no router answers."""
-    import grpc
-    from grpc_status import rpc_status
+    from warmlane_cli.terminal import NoRouter, WrongKey, connect
 
-    from warmlane.v1 import admin_pb2, admin_pb2_grpc
-
-    key = (key or "").strip()
-    if not (key.isascii() and key.isprintable()):  # gRPC's own error would quote it.
-        raise UserError("an admin key is one line of ASCII characters.")
-    with grpc.insecure_channel(address) as channel:
-        try:
-            return admin_pb2_grpc.AdminServiceStub(channel).ForgetTenant(
-                admin_pb2.ForgetTenantRequest(tenant=tenant),
-                timeout=_TIMEOUT_SECONDS,
-                metadata=(("authorization", f"Bearer {key}".strip()),),
-            )
-        except grpc.RpcError as error:
-            from_router = rpc_status.from_call(cast(grpc.Call, error))
-            if error.code() is grpc.StatusCode.UNAVAILABLE and not from_router:
-                return None
-            if error.code() is grpc.StatusCode.UNAUTHENTICATED and not key:
-                raise no_admin_key(address) from error
-            raise UserError(f"{error.code().name}: {error.details()}") from error
+    try:
+        with connect(router, key or "") as client:
+            return client.forget_tenant(tenant, timeout=_TIMEOUT_SECONDS)
+    except NoRouter:
+        return None
+    except WrongKey as error:
+        raise no_admin_key(router.address) from error
 
 
 def _erase_folder(tenant: str, folder: Path, at_address: str) -> int:

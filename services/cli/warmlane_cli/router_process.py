@@ -3,8 +3,10 @@
 import asyncio
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from warmlane_cli.configured_process import ConfiguredProcess
+from warmlane_cli.state_folder import ROUTER_SOCKET
 from warmlane_common.config import Config
 from warmlane_common.config_file import ConfigSource
 from warmlane_common.keys import ADMIN_VARIABLE
@@ -18,10 +20,14 @@ class RouterProcess(ConfiguredProcess):
         config: Config,
         admin_key: str,
         warmer_address: str,
+        sockets: Path,
         on_change: Callable[[], None],
     ) -> None:
         env = {ADMIN_VARIABLE: os.environ.get(ADMIN_VARIABLE) or admin_key}
+        # For `up`'s own callers: it needs no TLS, and is known before the router listens.
+        self.socket_address = f"unix:{sockets / ROUTER_SOCKET}"
         arguments = ["router", *source.flags(), f"--warmer={warmer_address}"]
+        arguments.append(f"--local-listen={self.socket_address}")
         super().__init__(arguments, config, on_change, env)
         self.address = ""
         self.serving = False  # Every model has had an engine.

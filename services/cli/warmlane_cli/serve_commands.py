@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from warmlane_common.addresses import DEFAULT_ADDRESS, check_address
+from warmlane_common.addresses import DEFAULT_ADDRESS, check_address, dns_target
 from warmlane_common.errors import UserError, quote
 
 ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A TOML config.")]
@@ -30,7 +30,22 @@ AllowAnonymous = Annotated[
 ]
 Engines = Annotated[
     list[str] | None,
-    Option(metavar="ADDRESS", help="An engine's HOST:PORT or unix:PATH. Repeatable. Required."),
+    Option(
+        metavar="ADDRESS",
+        help="An engine's HOST:PORT or unix:PATH, or dns:NAME:PORT for every address of NAME. "
+        "Repeatable. Required.",
+    ),
+]
+InternalTls = Annotated[
+    Path | None,
+    Option(
+        metavar="DIR",
+        envvar="WARMLANE_INTERNAL_TLS",
+        help="Mutual TLS between services, with the tls.crt, tls.key and ca.crt in DIR.",
+    ),
+]
+HealthListen = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="A port with health checks alone, without TLS.")
 ]
 InheritConfig = Annotated[bool, Option("--inherit-config", hidden=True)]
 Limit = Annotated[int | None, Option(metavar="N", help="As in a config's model table.")]
@@ -86,19 +101,23 @@ def router(
     model: DefaultModel = None,
     listen: Listen = None,
     allow_anonymous: AllowAnonymous = False,
+    internal_tls: InternalTls = None,
+    health_listen: HealthListen = None,
+    local_listen: Annotated[str | None, Option(hidden=True)] = None,
     inherit_config: InheritConfig = False,
 ) -> None:
     """Run a router alone, in front of engines that you start."""
     from warmlane_cli.configured_process import inherit
     from warmlane_common.config_file import ConfigSource
-    from warmlane_router.main import serve
+    from warmlane_router.main import Network, serve
 
     _require_engine("router", engine)
-    if warmer is not None:
-        _check_address("--warmer", warmer)
+    _check_address("--warmer", warmer)
+    _check_address("--health-listen", health_listen)
     source = ConfigSource(config, model, listen, allow_anonymous)
     source, earlier = inherit(source) if inherit_config else (source, [])
-    _run("router", serve(source, engine or [], warmer, earlier, valkey))
+    network = Network(engine or [], warmer, valkey, internal_tls, health_listen, local_listen)
+    _run("router", serve(source, network, earlier))
 
 
 def warmer(
@@ -107,6 +126,8 @@ def warmer(
     engine: Engines = None,
     config: ConfigFile = None,
     model: DefaultModel = None,
+    internal_tls: InternalTls = None,
+    health_listen: HealthListen = None,
     inherit_config: InheritConfig = False,
 ) -> None:
     """Run a warmer alone, with the config and the engines of your router."""
@@ -116,10 +137,11 @@ def warmer(
 
     _require_engine("warmer", engine)
     _check_address("--listen", listen)
+    _check_address("--health-listen", health_listen)
     source = ConfigSource(config, model, allow_anonymous=True)  # That is for the router to judge.
     if inherit_config:
         source, _ = inherit(source)
-    _run("warmer", serve(source, state_dir, listen, engine or []))
+    _run("warmer", serve(source, state_dir, listen, engine or [], internal_tls, health_listen))
 
 
 def engine(
@@ -140,6 +162,8 @@ def engine(
         str | None,
         Option(metavar="TIME", help="How long a warmer may keep it closed. [default: not at all]"),
     ] = None,
+    internal_tls: InternalTls = None,
+    health_listen: HealthListen = None,
     max_input_length: Limit = None,
     max_total_tokens: Limit = None,
     max_batch_prefill_tokens: Limit = None,
@@ -169,9 +193,12 @@ def _require_engine(service: str, addresses: list[str] | None) -> None:
         _check_address("--engine", address)
 
 
-def _check_address(flag: str, address: str) -> None:
+def _check_address(flag: str, address: str | None) -> None:
+    if address is None:
+        return
     try:
-        check_address(address)
+        if not (flag == "--engine" and dns_target(address)):
+            check_address(address)
     except ValueError as error:
         raise UserError(f"{flag} is {quote(address)}, but {error}.") from None
 

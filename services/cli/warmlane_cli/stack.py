@@ -13,6 +13,7 @@ from warmlane_cli.rollout import Entry
 from warmlane_cli.router_process import RouterProcess
 from warmlane_cli.warmer_process import WarmerProcess
 from warmlane_common import lifecycle
+from warmlane_common.addresses import socket_path
 from warmlane_common.config import Config, check_replacement
 from warmlane_common.config_file import ConfigSource
 from warmlane_common.config_watch import watch
@@ -36,7 +37,9 @@ async def run_stack(
             # A task that fails cancels the others, and that kills every child.
             async with asyncio.TaskGroup() as tasks:
                 warmer = WarmerProcess(source, config, folder, sockets, changed.set)
-                router = RouterProcess(source, config, admin_key, warmer.address, changed.set)
+                router = RouterProcess(
+                    source, config, admin_key, warmer.address, sockets, changed.set
+                )
                 fleet = Fleet(config, engines, sockets, tasks, changed.set)
                 stack = _Stack(config, router, warmer, fleet, changed)
                 routing = tasks.create_task(router.run())
@@ -128,13 +131,18 @@ class _Stack:
         address = await self._router.local_address()
         if sample:
             print(f"\n> {_QUESTION}", flush=True)
-            flags = [f"--address={address}", "--temperature=0", "--max-new-tokens=96"]
+            flags = [f"--address={self._router.socket_address}", "--temperature=0"]
+            flags.append("--max-new-tokens=96")
             async with spawn("generate", *flags, _QUESTION, stdout=None) as child:
                 await child.process.wait()
         request = {"messages": [{"role": "user", "content": _QUESTION}], "max_new_tokens": 64}
         key = '-H "authorization: Bearer $KEY" ' if self.config.tenants else ""
+        # We know neither who signed the certificate nor a name in it that leads here.
+        secure = self.config.tls and not socket_path(address)
+        over, mode = (" with TLS", "-insecure") if secure else ("", "-plaintext")
         print(
-            f"\nServing on {address}. Try:\n\n  grpcurl -plaintext {key}-d '{json.dumps(request)}' "
+            f"\nServing on {address}{over}. Try:\n\n"
+            f"  grpcurl {mode} {key}-d '{json.dumps(request)}' "
             f"{address} warmlane.v1.InferenceService/GenerateStream\n",
             flush=True,
         )

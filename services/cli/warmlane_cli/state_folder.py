@@ -18,6 +18,8 @@ from warmlane_common.text_files import read_text
 _LONGEST_SOCKET_FOLDER = 80
 _ADMIN_KEY = "admin.key"
 _ADDRESS = "address"
+_SOCKETS = "sockets"
+ROUTER_SOCKET = "router.sock"
 
 
 def default_state_folder(listen: str) -> Path:
@@ -37,7 +39,6 @@ def unusable(folder: Path, error: OSError) -> UserError:
 @contextlib.contextmanager
 def claim(folder: Path) -> Iterator[Path]:
     """Locks the folder, gives it an admin key, and yields an owner-only folder for sockets."""
-    sockets = folder.absolute() / "sockets"
     with contextlib.ExitStack() as scope:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -45,9 +46,14 @@ def claim(folder: Path) -> Iterator[Path]:
             (folder / _ADDRESS).unlink(missing_ok=True)
             if not read_admin_key(folder):
                 _write_line(folder / _ADMIN_KEY, secrets.token_urlsafe(32))
-            shutil.rmtree(sockets, ignore_errors=True)
+            sockets = entry = folder.resolve() / _SOCKETS
+            if entry.is_symlink():
+                entry.unlink()
+            shutil.rmtree(entry, ignore_errors=True)
             if len(bytes(sockets)) > _LONGEST_SOCKET_FOLDER:
                 sockets = Path(tempfile.mkdtemp(prefix="warmlane-", dir="/tmp"))
+                entry.symlink_to(sockets)
+                scope.callback(entry.unlink, missing_ok=True)
             sockets.mkdir(mode=0o700, exist_ok=True)
         except filelock.Timeout:
             raise UserError(
@@ -64,6 +70,12 @@ def read_admin_key(folder: Path) -> str | None:
     """None if no stack has used the folder. A key that we cannot read is a UserError."""
     path = folder / _ADMIN_KEY
     return (read_text(path).strip() or None) if os.path.exists(path) else None
+
+
+def router_socket(folder: Path) -> str | None:
+    """The address at which this machine can call the folder's router without TLS."""
+    path = folder / _SOCKETS / ROUTER_SOCKET
+    return f"unix:{path.resolve()}" if os.path.exists(path) else None
 
 
 def record_address(folder: Path, address: str) -> None:

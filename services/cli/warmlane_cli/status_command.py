@@ -2,13 +2,17 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from warmlane_cli.ask_commands import CaFile, Tls
 from warmlane_common.addresses import DEFAULT_ADDRESS, is_local
 from warmlane_common.errors import UserError
 from warmlane_common.keys import ADMIN_VARIABLE
+
+if TYPE_CHECKING:
+    from warmlane_common.router_address import RouterAddress
 
 Address = Annotated[
     str | None,
@@ -27,6 +31,8 @@ StateDir = Annotated[
 def status(
     address: Address = None,
     state_dir: StateDir = None,
+    tls: Tls = False,
+    ca_file: CaFile = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Show a router's tenants, engines, hot prefixes and problems.
@@ -44,7 +50,7 @@ def status(
         )
     if not (key := admin_key(folder)):
         raise no_admin_key(address)
-    with connect(address, key) as client:
+    with connect(route(address, folder, tls, ca_file), key) as client:
         state = client.status(timeout=30)
     print(status_report.as_json(state) if as_json else status_report.as_tables(state))
 
@@ -57,6 +63,16 @@ def locate(address: str | None, folder: Path | None) -> tuple[str | None, Path |
         return (running_address(folder) if address is None else address), folder
     address = DEFAULT_ADDRESS if address is None else address
     return address, (default_state_folder(address) if is_local(address) else None)
+
+
+def route(address: str, folder: Path | None, tls: bool, ca_file: Path | None) -> "RouterAddress":
+    """The stack that runs in `folder` is called on its socket, whatever the TLS of its port."""
+    from warmlane_cli.state_folder import router_socket, running_address
+    from warmlane_common.router_address import RouterAddress
+
+    if folder and (socket := router_socket(folder)) and running_address(folder) == address:
+        return RouterAddress(socket)
+    return RouterAddress(address, tls, ca_file)
 
 
 def admin_key(folder: Path | None) -> str | None:

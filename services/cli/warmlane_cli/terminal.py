@@ -11,26 +11,35 @@ from rich.console import Console
 from warmlane.client import Client, WarmlaneError
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import UserError
+from warmlane_common.router_address import RouterAddress
+
+
+class NoRouter(UserError):
+    pass
+
+
+class WrongKey(UserError):
+    pass
 
 
 @contextlib.contextmanager
-def connect(address: str, api_key: str | None = None) -> Iterator[Client]:
+def connect(router: RouterAddress, admin_key: str | None = None) -> Iterator[Client]:
+    address = router.address
+    key = os.environ.get("WARMLANE_API_KEY") if admin_key is None else admin_key
     try:
-        client = Client(address, api_key or os.environ.get("WARMLANE_API_KEY"))
-    except ValueError as error:
-        raise UserError(str(error)) from error
-    try:
-        with client:
+        with router.open(Client, key) as client:
             yield client
     except UnicodeError as error:
         raise UserError("the text is not valid UTF-8.") from error
     except WarmlaneError as error:
         if error.code is grpc.StatusCode.UNAVAILABLE and not error.reason:
-            raise UserError(
+            if fault := router.tls_fault(error.message):
+                raise UserError(fault) from error
+            raise NoRouter(
                 f"no router answers at {address}. Start one with `warmlane up`, or pass --address."
             ) from error
-        if error.code is grpc.StatusCode.UNAUTHENTICATED and not api_key:
-            raise UserError(f"set WARMLANE_API_KEY to a key that {address} knows.") from error
+        if error.code is grpc.StatusCode.UNAUTHENTICATED and not admin_key:
+            raise WrongKey(f"set WARMLANE_API_KEY to a key that {address} knows.") from error
         raise UserError(str(error)) from error
 
 

@@ -1,6 +1,7 @@
-"""Where a service listens: HOST:PORT, or unix:PATH."""
+"""Where a service listens: HOST:PORT, or unix:PATH. Engines may also be dns:NAME:PORT."""
 
 import ipaddress
+import re
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -14,6 +15,14 @@ def split_address(address: str) -> tuple[str, int]:
 
 def socket_path(address: str) -> str | None:
     return address.removeprefix("unix:") if address.startswith("unix:") else None
+
+
+def dns_target(address: str) -> tuple[str, int] | None:
+    if not address.startswith("dns:"):
+        return None
+    if not re.fullmatch(r"dns:([\w-]{1,63}\.)*[\w-]{1,63}\.?:\d+", address, re.ASCII):
+        raise ValueError('should be dns:NAME:PORT, such as "dns:engines.example.com:50052"')
+    return split_address(address.removeprefix("dns:"))
 
 
 def is_local(address: str) -> bool:

@@ -23,6 +23,12 @@ from warmlane_common.units import parse_bytes, parse_seconds
 ANONYMOUS = "anonymous"
 
 
+def _anchor_file(path: str, info: ValidationInfo) -> str:
+    if "\0" in path:
+        raise ValueError("should be a path")
+    return str((info.context or Path()).absolute() / os.path.expanduser(path))
+
+
 def _to_digests(entries: list[str], info: ValidationInfo) -> list[str]:
     return [digest for entry in entries for digest in keys.resolve(entry, info.context or Path())]
 
@@ -33,6 +39,7 @@ Bytes = Annotated[int, BeforeValidator(parse_bytes), Field(gt=0)]
 Address = Annotated[str, AfterValidator(check_address)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]{0,63}$")]
 Threads = Annotated[float, Field(ge=0.01, le=100_000)]
+File = Annotated[str, Field(min_length=1), AfterValidator(_anchor_file)]
 KeyDigests = Annotated[list[str], AfterValidator(_to_digests)]
 
 
@@ -91,6 +98,8 @@ class EngineSettings(LimitSettings):
     memory_budget: Bytes = Field(default_factory=machine.default_memory_budget)
     drain_timeout: Seconds = 30.0
     warming_timeout: Seconds | None = None
+    internal_tls: Path | None = None
+    health_listen: Address | None = None
 
     def flags(self) -> list[str]:
         units = {"memory_budget": "B", "drain_timeout": "s", "warming_timeout": "s"}
@@ -139,22 +148,21 @@ class TenantSettings(Section):
 
 
 class WarmingSettings(Section):
-    requests_file: Annotated[str, Field(min_length=1)] | None = None
+    requests_file: File | None = None
     timeout: Seconds = 60.0
     shadow_fraction: Annotated[float, Field(ge=0, le=1)] = 0.25
     disk_budget: Bytes = 8 * 2**30
     retention: Seconds = 7 * 86_400.0
 
-    @field_validator("requests_file")
-    @classmethod
-    def _anchor_path(cls, path: str, info: ValidationInfo) -> str:
-        if "\0" in path:
-            raise ValueError("should be a path")
-        return str((info.context or Path()).absolute() / os.path.expanduser(path))
+
+class TlsSettings(Section):
+    cert_file: File
+    key_file: File
 
 
 class Config(Section):
     listen: Address = DEFAULT_ADDRESS
+    tls: TlsSettings | None = None
     memory_budget: Bytes | None = None
     drain_timeout: Seconds = 30.0
     allow_anonymous: bool = False
@@ -203,3 +211,10 @@ def check_replacement(old: Config, new: Config) -> None:
         raise UserError(
             f"listen cannot change from {old.listen} to {new.listen} without a restart."
         )
+    if old.tls and new.tls and new.tls != old.tls:
+        raise UserError(
+            "the paths in [tls] cannot change without a restart. To rotate a certificate, "
+            "replace the files at the old paths."
+        )
+    if new.tls != old.tls:
+        raise UserError(f"[tls] cannot be turned {'on' if new.tls else 'off'} without a restart.")

@@ -118,5 +118,5 @@ def _section_at(schema: type[BaseModel], path: list[str]) -> type[BaseModel]:
     if not path:
         return schema
     kind: Any = schema.model_fields[path[0]].annotation
-    section: type[BaseModel] = typing.get_args(kind)[1] if path[1:] else kind
+    section: type[BaseModel] = (typing.get_args(kind) or [kind])[1 if path[1:] else 0]
     return section

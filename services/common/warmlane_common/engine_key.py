@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from warmlane_common import internal_tls
 from warmlane_common.addresses import socket_path
 from warmlane_common.errors import UserError
 
@@ -20,10 +21,12 @@ def metadata() -> tuple[tuple[str, bytes], ...]:
 
 
 def require_for_tcp(address: str) -> None:
-    if not socket_path(address) and len(_key()) < _SHORTEST_BYTES:
+    guarded = socket_path(address) or internal_tls.certificates_for(address)
+    if not guarded and len(_key()) < _SHORTEST_BYTES:
         raise UserError(
-            f"listening on TCP ({address}) needs a credential. Set {VARIABLE} to the same "
-            f"{_SHORTEST_BYTES} or more characters for the engines and their routers."
+            f"listening on TCP ({address}) needs a credential. Pass --internal-tls, or set "
+            f"{VARIABLE} to the same {_SHORTEST_BYTES} or more characters for the engines and "
+            "their routers."
         )
 
 

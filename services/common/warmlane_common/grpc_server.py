@@ -12,6 +12,7 @@ from grpc_reflection.v1alpha import reflection
 
 from warmlane_common.addresses import socket_path, split_address
 from warmlane_common.errors import UserError
+from warmlane_common.tls import Certificates
 
 _OPTIONS = [
     # With gRPC's default, a second server on the port would silently take half of the traffic.
@@ -30,7 +31,8 @@ _OPTIONS = [
 class Server:
     """Serves `service_name`, which health speaks of, and any `other_names`.
 
-    Add their servicers to `grpc`, then call `start`.
+    Add their servicers to `grpc`, then call `start`. `health_address` offers health alone, and
+    without TLS, which the probes of Kubernetes cannot speak.
     """
 
     def __init__(
@@ -39,22 +41,33 @@ class Server:
         address: str,
         max_message_bytes: int,
         other_names: Sequence[str] = (),
+        certificates: Certificates | None = None,
+        health_address: str | None = None,
+        max_connection_age_seconds: float | None = None,
     ) -> None:
         self._service_name = service_name
-        self.grpc = grpc.aio.server(
-            options=[*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
-        )
-        self.address = self._bind(address)
+        options = [*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
+        if max_connection_age_seconds:
+            # New calls then go to a new connection. The grace for open ones is left infinite.
+            options.append(("grpc.max_connection_age_ms", int(max_connection_age_seconds * 1000)))
+        self.grpc = grpc.aio.server(options=options)
+        self.address = listen(self.grpc, address, certificates)
+        self._servers = [self.grpc]
+        if health_address:
+            self._servers.append(grpc.aio.server(options=_OPTIONS))
+            listen(self._servers[-1], health_address)
         self._health = health.aio.HealthServicer()
         self._stopping = False
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+        for server in self._servers:
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         names = [service_name, *other_names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.grpc, pool=_PoolWithMethods())  # type: ignore[arg-type]
 
     async def start(self) -> None:
         await self.set_serving(False)
         await self._set_health(["liveness", "readiness"], True)
-        await self.grpc.start()
+        for server in self._servers:
+            await server.start()
 
     async def set_serving(self, serving: bool) -> None:
         await self._set_health(["", self._service_name], serving and not self._stopping)
@@ -66,21 +79,27 @@ class Server:
 
     async def stop(self) -> None:
         # Long enough for last messages to leave. A health watch never ends by itself.
-        await self.grpc.stop(grace=1)
+        for server in self._servers:
+            await server.stop(grace=1)
 
     async def _set_health(self, names: list[str], serving: bool) -> None:
         status = health_pb2.HealthCheckResponse
         for name in names:
             await self._health.set(name, status.SERVING if serving else status.NOT_SERVING)
 
-    def _bind(self, address: str) -> str:
-        try:
-            _check_free(address)
-            port = self.grpc.add_insecure_port(address)
-        except (OSError, RuntimeError, UnicodeError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise UserError(f"cannot listen on {address}: {cause}.") from error
-        return address if socket_path(address) else f"{address.rpartition(':')[0]}:{port}"
+
+def listen(server: grpc.aio.Server, address: str, certificates: Certificates | None = None) -> str:
+    """Returns the address with the port that it got. A Unix socket is never encrypted."""
+    try:
+        _check_free(address)
+        if certificates and not socket_path(address):
+            port = server.add_secure_port(address, certificates.server_credentials())
+        else:
+            port = server.add_insecure_port(address)
+    except (OSError, RuntimeError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"cannot listen on {address}: {cause}.") from error
+    return address if socket_path(address) else f"{address.rpartition(':')[0]}:{port}"
 
 
 def _check_free(address: str) -> None:

@@ -11,7 +11,7 @@ import structlog
 
 from warmlane.internal.v1 import engine_pb2, engine_pb2_grpc, warming_pb2, warming_pb2_grpc
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common import engine_key, lifecycle
+from warmlane_common import engine_key, internal_tls, lifecycle
 from warmlane_common.config import EngineSettings
 from warmlane_common.grpc_server import Server
 from warmlane_engine.backend.context import LAYOUT, Context
@@ -35,12 +35,20 @@ log = structlog.get_logger()
 
 
 async def serve(settings: EngineSettings) -> None:
+    lifecycle.exit_on_sigterm()
+    with internal_tls.using(settings.internal_tls):
+        await _serve(settings)
+
+
+async def _serve(settings: EngineSettings) -> None:
     engine_key.require_for_tcp(settings.listen)
     server = Server(
         engine_pb2.DESCRIPTOR.services_by_name["EngineService"].full_name,
         settings.listen,
         max_message_bytes=-1,
         other_names=[warming_pb2.DESCRIPTOR.services_by_name["WarmingService"].full_name],
+        certificates=internal_tls.certificates_for(settings.listen),
+        health_address=settings.health_listen,
     )
     path = pull(settings.model)
     with Model(path, load="shape") as model:

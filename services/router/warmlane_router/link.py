@@ -14,7 +14,7 @@ from warmlane.v1 import admin_pb2 as admin
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common import engine_key
 from warmlane_common.errors import Reason, RequestError
-from warmlane_common.grpc_channel import internal_channel
+from warmlane_common.renewing_channel import RenewingChannel
 from warmlane_router.generation import Generation
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Link:
         self.load = wire.Load()
         self.retired = False
         self._listener = listener
-        self._channel = internal_channel(address)
+        self._channel = RenewingChannel(address).as_channel()
         self._stub = cast(
             "EngineServiceAsyncStub", engine_pb2_grpc.EngineServiceStub(self._channel)
         )
@@ -67,8 +67,7 @@ class Link:
         async with self._channel:
             while not self.retired:
                 try:
-                    metadata = engine_key.metadata()
-                    await self._exchange(self._stub.Link(wait_for_ready=True, metadata=metadata))
+                    await self._exchange(self._stub.Link(metadata=engine_key.metadata()))
                 except grpc.aio.AioRpcError as error:
                     if error.code() is grpc.StatusCode.UNAUTHENTICATED:
                         self._note_refused_key()

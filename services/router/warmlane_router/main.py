@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import structlog
 
 from warmlane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
-from warmlane_common import config_watch, lifecycle
+from warmlane_common import config_watch, discovery, internal_tls, lifecycle
 from warmlane_common.config import Config
 from warmlane_common.config_file import ConfigSource
-from warmlane_common.grpc_channel import internal_channel
-from warmlane_common.grpc_server import Server
+from warmlane_common.grpc_server import Server, listen
+from warmlane_common.renewing_channel import RenewingChannel
 from warmlane_common.requests import MAX_REQUEST_BYTES
+from warmlane_common.tls import Certificates
 from warmlane_router import metrics
 from warmlane_router.admin import AdminService
 from warmlane_router.calls import Calls
@@ -28,17 +31,32 @@ from warmlane_router.warmer import Warmer
 
 log = structlog.get_logger()
 
+# A caller holds one connection, so this is how soon it finds a router that has been added.
+_MAX_CONNECTION_AGE_SECONDS = 300.0
 
-async def serve(
-    source: ConfigSource,
-    engine_addresses: list[str],
-    warmer_address: str | None = None,
-    earlier: Sequence[Config] = (),
-    valkey_url: str | None = None,
-) -> None:
+
+@dataclass(frozen=True)
+class Network:
+    """The flags of `warmlane router` that say whom it talks to, and how."""
+
+    engines: Sequence[str]
+    warmer: str | None = None
+    valkey: str | None = None
+    internal_tls: Path | None = None
+    health_listen: str | None = None
+    local_listen: str | None = None  # A Unix socket that offers all that the public port does.
+
+
+async def serve(source: ConfigSource, network: Network, earlier: Sequence[Config] = ()) -> None:
     """`earlier` has the configs, oldest first, that an unfinished switch has come through."""
+    with internal_tls.using(network.internal_tls):
+        await _serve(source, network, earlier)
+
+
+async def _serve(source: ConfigSource, network: Network, earlier: Sequence[Config]) -> None:
     config = source.load()
-    quotas = Quotas(Ledger(valkey_url) if valkey_url else None)
+    public = Certificates.of(config.tls) if config.tls else None
+    quotas = Quotas(Ledger(network.valkey, network.internal_tls) if network.valkey else None)
     stop = lifecycle.stop_on_signal()
     server = Server(
         inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name,
@@ -46,9 +64,14 @@ async def serve(
         # Above our own limit, so that most requests that are too large get our clearer error.
         max_message_bytes=4 * MAX_REQUEST_BYTES,
         other_names=[admin_pb2.DESCRIPTOR.services_by_name["AdminService"].full_name],
+        certificates=public,
+        health_address=network.health_listen,
+        max_connection_age_seconds=_MAX_CONNECTION_AGE_SECONDS,
     )
+    if network.local_listen:
+        listen(server.grpc, network.local_listen)
     feed = Feed()
-    async with _connect(warmer_address, feed) as warmer, asyncio.TaskGroup() as group:
+    async with _connect(network.warmer, feed) as warmer, asyncio.TaskGroup() as group:
         calls, pool, steering = Calls(), Pool(group), Steering(feed)
         dispatcher = Dispatcher(pool, steering)
         live = LiveConfig([*earlier, config], pool, dispatcher, feed, warmer)
@@ -58,10 +81,13 @@ async def serve(
         admin_pb2_grpc.add_AdminServiceServicer_to_server(
             AdminService(live, calls, pool, steering, warmer, quotas), server.grpc
         )
-        config_follower = group.create_task(_follow_config(source, live))
-        sharing = group.create_task(quotas.run())
+        chores = [group.create_task(_follow_config(source, live)), group.create_task(quotas.run())]
+        if public:
+            chores.append(group.create_task(public.follow()))
         await server.start()
-        log.info("router listening", address=server.address, workers=config.workers)
+        log.info(
+            "router listening", address=server.address, tls=bool(public), workers=config.workers
+        )
         lifecycle.tell_supervisor(server.address)
 
         def obey(order: lifecycle.Order) -> None:
@@ -69,9 +95,9 @@ async def serve(
                 pool.set_addresses(order["engines"], dispatcher)
             live.supervisor_problem = order.get("problem", live.supervisor_problem)
 
-        obey({"engines": engine_addresses})
+        finding = discovery.follow_engines(network.engines, lambda found: obey({"engines": found}))
+        chores += map(group.create_task, (finding, _follow_engines(live, pool, server)))
         lifecycle.follow_orders(obey)
-        engine_follower = group.create_task(_follow_engines(live, pool, server))
         await stop.wait()
         log.info("router draining")
         await server.begin_drain()
@@ -79,9 +105,8 @@ async def serve(
             await asyncio.wait_for(calls.drain(), live.policy.config.drain_timeout)
         dispatcher.stop_all()
         pool.close()
-        sharing.cancel()
-        config_follower.cancel()
-        engine_follower.cancel()
+        for chore in chores:
+            chore.cancel()
         live.stop_preparing()
     await server.stop()
 
@@ -91,7 +116,7 @@ async def _connect(address: str | None, feed: Feed) -> AsyncIterator[Warmer | No
     if not address:
         yield None
         return
-    async with internal_channel(address) as channel:
+    async with RenewingChannel(address) as channel:
         warmer = Warmer(channel)
         sending = asyncio.create_task(warmer.send_forever(feed))
         try:

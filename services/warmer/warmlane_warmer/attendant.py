@@ -9,7 +9,7 @@ import grpc
 import structlog
 
 from warmlane.internal.v1.warming_pb2 import WatchResponse
-from warmlane_common import engine_key
+from warmlane_common import engine_key, internal_tls
 from warmlane_common.grpc_channel import internal_channel
 from warmlane_warmer import LAST_SAVE_SECONDS, shadowing
 from warmlane_warmer.connection import Connection
@@ -61,6 +61,9 @@ class Attendant:
             if error.code() is grpc.StatusCode.UNAUTHENTICATED:
                 state.loading.discard(address)
                 state.report(address, [f"{address} refuses the warmer's {engine_key.VARIABLE}."])
+            elif fault := internal_tls.fault(address, error.details()):
+                state.loading.discard(address)
+                state.report(address, [f"the warmer's handshake with {address} failed: {fault}"])
         finally:
             if state.connections.get(address) is engine:
                 del state.connections[address]

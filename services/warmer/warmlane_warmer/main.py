@@ -7,7 +7,7 @@ from pathlib import Path
 import structlog
 
 from warmlane.internal.v1 import warmer_pb2, warmer_pb2_grpc
-from warmlane_common import config_watch, engine_key, lifecycle
+from warmlane_common import config_watch, discovery, engine_key, internal_tls, lifecycle
 from warmlane_common.config import Config, check_replacement
 from warmlane_common.config_file import ConfigSource
 from warmlane_common.errors import UserError
@@ -25,13 +25,35 @@ _SWEEP_SECONDS = 2.0
 
 
 async def serve(
-    source: ConfigSource, state_dir: Path, listen: str, engine_addresses: list[str]
+    source: ConfigSource,
+    state_dir: Path,
+    listen: str,
+    engines: list[str],
+    tls_folder: Path | None = None,
+    health_listen: str | None = None,
+) -> None:
+    with internal_tls.using(tls_folder):
+        await _serve(source, state_dir, listen, engines, health_listen)
+
+
+async def _serve(
+    source: ConfigSource,
+    state_dir: Path,
+    listen: str,
+    engines: list[str],
+    health_listen: str | None,
 ) -> None:
     engine_key.require_for_tcp(listen)
     state = State(source.load(), Store(state_dir))
     stop = lifecycle.stop_on_signal()
     name = warmer_pb2.DESCRIPTOR.services_by_name["WarmerService"].full_name
-    server = Server(name, listen, max_message_bytes=-1)
+    server = Server(
+        name,
+        listen,
+        max_message_bytes=-1,
+        certificates=internal_tls.certificates_for(listen),
+        health_address=health_listen,
+    )
     warmer_pb2_grpc.add_WarmerServiceServicer_to_server(WarmerService(state), server.grpc)
     await _sweep(state)
     async with asyncio.TaskGroup() as tasks:
@@ -46,9 +68,9 @@ async def serve(
                 state.loading.add(address)
                 attendants[address] = tasks.create_task(Attendant(state, address).run())
 
-        obey({"engines": engine_addresses})
+        finding = discovery.follow_engines(engines, lambda found: obey({"engines": found}))
         lifecycle.follow_orders(obey)
-        chores = [tasks.create_task(c) for c in (_follow(source, state), _keep_sweeping(state))]
+        chores = [*map(tasks.create_task, (finding, _follow(source, state), _keep_sweeping(state)))]
         await server.start()
         await server.set_serving(True)
         log.info("warmer listening", address=server.address, prefixes=len(state.store.prefixes))
@@ -72,8 +94,8 @@ async def _follow(source: ConfigSource, state: State) -> None:
 
 def _may_replace(old: Config, new: Config) -> bool:
     try:
-        # A router's --listen may override the file's, and we cannot know.
-        check_replacement(old, new.model_copy(update={"listen": old.listen}))
+        # A router may have been given --listen, or been restarted for these, and we cannot know.
+        check_replacement(old, new.model_copy(update={"listen": old.listen, "tls": old.tls}))
     except UserError:
         return False
     return True
