@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -30,8 +31,9 @@ class Server(ABC):
     startup_seconds: float
     """From spawning it until it serves."""
 
-    def __init__(self, command: list[str], log: Path) -> None:
+    def __init__(self, command: list[str], log: Path, env: Mapping[str, str] | None = None) -> None:
         self.log = log
+        self._env = {**os.environ, **(env or {})}
         self._command = command
         self._running = contextlib.AsyncExitStack()
 
@@ -46,7 +48,9 @@ class Server(ABC):
         async with contextlib.AsyncExitStack() as scope:
             start = time.perf_counter()
             stderr = scope.enter_context(self.log.open("a"))
-            child = subprocess.Popen(self._command, stdout=subprocess.PIPE, stderr=stderr)
+            child = subprocess.Popen(
+                self._command, stdout=subprocess.PIPE, stderr=stderr, env=self._env
+            )
             scope.enter_context(child)
             scope.callback(child.terminate)
             self.process = psutil.Process(child.pid)
@@ -78,7 +82,12 @@ class Server(ABC):
 
 class Warmlane(Server):
     def __init__(
-        self, folder: Path, flags: list[str], tenants: Mapping[str, str], settings: str
+        self,
+        folder: Path,
+        flags: list[str],
+        tenants: Mapping[str, str],
+        settings: str,
+        env: Mapping[str, str] | None,
     ) -> None:
         self.address = f"127.0.0.1:{_free_port()}"
         self.state_dir = folder / "state"
@@ -87,7 +96,7 @@ class Warmlane(Server):
         self.rewrite()
         command = [sys.executable, "-m", "warmlane_cli", "up", f"--listen={self.address}", *flags]
         command += [f"--config={self._config}", f"--state-dir={self.state_dir}"]
-        super().__init__(command, folder / "log")
+        super().__init__(command, folder / "log", env)
 
     def rewrite(
         self, tenants: Mapping[str, str] | None = None, settings: str | None = None
@@ -153,14 +162,16 @@ async def warmlane(
     tenants: Mapping[str, str] | None = None,
     engines: int = 1,
     settings: str = "",
+    env: Mapping[str, str] | None = None,
 ) -> AsyncIterator[Warmlane]:
     """`tenants` holds each one's settings, as TOML. By default "a" and "b" have none.
 
     `settings` is the TOML above them. With no `model`, it must name the models.
     """
     flags = [f"--engines={engines}", *([f"--model={model}"] if model else [])]
+    tenants = tenants or {"a": "", "b": ""}
     with tempfile.TemporaryDirectory() as folder:
-        async with Warmlane(Path(folder), flags, tenants or {"a": "", "b": ""}, settings) as server:
+        async with Warmlane(Path(folder), flags, tenants, settings, env) as server:
             yield server
 
 
