@@ -3,9 +3,11 @@
 import contextlib
 import logging
 import sys
+import traceback
 
 import structlog
-from structlog.typing import Processor
+from opentelemetry import trace
+from structlog.typing import EventDict, ExcInfo, Processor
 
 
 class _Stderr(structlog.WriteLogger):
@@ -16,18 +18,41 @@ class _Stderr(structlog.WriteLogger):
     info = warning = error = exception = critical = msg
 
 
+def _add_trace_id(_logger: object, _method: str, event: EventDict) -> EventDict:
+    if (context := trace.get_current_span().get_span_context()).is_valid:
+        event["trace_id"] = trace.format_trace_id(context.trace_id)
+    return event
+
+
+def _format_exception(exc_info: ExcInfo) -> str:
+    """Types and frames alone: a message or a local variable may hold a prompt."""
+    chain: list[BaseException] = []
+    pending: list[BaseException | None] = [exc_info[1]]
+    while pending:
+        if (error := pending.pop()) is not None and error not in chain:
+            chain.append(error)
+            pending += [error.__cause__ or error.__context__, *getattr(error, "exceptions", ())]
+    return "\n\n".join(
+        "Traceback (most recent call last):\n"
+        + "".join(traceback.format_tb(error.__traceback__))
+        + type(error).__qualname__
+        + (f": {error.strerror}" if isinstance(error, OSError) and error.strerror else "")
+        for error in reversed(chain)
+    )
+
+
 def configure_logs(service: str) -> None:
     shared: list[Processor] = [
         structlog.contextvars.merge_contextvars,
+        _add_trace_id,
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(
             fmt="%H:%M:%S" if sys.stderr.isatty() else "iso", utc=not sys.stderr.isatty()
         ),
         lambda _logger, _method, event: {"event": event["event"], "service": service, **event},
     ]
-    # Tracebacks are plain, since the rich ones show local variables, and those hold prompts.
     render: list[Processor] = [
-        structlog.processors.format_exc_info,
+        structlog.processors.ExceptionRenderer(_format_exception),
         structlog.dev.ConsoleRenderer(
             pad_event_to=18, sort_keys=False, exception_formatter=structlog.dev.plain_traceback
         )

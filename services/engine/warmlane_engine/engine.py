@@ -15,6 +15,7 @@ from warmlane_engine.reports import Listener, Reports
 from warmlane_engine.sampling import Logits
 from warmlane_engine.scheduling.lanes import Share
 from warmlane_engine.scheduling.plan import Plan, Sequence
+from warmlane_engine.scheduling.recorder import Recorder
 from warmlane_engine.scheduling.scheduler import Scheduler
 from warmlane_engine.threads import Governor, RunQueue
 
@@ -35,6 +36,8 @@ class Engine:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._answers: dict[Sequence, tuple[Answer, Listener]] = {}
         self._reports = Reports(time.monotonic)
+        self._recorder = Recorder(scheduler)
+        self.totals = self._recorder.totals
         self._governor, self._run_queue = Governor(scheduler.threads), RunQueue()
         self.step_seconds = 0.0
         self.step_began: float | None = None
@@ -43,7 +46,8 @@ class Engine:
         self.load = scheduler.load()  # Replaced whole, so any thread may read it.
 
     def submit(self, answer: Answer, listener: Listener) -> None:
-        self._inbox.put(lambda: self._add(answer, listener))
+        submitted = time.monotonic()
+        self._inbox.put(lambda: self._add(answer, listener, submitted))
 
     def cancel(self, answer: Answer, timed_out: bool = False) -> None:
         """Ends an answer before the next step, unless it has ended already."""
@@ -94,10 +98,11 @@ class Engine:
             self._backend.set_threads(threads)
             self._scheduler.threads = threads
         cores_idle = self._neighbours.all_idle(self._scheduler.busy)
-        plan = self._scheduler.plan(time.monotonic(), cores_idle)
+        plan = self._scheduler.plan(began := time.monotonic(), cores_idle)
+        self._recorder.planned(plan, began, now=time.monotonic())
         self._announce_starts(plan)
         logits, call_seconds = self._backend.run(plan)
-        self._commit(plan, logits, call_seconds)
+        self._commit(plan, logits, call_seconds, began)
         self._reports.publish(next_step_seconds=sum(call_seconds) if plan.calls else None)
         return bool(plan.calls)
 
@@ -121,19 +126,23 @@ class Engine:
                 self._report(answer, answer.progress(), urgent=True)
         self._reports.publish(next_step_seconds=0)
 
-    def _commit(self, plan: Plan, logits: dict[Sequence, Logits], seconds: list[float]) -> None:
+    def _commit(
+        self, plan: Plan, logits: dict[Sequence, Logits], seconds: list[float], began: float
+    ) -> None:
         answers = {self._answers[chunk.sequence][0]: chunk for chunk in plan.chunks}
         for answer, chunk in answers.items():
             if chunk.logits:
                 answer.advance(logits[chunk.sequence], chunk.draft)
-        self._scheduler.commit(plan, seconds, now=time.monotonic())
+        self._scheduler.commit(plan, seconds, now := time.monotonic())
+        self._recorder.committed(plan, began, now)
         for answer in answers:
             shown, progress = answer.shown, answer.progress()
             self._report(answer, progress, urgent=answer.shown and not shown)
 
-    def _add(self, answer: Answer, listener: Listener) -> None:
+    def _add(self, answer: Answer, listener: Listener, submitted: float) -> None:
         self._answers[answer.sequence] = answer, listener
         self._scheduler.add(answer.sequence)
+        self._recorder.added(answer.sequence, submitted)
 
     def _cancel(self, answer: Answer, timed_out: bool) -> None:
         if answer.sequence in self._answers:
@@ -149,4 +158,5 @@ class Engine:
         self._reports.add(listener, progress, urgent or progress.HasField("end"))
         if progress.HasField("end"):
             del self._answers[answer.sequence]
+            self._recorder.ended(answer.sequence, progress.usage.prompt_tokens, time.monotonic())
             self._scheduler.remove(answer.sequence)

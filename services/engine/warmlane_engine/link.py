@@ -4,6 +4,9 @@ import asyncio
 import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+import structlog
+from opentelemetry import trace
+
 from warmlane.internal.v1 import engine_pb2 as wire
 from warmlane_common.errors import RequestError
 from warmlane_engine.answer import Answer
@@ -11,6 +14,7 @@ from warmlane_engine.engine import Engine
 from warmlane_engine.intake import Intake
 from warmlane_engine.presence import Presence
 from warmlane_engine.scheduling.lanes import Share
+from warmlane_engine.sequence_trace import SequenceTrace
 
 _LOAD_SECONDS = 0.5
 
@@ -27,6 +31,7 @@ class Link:
         self._preparing: dict[int, asyncio.Task[None]] = {}
         self._answers: dict[int, Answer] = {}
         self._timers: dict[int, asyncio.TimerHandle] = {}
+        self._traces: dict[int, SequenceTrace] = {}
 
     async def serve(
         self,
@@ -56,12 +61,18 @@ class Link:
     async def _send_states(self) -> None:
         state = wire.LinkResponse(model=self._intake.model)
         async for state.warming, state.draining in self._presence.phases(_LOAD_SECONDS):
-            state.load.CopyFrom(wire.Load(**dataclasses.asdict(self._engine.load)))
+            totals = wire.Totals(**dataclasses.asdict(self._engine.totals))
+            state.load.CopyFrom(wire.Load(**dataclasses.asdict(self._engine.load), totals=totals))
             self._outbox.put_nowait(state)
             state = wire.LinkResponse()
 
     def _open(self, submission: wire.Submission) -> None:
-        self._preparing[submission.id] = asyncio.create_task(self._submit(submission))
+        self._traces[submission.id] = traced = SequenceTrace(submission, self._intake.model.name)
+        with (  # The task takes both along, for its log lines.
+            trace.use_span(traced.span),
+            structlog.contextvars.bound_contextvars(request_id=submission.request_id),
+        ):
+            self._preparing[submission.id] = asyncio.create_task(self._submit(submission))
         if submission.HasField("timeout_seconds"):
             self._timers[submission.id] = self._loop.call_later(
                 submission.timeout_seconds, self._cancel, submission.id, True
@@ -75,6 +86,7 @@ class Link:
             self._report([wire.Progress(id=submission.id, refused=refusal)])
         else:
             self._answers[submission.id] = answer
+            self._traces[submission.id].follow(answer.sequence)
             self._engine.submit(answer, self._report_from_step_loop)
         del self._preparing[submission.id]
 
@@ -94,6 +106,7 @@ class Link:
         for progress in news:
             if progress.HasField("end"):
                 self._answers.pop(progress.id, None)
+                self._traces.pop(progress.id).end(progress)
                 if timer := self._timers.pop(progress.id, None):
                     timer.cancel()
         self._outbox.put_nowait(wire.LinkResponse(progress=news))

@@ -7,10 +7,11 @@ import time
 import grpc
 
 from warmlane.internal.v1 import warming_pb2 as wire
-from warmlane.internal.v1.engine_pb2 import Progress, Submission
+from warmlane.internal.v1.engine_pb2 import Progress, Refusal, Submission
 from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceServicer
 from warmlane_common import engine_key
 from warmlane_common.errors import RequestError
+from warmlane_engine.answer import Answer
 from warmlane_engine.engine import Engine
 from warmlane_engine.hot_set import HotSet
 from warmlane_engine.intake import Intake
@@ -18,6 +19,7 @@ from warmlane_engine.presence import Presence
 from warmlane_engine.scheduling.cache import PrefixCache
 from warmlane_engine.scheduling.plan import Purpose
 from warmlane_engine.scheduling.prefixes import hot_prefixes
+from warmlane_engine.sequence_trace import SequenceTrace
 from warmlane_engine.service import Context
 from warmlane_engine.snapshots import NoRoom, NotCached, Snapshots, UnfitPiece
 
@@ -54,24 +56,30 @@ class WarmingService(WarmingServiceServicer):
 
     async def Replay(self, request: wire.ReplayRequest, context: Context) -> wire.ReplayResponse:
         await engine_key.demand(context)
-        submission = Submission(request=request.request, tenant=request.tenant, max_new_tokens=1)
+        submission = Submission(
+            request=request.request,
+            tenant=request.tenant,
+            max_new_tokens=1,
+            trace_context=request.trace_context,
+        )
+        purpose = Purpose.SHADOW if request.shadow else Purpose.WARM_UP
+        traced = SequenceTrace(submission, self._intake.model.name, purpose)
         try:
-            answer = await self._intake.prepare(submission)
+            answer = await self._prepare(submission, purpose, request.displaces)
         except RequestError as error:
+            traced.end(Progress(refused=Refusal(reason=error.reason)))
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        if request.shadow:
-            answer.sequence.purpose = Purpose.SHADOW
-        else:  # Our own prompts say nothing of what callers have in common.
-            answer.sequence.purpose, answer.sequence.origin = Purpose.WARM_UP, None
-            fits = functools.partial(self._cache.has_cold_room, answer.sequence, time.monotonic())
-            if not (request.displaces or await self._engine.call(fits)):
-                await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, _FULL)
+        except NoRoom:
+            traced.end(Progress(refused=Refusal(reason="NO_ROOM")))
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, _FULL)
         loop, ends = asyncio.get_running_loop(), asyncio.Queue[Progress]()
 
         def listen(news: list[Progress]) -> None:
             if news[-1].HasField("end"):
+                loop.call_soon_threadsafe(traced.end, news[-1])
                 loop.call_soon_threadsafe(ends.put_nowait, news[-1])
 
+        traced.follow(answer.sequence)
         self._engine.submit(answer, listen)
         try:
             return wire.ReplayResponse(usage=(await ends.get()).usage)
@@ -117,3 +125,13 @@ class WarmingService(WarmingServiceServicer):
         await engine_key.demand(context)
         await self._engine.forget(request.tenant)
         return wire.ForgetResponse()
+
+    async def _prepare(self, submission: Submission, purpose: Purpose, displaces: bool) -> Answer:
+        answer = await self._intake.prepare(submission)
+        answer.sequence.purpose = purpose
+        if purpose is Purpose.WARM_UP:
+            answer.sequence.origin = None  # Our prompts say nothing of what callers have in common.
+            fits = functools.partial(self._cache.has_cold_room, answer.sequence, time.monotonic())
+            if not (displaces or await self._engine.call(fits)):
+                raise NoRoom
+        return answer

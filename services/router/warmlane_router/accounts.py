@@ -21,16 +21,23 @@ class Account:
     max_streams: int = 0
     reserved_workers: int = 0
     streams: int = 0
-    queued_streams: int = 0
+    queued_since: dict["Ticket", float] = field(default_factory=dict)  # Oldest first.
     backlogs: dict[str, Backlog] = field(default_factory=dict)  # By model. Never an empty one.
     requests: Bucket = field(default_factory=Bucket)
     tokens: Bucket = field(default_factory=Bucket)
     thread_seconds: Meter = field(default_factory=Meter)
     refusals: Counter[str] = field(default_factory=Counter)
+    statuses: Counter[str] = field(default_factory=Counter)
+    slo_misses: int = 0
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
+    generated_tokens: int = 0
     usual_answer_tokens: float = 256.0
     usual_cached_tokens: float = 0.0
+
+    @property
+    def queued_streams(self) -> int:
+        return len(self.queued_since)
 
 
 class Ticket:
@@ -44,9 +51,11 @@ class Ticket:
         self.estimate = estimate
         self._unread_tokens = max(0, estimate.prompt_tokens - round(account.usual_cached_tokens))
         self._clock = clock
+        self._counted_tokens = Counter[str]()
         self._backlog = account.backlogs.setdefault(model, Backlog())
         self._count_open(+1)
-        self._count_queued(+1)
+        account.queued_since[self] = clock()
+        self._backlog.unread_tokens += self._unread_tokens
         account.requests.take(1, clock())
         account.tokens.take(estimate.tokens, clock())
         self._charged_tokens = estimate.tokens
@@ -65,8 +74,9 @@ class Ticket:
         self._leave_queue()
         account, before, self.usage = self.account, self.usage, usage
         account.thread_seconds.add(usage.thread_seconds - before.thread_seconds, self._clock())
-        account.prompt_tokens += usage.prompt_tokens - before.prompt_tokens
-        account.cached_prompt_tokens += usage.cached_prompt_tokens - before.cached_prompt_tokens
+        account.prompt_tokens += self._growth("prompt", usage.prompt_tokens)
+        account.cached_prompt_tokens += self._growth("cached", usage.cached_prompt_tokens)
+        account.generated_tokens += self._growth("generated", usage.generated_tokens)
         self._charge(max(self._charged_tokens, self.paid_tokens))
 
     def release(self) -> None:
@@ -80,10 +90,17 @@ class Ticket:
             account.usual_answer_tokens += (generated - account.usual_answer_tokens) / 10
             account.usual_cached_tokens += (cached - account.usual_cached_tokens) / 10
 
+    def _growth(self, kind: str, tokens: int) -> int:
+        """Usage can fall, on a cancel or a failover. Prometheus would take that for a restart."""
+        growth = max(0, tokens - self._counted_tokens[kind])
+        self._counted_tokens[kind] += growth
+        return growth
+
     def _leave_queue(self) -> None:
         if self.queued:
             self.queued = False
-            self._count_queued(-1)
+            del self.account.queued_since[self]
+            self._backlog.unread_tokens -= self._unread_tokens
 
     def _charge(self, total_tokens: int) -> None:
         self.account.tokens.take(total_tokens - self._charged_tokens, self._clock())
@@ -93,7 +110,3 @@ class Ticket:
         self.account.streams += sign
         self._backlog.streams += sign
         self._backlog.answer_tokens += sign * self.estimate.answer_tokens
-
-    def _count_queued(self, sign: int) -> None:
-        self.account.queued_streams += sign
-        self._backlog.unread_tokens += sign * self._unread_tokens

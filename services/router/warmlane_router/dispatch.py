@@ -79,6 +79,7 @@ class Dispatcher:
     def lost(self, generations: list[Generation]) -> None:
         for generation in generations:
             self._unplace(generation)
+            generation.legs.lose_engine()
             tokens, cause = len(generation.generated_ids), generation.stop_cause
             if self._strikes.strike(generation, generation.model, tokens):
                 cause = cause or RequestError(
@@ -145,6 +146,7 @@ class Dispatcher:
         streams[chosen] += 1
         if streams[chosen] == 1:
             self._send_shares(account)
+        generation.legs.dispatch(chosen.address, len(generation.generated_ids))
         self._placed[generation] = chosen, chosen.submit(generation)
 
     def _unplace(self, generation: Generation) -> None:

@@ -8,9 +8,12 @@ from datetime import timedelta
 
 from warmlane.internal.v1.engine_pb2 import Progress, Submission
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common import tracing
 from warmlane_common.errors import Reason, RequestError
+from warmlane_router import request_metrics
 from warmlane_router.accounts import Ticket
 from warmlane_router.calls import Call
+from warmlane_router.legs import Legs
 
 
 class EngineLost(Exception):
@@ -38,7 +41,8 @@ class Generation:
         self.digest = ""  # Of the model that wrote them.
         self.stop_cause: Exception | None = None
         self.ended = asyncio.Event()  # No engine has it, and none will.
-        self._call = call
+        self.call = call
+        self.legs = Legs(call.span)
         self._unread = api.GenerateStreamResponse(request_id=call.request_id, model=self.model)
         self._news = asyncio.Event()
         self._error: Exception | None = None
@@ -65,9 +69,11 @@ class Generation:
             max_new_tokens=self.settings.max_new_tokens or 0,
             generated_ids=self.generated_ids,
             uncached=not self.cached,
+            trace_context=tracing.carrier(self.legs.span),
+            request_id=self.call.request_id,
         )
-        if self._call.deadline is not None:
-            submission.timeout_seconds = self._call.deadline - time.monotonic()
+        if self.call.deadline is not None:
+            submission.timeout_seconds = self.call.deadline - time.monotonic()
         return submission
 
     def receive(self, progress: Progress) -> None:
@@ -97,6 +103,9 @@ class Generation:
                 f"no token was ready within the {self.settings.max_runtime:g} s of tenant "
                 f'"{self.tenant}" (max_runtime). Shorten the prompt, or send fewer at once.',
             )
+        self.legs.end(cause.reason.value if isinstance(cause, RequestError) else tracing.CANCELLED)
+        if self.ticket.queued:  # Leaving it out would hide the longest waits.
+            self._note_queue_wait()
         self._error = cause
         self._news.set()
         self.ended.set()
@@ -123,10 +132,29 @@ class Generation:
         if self.engines > 1:
             fields["failovers"] = self.engines - 1
         if self._reason:
-            fields["finish"] = api.FinishReason.Name(self._reason).removeprefix("FINISH_REASON_")
+            fields["finish"] = self._finish_name
         return fields | {
             f"{name}_seconds": round(s, 3) for name, s in self._seconds.items() if name != "total"
         }
+
+    def span_attributes(self) -> tracing.Attributes:
+        attributes = {
+            **tracing.usage(self.ticket.usage),
+            "gen_ai.response.id": self.call.request_id,
+        }
+        if self._reason:
+            attributes["gen_ai.response.finish_reasons"] = [self._finish_name.lower()]
+        if seconds := self._seconds.get("first_token"):
+            attributes["gen_ai.response.time_to_first_chunk"] = round(seconds, 4)
+        return attributes
+
+    @property
+    def _finish_name(self) -> str:
+        return api.FinishReason.Name(self._reason).removeprefix("FINISH_REASON_")
+
+    def _note_queue_wait(self) -> None:
+        seconds = time.monotonic() - self.call.arrived
+        request_metrics.note_queue_wait(self.ticket.account, self.model, seconds)
 
     def _record(self, reported: api.Usage) -> None:
         usage = api.Usage()
@@ -134,14 +162,24 @@ class Generation:
         usage.thread_seconds += self._earlier_thread_seconds
         if self._first_cached_tokens is not None:
             usage.cached_prompt_tokens = self._first_cached_tokens
+        if self.ticket.queued:
+            self._note_queue_wait()
         self.ticket.record(usage)
-        elapsed = time.monotonic() - self._call.arrived
+        elapsed = time.monotonic() - self.call.arrived
         self._seconds.setdefault("queued", elapsed)
         if usage.generated_tokens:
             self._seconds.setdefault("first_token", elapsed)
 
     def _finish(self, reason: "api.FinishReason.ValueType") -> None:
-        self._reason, self._seconds["total"] = reason, time.monotonic() - self._call.arrived
+        self._reason, self._seconds["total"] = reason, time.monotonic() - self.call.arrived
+        self.legs.end()
+        request_metrics.note_answer(
+            self.ticket.account,
+            self.call.gen_ai,
+            first_seconds=self._seconds.get("first_token", self._seconds["total"]),
+            seconds=self._seconds["total"],
+            tokens=self.ticket.usage.generated_tokens,
+        )
         timings = api.Timings()
         for name, seconds in self._seconds.items():
             getattr(timings, name).FromTimedelta(timedelta(seconds=seconds))

@@ -2,13 +2,15 @@
 
 import contextlib
 import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from warmlane.internal.v1.engine_pb2 import Load
 from warmlane.v1 import inference_pb2 as api
 from warmlane.v1.inference_pb2_grpc import InferenceServiceServicer
+from warmlane_common import tracing
 from warmlane_common.errors import Reason, RequestError
-from warmlane_router.accounts import Ticket
+from warmlane_router.accounts import Account, Ticket
 from warmlane_router.calls import Call, Calls, Context, bearer_key
 from warmlane_router.dispatch import Dispatcher
 from warmlane_router.forecast import Estimate, estimate
@@ -20,6 +22,8 @@ from warmlane_router.quotas import Quotas
 from warmlane_router.validation import validate_generate, validate_input
 
 Deliver = Callable[[api.GenerateStreamResponse], Awaitable[None]]
+
+_CONVENTIONAL_SAMPLING = {"temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty"}
 
 
 class InferenceService(InferenceServiceServicer):
@@ -64,7 +68,9 @@ class InferenceService(InferenceServiceServicer):
             model = self._prepare(call, tenant, request)
             async with self._admit(call, tenant, model, Estimate(), engines=[]):
                 link = min(await self._pool.require(model), key=lambda link: link.sequences)
-                return api.TokenizeResponse(token_ids=await link.tokenize(request))
+                engine = {"warmlane.engine": link.address}
+                with tracing.scope(tracing.child(call.span, "tokenize", engine)):
+                    return api.TokenizeResponse(token_ids=await link.tokenize(request))
 
     async def ListModels(
         self, request: api.ListModelsRequest, context: Context
@@ -84,9 +90,11 @@ class InferenceService(InferenceServiceServicer):
         deliver: Deliver,
         streamed: bool,
     ) -> None:
+        call.operation = "chat" if request.messages else "text_completion"
         model = self._prepare(call, tenant, request)
         validate_generate(request)
         tenant.check_answer_length(request)
+        call.span.set_attributes(_describe(request, streamed))
         if not request.sampling.HasField("seed"):
             request.sampling.seed = secrets.randbits(48)  # Small enough to survive JavaScript.
         standbys = self._live.policy.standbys(tenant, request.model)
@@ -94,10 +102,16 @@ class InferenceService(InferenceServiceServicer):
         cost = self._estimate(tenant, model, request)
         async with self._admit(call, tenant, model, cost, loads) as ticket:
             generation, chunk = Generation(call, ticket, request, standbys), None
+            delivery_seconds = 0.0
             try:
                 async with self._dispatcher.running(generation):
                     while chunk is None or not chunk.HasField("finish"):
-                        await deliver(chunk := await generation.read())
+                        chunk = await generation.read()
+                        delivery_seconds -= time.monotonic()
+                        try:
+                            await deliver(chunk)
+                        finally:
+                            delivery_seconds += time.monotonic()
             except EngineLost:
                 if streamed and chunk is not None:
                     message = "the answer broke off, and no engine could resume it."
@@ -105,10 +119,13 @@ class InferenceService(InferenceServiceServicer):
                 raise RequestError(Reason.NO_ENGINE, "the engine went away. Retry.") from None
             finally:
                 call.log_fields |= generation.log_fields()
+                call.span.set_attributes(generation.span_attributes())
+                call.span.set_attribute("warmlane.seconds.delivering", round(delivery_seconds, 4))
 
     def _authenticate(self, call: Call, context: Context) -> Tenant:
         tenant = self._live.policy.authenticate(bearer_key(context))
         call.log_fields["tenant"] = tenant.name
+        call.account = self._live.admission.accounts[tenant.name]
         return tenant
 
     def _prepare(
@@ -119,16 +136,21 @@ class InferenceService(InferenceServiceServicer):
         validate_input(request, policy.config.request_memory_limit)
         tenant.add_system_prompt(request)
         model = policy.resolve(tenant, request.model, request.routing_key or call.request_id)
-        call.log_fields["model"] = model
+        call.log_fields["model"] = call.model = model
+        call.span.set_attribute("gen_ai.request.model", request.model or tenant.default_name)
         return model
 
     @contextlib.asynccontextmanager
     async def _admit(
         self, call: Call, tenant: Tenant, model: str, cost: Estimate, engines: Sequence[Load]
     ) -> AsyncIterator[Ticket]:
-        with self._live.admission.admit(tenant.name, model, cost, engines) as ticket:
-            async with self._quotas.hold(ticket, call.request_id):
-                yield ticket
+        async with contextlib.AsyncExitStack() as held:
+            admission = self._live.admission
+            standing = _standing(admission.accounts[tenant.name])
+            with tracing.scope(tracing.child(call.span, "admission", standing)):
+                ticket = held.enter_context(admission.admit(tenant.name, model, cost, engines))
+                await held.enter_async_context(self._quotas.hold(ticket, call.request_id))
+            yield ticket
 
     def _estimate(self, tenant: Tenant, model: str, request: api.GenerateRequest) -> Estimate:
         described = self._pool.models.get(model, api.Model())
@@ -138,3 +160,25 @@ class InferenceService(InferenceServiceServicer):
         )
         usual_tokens = self._live.admission.accounts[tenant.name].usual_answer_tokens
         return estimate(request, usual_tokens, limits)
+
+
+def _describe(request: api.GenerateRequest, streamed: bool) -> tracing.Attributes:
+    attributes: dict[str, float] = {"gen_ai.request.stream": streamed}
+    if request.HasField("max_new_tokens"):
+        attributes["gen_ai.request.max_tokens"] = request.max_new_tokens
+    for field, value in request.sampling.ListFields():
+        if field.name in _CONVENTIONAL_SAMPLING:
+            attributes[f"gen_ai.request.{field.name}"] = value
+    return attributes
+
+
+def _standing(account: Account) -> tracing.Attributes:
+    """A tenant's budget, and what a newcomer finds ahead of it."""
+    settings = account.settings
+    return {
+        "warmlane.priority": settings.priority,
+        "warmlane.threads": settings.threads,
+        "warmlane.streams": account.streams,
+        "warmlane.queued_streams": account.queued_streams,
+        **({"warmlane.max_threads": settings.max_threads} if settings.max_threads else {}),
+    }

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Set
 
 from warmlane.internal.v1.warmer_pb2 import Sample
+from warmlane_common import tracing
 from warmlane_router import routing
 from warmlane_router.affinity import Affinity, leading_blocks
 from warmlane_router.feed import Feed
@@ -68,4 +69,5 @@ def _sample(generation: Generation, link: Link) -> Sample:
         request=generation.request,
         models=list(dict.fromkeys([generation.model, *generation.standbys])),
         engine=link.address,
+        trace_context=tracing.carrier(generation.call.span),
     )

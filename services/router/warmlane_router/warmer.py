@@ -1,6 +1,7 @@
 """The router's calls to its warmer. No request waits for any of them."""
 
 import asyncio
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 log = structlog.get_logger()
 
 _BATCH_SECONDS = 0.25
+_BEATS_PER_PROBE = 8
 _SHADOW_SECONDS = 5.0
 _DESCRIBE_SECONDS = 1.0
 _ERASE_SECONDS = 60.0
@@ -28,19 +30,29 @@ class Warmer:
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self._stub = cast("WarmerServiceAsyncStub", warmer_pb2_grpc.WarmerServiceStub(channel))
         self._sending = asyncio.Lock()
+        self.answers = False
 
     async def send_forever(self, feed: Feed) -> None:
-        """Logs once for each outage."""
-        failing = False
-        while True:
+        """Logs once for each outage that costs samples. Empty batches keep `answers` current."""
+        logged = False
+        for beat in itertools.count():
             await asyncio.sleep(_BATCH_SECONDS)
-            try:
-                if await self._send(feed):
-                    failing = False
-            except grpc.aio.AioRpcError as error:
-                if not failing:
-                    log.warning("warmer takes no samples", status=error.code().name)
-                failing = True
+            async with self._sending:
+                samples = feed.take()
+                if not samples and beat % _BEATS_PER_PROBE:
+                    continue
+                try:
+                    await self._stub.Shadow(
+                        wire.ShadowRequest(samples=samples),
+                        timeout=_SHADOW_SECONDS,
+                        metadata=engine_key.metadata(),
+                    )
+                    self.answers, logged = True, False
+                except grpc.aio.AioRpcError as error:
+                    if samples and not logged:
+                        log.warning("warmer takes no samples", status=error.code().name)
+                        logged = True
+                    self.answers = False
 
     async def prepare(self, moves: Sequence[wire.Move], timeout_seconds: float) -> str:
         """Returns the name of the status that it ended with."""
@@ -71,12 +83,3 @@ class Warmer:
                 request, timeout=_ERASE_SECONDS, metadata=engine_key.metadata()
             )
         return response.prefixes
-
-    async def _send(self, feed: Feed) -> bool:
-        async with self._sending:
-            if samples := feed.take():
-                request = wire.ShadowRequest(samples=samples)
-                await self._stub.Shadow(
-                    request, timeout=_SHADOW_SECONDS, metadata=engine_key.metadata()
-                )
-        return bool(samples)

@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING, cast
 
 import grpc
+from opentelemetry import trace
+from opentelemetry.context import Context
 
 from warmlane.internal.v1 import warming_pb2 as wire
 from warmlane.internal.v1 import warming_pb2_grpc
 from warmlane.internal.v1.warmer_pb2 import Sample
-from warmlane_common import engine_key
+from warmlane_common import engine_key, tracing
 from warmlane_warmer.prefixes import UseMeter
 
 if TYPE_CHECKING:
@@ -44,6 +46,19 @@ class Connection:
     def serving(self) -> bool:
         return not (self.state.warming or self.state.draining)
 
+    def traced(
+        self, name: str, purpose: str, cause: Mapping[str, str] | None = None
+    ) -> contextlib.AbstractContextManager[trace.Span]:
+        """A trace of its own for our work on this engine, linked to the trace of its `cause`."""
+        attributes = {
+            "warmlane.purpose": purpose,
+            "warmlane.engine": self.address,
+            "gen_ai.response.model": self.model,
+        }
+        links = tracing.links_to(cause or {})
+        span = tracing.tracer.start_span(name, Context(), attributes=attributes, links=links)
+        return tracing.scope(span)
+
     @contextlib.asynccontextmanager
     async def watch(self) -> AsyncIterator[AsyncIterator[wire.WatchResponse]]:
         call = self._stub.Watch(wire.WatchRequest(), metadata=self._key)
@@ -57,6 +72,7 @@ class Connection:
 
     async def replay(self, replay: wire.ReplayRequest, seconds: float) -> bool:
         """False if the model refuses the prompt."""
+        replay.trace_context.update(tracing.carrier(trace.get_current_span()))
         try:
             await self._stub.Replay(replay, metadata=self._key, timeout=seconds)
         except grpc.aio.AioRpcError as error:

@@ -36,5 +36,6 @@ async def replay_forever(state: State, engine: Connection) -> None:
 
 async def _replay(state: State, engine: Connection, sample: Sample) -> None:
     replay = ReplayRequest(tenant=sample.tenant, request=sample.request, shadow=True)
-    if await engine.replay(replay, _REPLAY_SECONDS):
-        state.shadowed_requests += 1
+    with engine.traced("shadow", purpose="shadow", cause=sample.trace_context):
+        if await engine.replay(replay, _REPLAY_SECONDS):
+            state.shadowed_requests += 1

@@ -30,14 +30,17 @@ _ASK_SECONDS = 2.0
 async def warm_up(state: State, engine: Connection) -> None:
     """What finds no room is left out, since the hottest went in first."""
     started, counts = time.monotonic(), Counter[str]()
-    await _learn_from(state, {engine.model})
-    async with unlearned(engine):
-        if not await _replay(state, engine, _NOBODY, greeting(), displaces=True):  # No template.
-            await _replay(state, engine, _NOBODY, GenerateRequest(prompt="Hi"), displaces=True)
-        await _jump_start(state, engine, counts)
-        await _replay_configured(state, engine, counts)
-    seconds = round(time.monotonic() - started, 3)
-    log.info("engine warmed", model=engine.model, seconds=seconds, **counts)
+    with engine.traced("warm-up", purpose="warm-up") as span:
+        await _learn_from(state, {engine.model})
+        async with unlearned(engine):
+            for request in greeting(), GenerateRequest(prompt="Hi"):  # It may have no template.
+                if await _replay(state, engine, _NOBODY, request, displaces=True):
+                    break
+            await _jump_start(state, engine, counts)
+            await _replay_configured(state, engine, counts)
+        seconds = round(time.monotonic() - started, 3)
+        log.info("engine warmed", model=engine.model, seconds=seconds, **counts)
+        span.set_attributes({f"warmlane.{name}": count for name, count in counts.items()})
 
 
 async def prepare(state: State, moves: list[Move]) -> None:
@@ -162,9 +165,10 @@ async def _prepare_engine(state: State, engine: Connection, moves: list[Move]) -
     learned = {(key.tenant, key.request): 0 for key in state.store.prefixes if key[:2] in sources}
     requests += [(tenant, GenerateRequest.FromString(text)) for tenant, text in learned]
     try:
-        async with unlearned(engine):
-            for tenant, request in requests:
-                await _replay(state, engine, tenant, request, displaces=True)
+        with engine.traced("prepare switch", purpose="warm-up"):
+            async with unlearned(engine):
+                for tenant, request in requests:
+                    await _replay(state, engine, tenant, request, displaces=True)
     except grpc.aio.AioRpcError as error:  # One that has died is warmed when it starts again.
         log.warning("warm-up cut short", model=engine.model, status=error.code().name)
     else:

@@ -89,6 +89,22 @@ class Submission(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class TraceContextEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
@@ -97,6 +113,8 @@ class Submission(google.protobuf.message.Message):
     MAX_NEW_TOKENS_FIELD_NUMBER: builtins.int
     GENERATED_IDS_FIELD_NUMBER: builtins.int
     UNCACHED_FIELD_NUMBER: builtins.int
+    TRACE_CONTEXT_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the link."""
     timeout_seconds: builtins.float
@@ -109,6 +127,8 @@ class Submission(google.protobuf.message.Message):
     """The tenant's limit on the answer. Unlike the request's own, it need not fit. 0 means none."""
     uncached: builtins.bool
     """It takes nothing from the prefix cache, and leaves nothing there."""
+    request_id: builtins.str
+    """The id that the caller was given, for log lines."""
     @property
     def request(self) -> warmlane.v1.inference_pb2.GenerateRequest:
         """Validated, and with its seed set."""
@@ -118,6 +138,10 @@ class Submission(google.protobuf.message.Message):
         """The tokens that an engine has already sent. The answer goes on after them, and its usage
         counts them, but not the thread-seconds that were spent on them.
         """
+
+    @property
+    def trace_context(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The W3C traceparent and tracestate that the engine's spans continue, if there are any."""
 
     def __init__(
         self,
@@ -130,9 +154,11 @@ class Submission(google.protobuf.message.Message):
         max_new_tokens: builtins.int = ...,
         generated_ids: collections.abc.Iterable[builtins.int] | None = ...,
         uncached: builtins.bool = ...,
+        trace_context: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "request", b"request", "timeout_seconds", b"timeout_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "generated_ids", b"generated_ids", "id", b"id", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "uncached", b"uncached"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "generated_ids", b"generated_ids", "id", b"id", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "request_id", b"request_id", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "trace_context", b"trace_context", "uncached", b"uncached"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_timeout_seconds", b"_timeout_seconds"]) -> typing.Literal["timeout_seconds"] | None: ...
 
 global___Submission = Submission
@@ -193,6 +219,7 @@ class Load(google.protobuf.message.Message):
     TOKEN_THREAD_SECONDS_FIELD_NUMBER: builtins.int
     BATCH_SEQUENCES_FIELD_NUMBER: builtins.int
     CACHED_CELLS_FIELD_NUMBER: builtins.int
+    TOTALS_FIELD_NUMBER: builtins.int
     threads: builtins.int
     """Its compute threads."""
     running_sequences: builtins.int
@@ -211,6 +238,10 @@ class Load(google.protobuf.message.Message):
     """The sequences in its last step. 0 while it is idle."""
     cached_cells: builtins.int
     """KV cells that only the prefix cache holds."""
+    @property
+    def totals(self) -> global___Totals:
+        """What it has done since it started."""
+
     def __init__(
         self,
         *,
@@ -223,10 +254,50 @@ class Load(google.protobuf.message.Message):
         token_thread_seconds: builtins.float = ...,
         batch_sequences: builtins.int = ...,
         cached_cells: builtins.int = ...,
+        totals: global___Totals | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch_sequences", b"batch_sequences", "cached_cells", b"cached_cells", "max_sequences", b"max_sequences", "running_sequences", b"running_sequences", "threads", b"threads", "token_thread_seconds", b"token_thread_seconds", "total_cells", b"total_cells", "used_cells", b"used_cells", "waiting_sequences", b"waiting_sequences"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["totals", b"totals"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batch_sequences", b"batch_sequences", "cached_cells", b"cached_cells", "max_sequences", b"max_sequences", "running_sequences", b"running_sequences", "threads", b"threads", "token_thread_seconds", b"token_thread_seconds", "total_cells", b"total_cells", "totals", b"totals", "used_cells", b"used_cells", "waiting_sequences", b"waiting_sequences"]) -> None: ...
 
 global___Load = Load
+
+@typing.final
+class Totals(google.protobuf.message.Message):
+    """An engine's live work. Warm-up and shadows are left out."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: builtins.int
+    STEP_SECONDS_FIELD_NUMBER: builtins.int
+    STEP_SEQUENCES_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    PREEMPTIONS_FIELD_NUMBER: builtins.int
+    steps: builtins.int
+    """Steps."""
+    step_seconds: builtins.float
+    """Their time, from planning to sampling."""
+    step_sequences: builtins.int
+    """Their sequences, summed."""
+    prompt_tokens: builtins.int
+    """Prompt tokens of the sequences that have ended."""
+    cached_prompt_tokens: builtins.int
+    """Those of them that came from the prefix cache."""
+    preemptions: builtins.int
+    """Times that a sequence lost its slot and cells."""
+    def __init__(
+        self,
+        *,
+        steps: builtins.int = ...,
+        step_seconds: builtins.float = ...,
+        step_sequences: builtins.int = ...,
+        prompt_tokens: builtins.int = ...,
+        cached_prompt_tokens: builtins.int = ...,
+        preemptions: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_prompt_tokens", b"cached_prompt_tokens", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "step_seconds", b"step_seconds", "step_sequences", b"step_sequences", "steps", b"steps"]) -> None: ...
+
+global___Totals = Totals
 
 @typing.final
 class Progress(google.protobuf.message.Message):

@@ -40,10 +40,27 @@ class Sample(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class TraceContextEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TENANT_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     MODELS_FIELD_NUMBER: builtins.int
     ENGINE_FIELD_NUMBER: builtins.int
+    TRACE_CONTEXT_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """Whose it is."""
     engine: builtins.str
@@ -58,6 +75,10 @@ class Sample(google.protobuf.message.Message):
         targets of its alias that have weight 0.
         """
 
+    @property
+    def trace_context(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Its W3C trace context, to which a shadow's trace links."""
+
     def __init__(
         self,
         *,
@@ -65,9 +86,10 @@ class Sample(google.protobuf.message.Message):
         request: warmlane.v1.inference_pb2.GenerateRequest | None = ...,
         models: collections.abc.Iterable[builtins.str] | None = ...,
         engine: builtins.str = ...,
+        trace_context: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["engine", b"engine", "models", b"models", "request", b"request", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine", b"engine", "models", b"models", "request", b"request", "tenant", b"tenant", "trace_context", b"trace_context"]) -> None: ...
 
 global___Sample = Sample
 

@@ -25,13 +25,15 @@ _sym_db = _symbol_database.Default()
 from warmlane.v1 import inference_pb2 as warmlane_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"warmlane/internal/v1/warming.proto\x12\x14warmlane.internal.v1\x1a\x1bwarmlane/v1/inference.proto\"\x0e\n\x0cWatchRequest\"e\n\rWatchResponse\x12!\n\x05model\x18\x01 \x01(\x0b\x32\x12.warmlane.v1.Model\x12\x0e\n\x06layout\x18\x02 \x01(\t\x12\x0f\n\x07warming\x18\x03 \x01(\x08\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\"\r\n\x0bOpenRequest\"\x0e\n\x0cOpenResponse\"q\n\rReplayRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12-\n\x07request\x18\x02 \x01(\x0b\x32\x1c.warmlane.v1.GenerateRequest\x12\x0e\n\x06shadow\x18\x03 \x01(\x08\x12\x11\n\tdisplaces\x18\x04 \x01(\x08\"3\n\x0eReplayResponse\x12!\n\x05usage\x18\x01 \x01(\x0b\x32\x12.warmlane.v1.Usage\"\x15\n\x13ListPrefixesRequest\"F\n\x14ListPrefixesResponse\x12.\n\x08prefixes\x18\x01 \x03(\x0b\x32\x1c.warmlane.internal.v1.Prefix\"h\n\x06Prefix\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12-\n\x07request\x18\x03 \x01(\x0b\x32\x1c.warmlane.v1.GenerateRequest\x12\x0c\n\x04heat\x18\x04 \x01(\x01\"D\n\x10SavePieceRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\"?\n\x11SavePieceResponse\x12*\n\x05piece\x18\x01 \x01(\x0b\x32\x1b.warmlane.internal.v1.Piece\"D\n\x05Piece\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x12\r\n\x05state\x18\x03 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x0c\"a\n\x10LoadPieceRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12*\n\x05piece\x18\x03 \x01(\x0b\x32\x1b.warmlane.internal.v1.Piece\"\x13\n\x11LoadPieceResponse\"\x1f\n\rForgetRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"\x10\n\x0e\x46orgetResponse2\x80\x05\n\x0eWarmingService\x12R\n\x05Watch\x12\".warmlane.internal.v1.WatchRequest\x1a#.warmlane.internal.v1.WatchResponse0\x01\x12M\n\x04Open\x12!.warmlane.internal.v1.OpenRequest\x1a\".warmlane.internal.v1.OpenResponse\x12S\n\x06Replay\x12#.warmlane.internal.v1.ReplayRequest\x1a$.warmlane.internal.v1.ReplayResponse\x12\x65\n\x0cListPrefixes\x12).warmlane.internal.v1.ListPrefixesRequest\x1a*.warmlane.internal.v1.ListPrefixesResponse\x12\\\n\tSavePiece\x12&.warmlane.internal.v1.SavePieceRequest\x1a\'.warmlane.internal.v1.SavePieceResponse\x12\\\n\tLoadPiece\x12&.warmlane.internal.v1.LoadPieceRequest\x1a\'.warmlane.internal.v1.LoadPieceResponse\x12S\n\x06\x46orget\x12#.warmlane.internal.v1.ForgetRequest\x1a$.warmlane.internal.v1.ForgetResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"warmlane/internal/v1/warming.proto\x12\x14warmlane.internal.v1\x1a\x1bwarmlane/v1/inference.proto\"\x0e\n\x0cWatchRequest\"e\n\rWatchResponse\x12!\n\x05model\x18\x01 \x01(\x0b\x32\x12.warmlane.v1.Model\x12\x0e\n\x06layout\x18\x02 \x01(\t\x12\x0f\n\x07warming\x18\x03 \x01(\x08\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\"\r\n\x0bOpenRequest\"\x0e\n\x0cOpenResponse\"\xf4\x01\n\rReplayRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12-\n\x07request\x18\x02 \x01(\x0b\x32\x1c.warmlane.v1.GenerateRequest\x12\x0e\n\x06shadow\x18\x03 \x01(\x08\x12\x11\n\tdisplaces\x18\x04 \x01(\x08\x12L\n\rtrace_context\x18\x05 \x03(\x0b\x32\x35.warmlane.internal.v1.ReplayRequest.TraceContextEntry\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"3\n\x0eReplayResponse\x12!\n\x05usage\x18\x01 \x01(\x0b\x32\x12.warmlane.v1.Usage\"\x15\n\x13ListPrefixesRequest\"F\n\x14ListPrefixesResponse\x12.\n\x08prefixes\x18\x01 \x03(\x0b\x32\x1c.warmlane.internal.v1.Prefix\"h\n\x06Prefix\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12-\n\x07request\x18\x03 \x01(\x0b\x32\x1c.warmlane.v1.GenerateRequest\x12\x0c\n\x04heat\x18\x04 \x01(\x01\"D\n\x10SavePieceRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\"?\n\x11SavePieceResponse\x12*\n\x05piece\x18\x01 \x01(\x0b\x32\x1b.warmlane.internal.v1.Piece\"D\n\x05Piece\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x12\r\n\x05state\x18\x03 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x0c\"a\n\x10LoadPieceRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12*\n\x05piece\x18\x03 \x01(\x0b\x32\x1b.warmlane.internal.v1.Piece\"\x13\n\x11LoadPieceResponse\"\x1f\n\rForgetRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"\x10\n\x0e\x46orgetResponse2\x80\x05\n\x0eWarmingService\x12R\n\x05Watch\x12\".warmlane.internal.v1.WatchRequest\x1a#.warmlane.internal.v1.WatchResponse0\x01\x12M\n\x04Open\x12!.warmlane.internal.v1.OpenRequest\x1a\".warmlane.internal.v1.OpenResponse\x12S\n\x06Replay\x12#.warmlane.internal.v1.ReplayRequest\x1a$.warmlane.internal.v1.ReplayResponse\x12\x65\n\x0cListPrefixes\x12).warmlane.internal.v1.ListPrefixesRequest\x1a*.warmlane.internal.v1.ListPrefixesResponse\x12\\\n\tSavePiece\x12&.warmlane.internal.v1.SavePieceRequest\x1a\'.warmlane.internal.v1.SavePieceResponse\x12\\\n\tLoadPiece\x12&.warmlane.internal.v1.LoadPieceRequest\x1a\'.warmlane.internal.v1.LoadPieceResponse\x12S\n\x06\x46orget\x12#.warmlane.internal.v1.ForgetRequest\x1a$.warmlane.internal.v1.ForgetResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'warmlane.internal.v1.warming_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_REPLAYREQUEST_TRACECONTEXTENTRY']._loaded_options = None
+  _globals['_REPLAYREQUEST_TRACECONTEXTENTRY']._serialized_options = b'8\001'
   _globals['_WATCHREQUEST']._serialized_start=89
   _globals['_WATCHREQUEST']._serialized_end=103
   _globals['_WATCHRESPONSE']._serialized_start=105
@@ -40,30 +42,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OPENREQUEST']._serialized_end=221
   _globals['_OPENRESPONSE']._serialized_start=223
   _globals['_OPENRESPONSE']._serialized_end=237
-  _globals['_REPLAYREQUEST']._serialized_start=239
-  _globals['_REPLAYREQUEST']._serialized_end=352
-  _globals['_REPLAYRESPONSE']._serialized_start=354
-  _globals['_REPLAYRESPONSE']._serialized_end=405
-  _globals['_LISTPREFIXESREQUEST']._serialized_start=407
-  _globals['_LISTPREFIXESREQUEST']._serialized_end=428
-  _globals['_LISTPREFIXESRESPONSE']._serialized_start=430
-  _globals['_LISTPREFIXESRESPONSE']._serialized_end=500
-  _globals['_PREFIX']._serialized_start=502
-  _globals['_PREFIX']._serialized_end=606
-  _globals['_SAVEPIECEREQUEST']._serialized_start=608
-  _globals['_SAVEPIECEREQUEST']._serialized_end=676
-  _globals['_SAVEPIECERESPONSE']._serialized_start=678
-  _globals['_SAVEPIECERESPONSE']._serialized_end=741
-  _globals['_PIECE']._serialized_start=743
-  _globals['_PIECE']._serialized_end=811
-  _globals['_LOADPIECEREQUEST']._serialized_start=813
-  _globals['_LOADPIECEREQUEST']._serialized_end=910
-  _globals['_LOADPIECERESPONSE']._serialized_start=912
-  _globals['_LOADPIECERESPONSE']._serialized_end=931
-  _globals['_FORGETREQUEST']._serialized_start=933
-  _globals['_FORGETREQUEST']._serialized_end=964
-  _globals['_FORGETRESPONSE']._serialized_start=966
-  _globals['_FORGETRESPONSE']._serialized_end=982
-  _globals['_WARMINGSERVICE']._serialized_start=985
-  _globals['_WARMINGSERVICE']._serialized_end=1625
+  _globals['_REPLAYREQUEST']._serialized_start=240
+  _globals['_REPLAYREQUEST']._serialized_end=484
+  _globals['_REPLAYREQUEST_TRACECONTEXTENTRY']._serialized_start=433
+  _globals['_REPLAYREQUEST_TRACECONTEXTENTRY']._serialized_end=484
+  _globals['_REPLAYRESPONSE']._serialized_start=486
+  _globals['_REPLAYRESPONSE']._serialized_end=537
+  _globals['_LISTPREFIXESREQUEST']._serialized_start=539
+  _globals['_LISTPREFIXESREQUEST']._serialized_end=560
+  _globals['_LISTPREFIXESRESPONSE']._serialized_start=562
+  _globals['_LISTPREFIXESRESPONSE']._serialized_end=632
+  _globals['_PREFIX']._serialized_start=634
+  _globals['_PREFIX']._serialized_end=738
+  _globals['_SAVEPIECEREQUEST']._serialized_start=740
+  _globals['_SAVEPIECEREQUEST']._serialized_end=808
+  _globals['_SAVEPIECERESPONSE']._serialized_start=810
+  _globals['_SAVEPIECERESPONSE']._serialized_end=873
+  _globals['_PIECE']._serialized_start=875
+  _globals['_PIECE']._serialized_end=943
+  _globals['_LOADPIECEREQUEST']._serialized_start=945
+  _globals['_LOADPIECEREQUEST']._serialized_end=1042
+  _globals['_LOADPIECERESPONSE']._serialized_start=1044
+  _globals['_LOADPIECERESPONSE']._serialized_end=1063
+  _globals['_FORGETREQUEST']._serialized_start=1065
+  _globals['_FORGETREQUEST']._serialized_end=1096
+  _globals['_FORGETRESPONSE']._serialized_start=1098
+  _globals['_FORGETRESPONSE']._serialized_end=1114
+  _globals['_WARMINGSERVICE']._serialized_start=1117
+  _globals['_WARMINGSERVICE']._serialized_end=1757
 # @@protoc_insertion_point(module_scope)

@@ -88,10 +88,27 @@ class ReplayRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class TraceContextEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TENANT_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     SHADOW_FIELD_NUMBER: builtins.int
     DISPLACES_FIELD_NUMBER: builtins.int
+    TRACE_CONTEXT_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """Whose cache it goes into."""
     shadow: builtins.bool
@@ -104,6 +121,10 @@ class ReplayRequest(google.protobuf.message.Message):
     def request(self) -> warmlane.v1.inference_pb2.GenerateRequest:
         """Validated. No answer is generated, so only its input and truncate matter."""
 
+    @property
+    def trace_context(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The W3C trace context of the warm-up or shadow that it is part of."""
+
     def __init__(
         self,
         *,
@@ -111,9 +132,10 @@ class ReplayRequest(google.protobuf.message.Message):
         request: warmlane.v1.inference_pb2.GenerateRequest | None = ...,
         shadow: builtins.bool = ...,
         displaces: builtins.bool = ...,
+        trace_context: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["displaces", b"displaces", "request", b"request", "shadow", b"shadow", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["displaces", b"displaces", "request", b"request", "shadow", b"shadow", "tenant", b"tenant", "trace_context", b"trace_context"]) -> None: ...
 
 global___ReplayRequest = ReplayRequest
 

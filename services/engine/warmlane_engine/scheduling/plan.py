@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from warmlane_engine.scheduling.drafts import Lookup
 from warmlane_engine.scheduling.origins import Origin
+from warmlane_engine.scheduling.timeline import Timeline
 
 
 class Purpose(Enum):
@@ -31,6 +32,8 @@ class Sequence:
     cached_tokens: int = 0
     paid: int = 0  # It has had these leading tokens. Computing them again is not billed.
     thread_seconds: float = 0
+    engine_seconds: float = 0  # Its part of the steps' time, billed or not.
+    timeline: Timeline | None = None  # Kept only if it is traced.
     slot: int | None = None  # llama.cpp's sequence id, while it holds KV cells.
     last_step: int = 0  # The number of the last step that it was part of.
     overdue: bool = False  # Its prompt has waited for max_waiting_tokens steps.
@@ -92,6 +95,7 @@ class Plan:
 
     edits: list[Edit] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+    preempted: list[Sequence] = field(default_factory=list)  # To make room for it.
 
     @property
     def chunks(self) -> list[Chunk]:

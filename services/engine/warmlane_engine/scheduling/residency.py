@@ -27,6 +27,7 @@ class Residency:
         self._limits = limits
         self._cache = cache
         self._running: dict[Sequence, None] = {}  # A set that keeps its order.
+        self._preempted: list[Sequence] = []
 
     @property
     def free_cells(self) -> int:
@@ -45,6 +46,10 @@ class Residency:
     def clear(self, lane: Lane) -> None:
         while lane.running:
             self._preempt(lane)
+
+    def take_preempted(self) -> list[Sequence]:
+        preempted, self._preempted = self._preempted, []
+        return preempted
 
     def release(self, lane: Lane, sequence: Sequence) -> None:
         lane.running.remove(sequence)
@@ -107,6 +112,7 @@ class Residency:
         youngest = lane.running[-1]
         self.release(lane, youngest)
         lane.waiting.appendleft(youngest)
+        self._preempted.append(youngest)
 
 
 def _cells(lane: Lane) -> int:

@@ -1,6 +1,7 @@
 """Continuous batching, with no prefill phase and no decode phase, shared fairly among tenants."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from warmlane_engine.limits import Limits
@@ -49,6 +50,10 @@ class Scheduler:
         return bool(self._busy_lanes())
 
     @property
+    def lanes(self) -> Mapping[str, Lane]:
+        return self._lanes
+
+    @property
     def free_cells(self) -> int:
         return self._residency.free_cells
 
@@ -77,7 +82,7 @@ class Scheduler:
         self._residency.arrange(busy, now)
         ready = [lane for lane in busy if lane.running and lane.capped_until <= now]
         if not ready:
-            return Plan(self.cache.take_edits())
+            return Plan(self.cache.take_edits(), [], self._residency.take_preempted())
         for lane in ready:
             lane.turn = max(lane.turn, self._turn)  # Idle time earns no credit.
         self._turn = min(lane.turn for lane in ready)
@@ -85,13 +90,13 @@ class Scheduler:
         chunks = [chunk for call in calls for chunk in call]
         ours = any(chunk.sequence.purpose is not Purpose.LIVE for chunk in chunks)
         self.cache.make_room(sum(len(chunk.tokens) for chunk in chunks), now, spare_hot=ours)
-        return Plan(self.cache.take_edits(), calls)
+        return Plan(self.cache.take_edits(), calls, self._residency.take_preempted())
 
     def commit(self, plan: Plan, call_seconds: list[float], now: float) -> None:
         """Call it once the tokens that the step yielded have been added to their sequences."""
         self._step += 1
         for call, seconds in zip(plan.calls, call_seconds, strict=True):
-            self._charge(call, seconds, step_start=now - sum(call_seconds))
+            self._charge(call, seconds, step_start=now - sum(call_seconds), now=now)
             self._costs.learn(call, seconds)
         for chunk in plan.chunks:
             sequence = chunk.sequence
@@ -142,12 +147,13 @@ class Scheduler:
         drafters = {s for lane in ready if not lane.prompts for s in lane.running}
         return [speculate(chunks, drafters, self._costs, filling.longest_seconds, self.free_cells)]
 
-    def _charge(self, call: Call, seconds: float, step_start: float) -> None:
+    def _charge(self, call: Call, seconds: float, step_start: float, now: float) -> None:
         """Splits a call's time by the cost model. Work that we repeat takes turns, but is free."""
         costs = [self._costs.chunk_seconds(chunk.start, len(chunk.tokens)) for chunk in call]
         scale = seconds / sum(costs)
         for (sequence, _, start, tokens, *_), cost in zip(call, costs, strict=True):
-            self._lanes[sequence.lane].charge(cost * scale, self.threads, step_start)
+            self._lanes[sequence.lane].charge(cost * scale, self.threads, step_start, now)
+            sequence.engine_seconds += cost * scale
             new_part = max(0, start + len(tokens) - max(start, sequence.paid)) / len(tokens)
             sequence.thread_seconds += new_part * cost * scale * self.threads
 
