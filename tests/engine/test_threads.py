@@ -1,24 +1,32 @@
-from warmlane_engine.threads import Governor
+from warmlane_engine.threads import Cores, Governor
 
 
 def run(governor, busy_cores, seconds, start=0):
     """Returns the thread counts in each quarter of a second on 64 cores."""
     counts = []
     for tick in range(4 * start, 4 * (start + seconds)):
-        governor.observe(max(0, governor.threads + busy_cores - 64) / 2, now=tick / 4)
+        missing = governor.threads + busy_cores - 64
+        governor.observe(Cores(max(0, missing) / 2, idle=max(0, -missing)), now=tick / 4)
         counts.append(governor.threads)
     return counts
 
 
-def test_it_leaves_a_busy_neighbour_its_cores_and_tries_them_ever_more_rarely():
-    counts = run(Governor(64), busy_cores=3, seconds=120)
-    assert set(counts) == {61, 64} and counts.count(64) < len(counts) / 30
+def test_it_leaves_a_busy_neighbour_its_cores():
+    assert set(run(Governor(64), busy_cores=3, seconds=120)[1:]) == {61}
+
+
+def test_cores_that_look_free_but_are_not_are_tried_ever_more_rarely():
+    governor, tries = Governor(2), 0
+    for tick in range(480):
+        tries += governor.threads == 2
+        governor.observe(Cores(waiting=governor.threads - 1, idle=1), now=tick / 4)
+    assert 5 < tries < 16
 
 
 def test_it_takes_the_cores_back_once_they_are_free():
     governor = Governor(64)
     run(governor, busy_cores=3, seconds=120)
-    assert run(governor, busy_cores=0, seconds=20, start=120)[-1] == 64
+    assert set(run(governor, busy_cores=0, seconds=20, start=120)) == {64}
 
 
 def test_a_router_that_wakes_now_and_then_costs_no_thread():
@@ -28,5 +36,5 @@ def test_a_router_that_wakes_now_and_then_costs_no_thread():
 def test_a_burst_that_is_over_in_a_quarter_of_a_second_costs_no_thread():
     governor = Governor(2)
     for tick, waiting_cores in enumerate([0.5, 0, 0, 0.5, 0]):
-        governor.observe(waiting_cores, now=tick / 4)
+        governor.observe(Cores(waiting_cores, idle=0), now=tick / 4)
         assert governor.threads == 2

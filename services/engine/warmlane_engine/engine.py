@@ -108,8 +108,8 @@ class Engine:
 
     def _note_step(self, seconds: float) -> None:
         self.step_seconds += seconds
-        if (waiting_cores := self._run_queue.waiting_cores(seconds)) is not None:
-            self._governor.observe(waiting_cores, time.monotonic())
+        if cores := self._run_queue.cores(seconds):
+            self._governor.observe(cores, time.monotonic())
             self.load = self._scheduler.load()
 
     def _rest(self) -> None:

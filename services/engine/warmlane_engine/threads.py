@@ -5,16 +5,32 @@ ggml's threads meet at hundreds of barriers a step, so one that waits for a core
 
 import contextlib
 import os
+import sys
+import time
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 _WINDOW_SECONDS = 0.25
 # A thread that shares its core with one busy process waits half of the time.
 _CROWDED_CORES = 0.3
+_FREE_CORES = 0.5
 _FIRST_HOLD_SECONDS, _LONGEST_HOLD_SECONDS = 0.5, 16.0
 
 
+class Cores(NamedTuple):
+    """Recent averages."""
+
+    waiting: float  # Our compute threads that had no core.
+    idle: float  # The cores that we may use and that nobody did.
+
+
 class Governor:
-    """Steps down as far as cores are missing, and tries them all again after a growing while."""
+    """Steps down as far as cores are missing, and tries them all again once one is idle.
+
+    A try that fails costs up to a second, so each waits longer than the last.
+    """
 
     def __init__(self, ceiling: int) -> None:
         self.threads = self._ceiling = ceiling
@@ -22,19 +38,18 @@ class Governor:
         self._retry_at = 0.0
         self._wary = False
 
-    def observe(self, waiting_cores: float, now: float) -> None:
-        """`waiting_cores` is how many compute threads have lately been waiting, on average."""
-        if self.threads > 1 and waiting_cores > _CROWDED_CORES:
+    def observe(self, cores: Cores, now: float) -> None:
+        if self.threads > 1 and cores.waiting > _CROWDED_CORES:
             if not self._wary:  # Once may be a burst that is over, such as a snapshot being saved.
                 self._wary = True
                 return
-            self.threads = max(1, self.threads - round(2 * waiting_cores))
+            self.threads = max(1, self.threads - round(2 * cores.waiting))
             self._retry_at = now + self._hold_seconds
             self._hold_seconds = min(2 * self._hold_seconds, _LONGEST_HOLD_SECONDS)
         elif self.threads == self._ceiling:
             self._wary = False
             self._hold_seconds = max(self._hold_seconds / 2, _FIRST_HOLD_SECONDS)
-        elif now >= self._retry_at:
+        elif now >= self._retry_at and cores.idle > _FREE_CORES:
             self.threads = self._ceiling
 
 
@@ -43,9 +58,10 @@ class RunQueue:
 
     def __init__(self) -> None:
         self._earlier = _read_threads()
+        self._idle_seconds, self._read_at = _read_idle_seconds(), time.monotonic()
         self._step_seconds = 0.0
 
-    def waiting_cores(self, step_seconds: float) -> float | None:
+    def cores(self, step_seconds: float) -> Cores | None:
         """Call it after each step. It has an answer once enough of them have passed."""
         self._step_seconds += step_seconds
         if self._step_seconds < _WINDOW_SECONDS:
@@ -57,7 +73,18 @@ class RunQueue:
             ran_before, waited_before = earlier.get(thread, (0, 0))
             if ran - ran_before > window / 8:  # Only compute threads run that much.
                 waited_seconds += waited - waited_before
-        return waited_seconds / window
+        idle_seconds, now = _read_idle_seconds(), time.monotonic()
+        idle_cores = (idle_seconds - self._idle_seconds) / (now - self._read_at)
+        self._idle_seconds, self._read_at = idle_seconds, now
+        return Cores(waited_seconds / window, idle_cores)
+
+
+def _read_idle_seconds() -> float:
+    if sys.platform != "linux":
+        return 0.0
+    ours, times = os.sched_getaffinity(0), psutil.cpu_times(percpu=True)
+    # A container may be shown only its own CPUs, numbered afresh.
+    return sum(t.idle for cpu, t in enumerate(times) if cpu in ours or len(times) == len(ours))
 
 
 def _read_threads() -> dict[str, tuple[float, float]]:
