@@ -1,0 +1,93 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: router
+  labels: &router {app.kubernetes.io/component: router}
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels: *router
+  template:
+    metadata:
+      labels: *router
+    spec:
+      terminationGracePeriodSeconds: 630 # preStop, then the config's drain_timeout.
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: *router
+      containers:
+        - name: router
+          image: warmlane
+          args:
+            - router
+            - --config=/etc/warmlane/warmlane.toml
+            - --listen=0.0.0.0:50051
+            - --health-listen=0.0.0.0:8081
+            - --internal-tls=/etc/internal-tls
+            - --engine=dns:engines:50052
+            - --warmer=warmer:50053
+            - --valkey=valkeys://valkey:6379
+          envFrom:
+            - configMapRef: {name: telemetry}
+            - secretRef: {name: keys}
+          env:
+            - {name: OTEL_METRICS_EXPORTER, value: prometheus}
+            - {name: OTEL_EXPORTER_PROMETHEUS_HOST, value: 0.0.0.0}
+            - {name: OTEL_EXPORTER_PROMETHEUS_PORT, value: "9464"}
+          ports:
+            - {name: grpc, containerPort: 50051}
+            - {name: health, containerPort: 8081}
+            - {name: metrics, containerPort: 9464}
+          resources:
+            requests: {cpu: "1", memory: 1280Mi} # The config's router_memory, and the process.
+            limits: {memory: 1280Mi}
+          startupProbe:
+            grpc: {port: 8081, service: liveness}
+            periodSeconds: 2
+            failureThreshold: 30
+          # It does not ask for an engine: without one, callers should still hear why.
+          readinessProbe:
+            grpc: {port: 8081, service: readiness}
+            periodSeconds: 3
+            timeoutSeconds: 3
+            successThreshold: 2 # Time for a new router to link to the engines.
+          livenessProbe:
+            grpc: {port: 8081, service: liveness}
+            timeoutSeconds: 5
+          lifecycle:
+            preStop:
+              sleep: {seconds: 10} # New connections come until every node has heard that it stops.
+          volumeMounts:
+            - {name: config, mountPath: /etc/warmlane, readOnly: true}
+            - {name: public-tls, mountPath: /etc/public-tls, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: config}
+        - name: public-tls
+          secret: {secretName: public-tls, optional: true, defaultMode: 0440}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: router
+  labels: &router {app.kubernetes.io/component: router}
+spec:
+  selector: *router
+  ports:
+    - {name: grpc, port: 50051}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: router
+  labels: &router {app.kubernetes.io/component: router}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: *router
