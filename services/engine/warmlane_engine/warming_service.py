@@ -9,6 +9,7 @@ import grpc
 from warmlane.internal.v1 import warming_pb2 as wire
 from warmlane.internal.v1.engine_pb2 import Progress, Refusal, Submission
 from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceServicer
+from warmlane.v1.inference_pb2 import FINISH_REASON_MAX_TOKENS
 from warmlane_common import engine_key
 from warmlane_common.errors import RequestError
 from warmlane_engine.answer import Answer
@@ -72,6 +73,10 @@ class WarmingService(WarmingServiceServicer):
         except NoRoom:
             traced.end(Progress(refused=Refusal(reason="NO_ROOM")))
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, _FULL)
+        refresh = functools.partial(self._cache.refresh_if_warm, answer.sequence, time.monotonic())
+        if request.shadow and await self._engine.call(refresh):
+            traced.end(Progress(finished=FINISH_REASON_MAX_TOKENS))
+            return wire.ReplayResponse(usage=answer.progress().usage)
         loop, ends = asyncio.get_running_loop(), asyncio.Queue[Progress]()
 
         def listen(news: list[Progress]) -> None:

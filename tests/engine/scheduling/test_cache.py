@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.engine.scheduling.simulation import SMALL, Simulation
-from warmlane_engine.scheduling.plan import Purpose
+from warmlane_engine.scheduling.plan import Purpose, Sequence
 
 
 def test_prompts_that_alternate_hit():
@@ -116,6 +116,21 @@ def test_a_warm_up_gets_its_turns_under_load():
     warm_up = engine.add(500, 1, purpose=Purpose.WARM_UP)
     engine.run(5)
     assert warm_up not in engine.ends
+
+
+def test_a_shadow_that_would_add_only_a_short_question_just_keeps_its_prefix_hot():
+    engine = Simulation(SMALL, cells=1000)
+    prefix, cache = engine.text(400), engine.scheduler.cache
+    engine.answer(prefix + engine.text(20))
+
+    def is_spared(tokens):
+        return cache.refresh_if_warm(Sequence(tokens, purpose=Purpose.SHADOW), engine.now)
+
+    assert not is_spared(engine.text(20)) and not is_spared(prefix + engine.text(33))
+    assert all(is_spared(prefix + engine.text(32)) for _ in range(3))
+    for _ in range(3):
+        engine.answer(400)
+    assert engine.answer(prefix + engine.text(20)).cached_tokens == 400
 
 
 def test_a_shadow_evicts_nothing_that_is_in_use():

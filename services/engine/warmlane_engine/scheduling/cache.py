@@ -11,6 +11,7 @@ from warmlane_engine.scheduling.plan import Copy, Drop, Edit, Purpose, Sequence
 from warmlane_engine.scheduling.tree import Node, Tree
 
 _UNUSED_HEAT = 0.25  # Most of what is computed is never asked for again.
+_SHORT_QUESTION_TOKENS = 32
 
 
 class PrefixCache:
@@ -43,6 +44,14 @@ class PrefixCache:
         room += sum(eviction.cold_cells(holding, now) for holding in cold)
         needed = len(sequence.tokens) - self._match(sequence, self._tree(sequence))[1]
         return needed <= room and bool(self._free_slots or cold)
+
+    def refresh_if_warm(self, shadow: Sequence, now: float) -> bool:
+        """Counts a hit in place of a shadow that would add only a short question to the cache."""
+        tip, length = self._match(shadow, tree := self._tree(shadow))
+        if len(shadow.tokens) - length > min(length, _SHORT_QUESTION_TOKENS):
+            return False
+        self._note_hit(shadow, tree.split(tip, length), now)
+        return True
 
     def open(self, sequence: Sequence, now: float) -> None:
         """Gives it a slot that holds the longest cached prefix of its tokens."""
