@@ -1,11 +1,12 @@
 run: MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 bench: MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0
 ROUNDS ?= 5
+MINUTES ?= 20
 LISTEN ?= 127.0.0.1:50051
 
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run install test lint bench stubs tools
+.PHONY: run install test lint bench soak stubs tools
 
 run: install
 	@exec .venv/bin/warmlane up --model '$(MODEL)' --listen '$(LISTEN)' --sample
@@ -29,6 +30,9 @@ lint: install tools
 bench: install
 	$(if $(LLAMA_SERVER),,$(error name the peer: make bench LLAMA_SERVER=/path/to/llama-server))
 	.venv/bin/python -m benchmarks.compare '$(LLAMA_SERVER)' '$(MODEL)' $(WORKLOADS) --rounds $(ROUNDS)
+
+soak: install tools
+	.venv/bin/python -m tests.soak --minutes $(MINUTES)
 
 stubs: install
 	scripts/stubs

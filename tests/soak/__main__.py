@@ -1,0 +1,112 @@
+"""`make soak`: mixed traffic on a cluster whose parts are killed and frozen at random."""
+
+import asyncio
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import typer
+
+from tests.cluster import ROUTERS, Cluster
+from tests.conftest import MODEL
+from tests.observability import Jaeger
+from tests.soak.callers import SECRET, TENANTS, Callers
+from tests.soak.faults import Faults
+from warmlane_engine.models.pull import pull
+
+WARM_UP_PART = 0.2
+MOST_GROWTH = 0.05
+
+
+def main(minutes: float = 20, seed: int = 1):
+    folder = Path(tempfile.mkdtemp(prefix="warmlane-soak-"))
+    print(f"Logs are in {folder}.", flush=True)
+    with Jaeger(folder / "jaeger") as jaeger:
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": jaeger.otlp_http}
+        env |= {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf", "OTEL_METRICS_EXPORTER": "none"}
+        with Cluster(folder, pull(MODEL), TENANTS, cells=2048, env=env) as cluster:
+            problems = asyncio.run(soak(cluster, jaeger, 60 * minutes, random.Random(seed)))
+    for problem, count in Counter(problems).items():
+        print(f"FAILED {count}x: {problem}")
+    sys.exit(bool(problems))
+
+
+async def soak(cluster, jaeger, seconds, draws):
+    faults = Faults(cluster, jaeger, random.Random(draws.random()))
+    callers = Callers([cluster.addresses[router] for router in ROUTERS], draws)
+    end = time.monotonic() + seconds
+    calling = asyncio.create_task(callers.run_until(end))
+    await asyncio.to_thread(faults.run_until, end - (1 - WARM_UP_PART) * seconds)
+    warm = resident_bytes(cluster)
+    await asyncio.to_thread(faults.run_until, end - 30)
+    await calling
+    await asyncio.sleep(12)  # A lease that was taken just as Valkey froze has expired by then.
+
+    print_counts("Requests", Counter(f"{r.kind}: {r.outcome}" for r in callers.requests))
+    print_counts("Faults", faults.counts)
+    ends = [end for name in ROUTERS for end in cluster.services[name].logs("request finished")]
+    print(f"Requests that failed over: {sum('failovers' in end for end in ends):,}")
+    return [
+        *faults.problems,
+        *(problem for request in callers.requests for problem in request.problems),
+        *check_ends(callers.requests, Counter(end.get("trace_id") for end in ends)),
+        *check_budgets(cluster),
+        *check_memory(warm, resident_bytes(cluster)),
+        *check_logs(cluster),
+    ]
+
+
+def check_ends(requests, ends):
+    for request in requests:
+        # A deadline can pass before the call has reached a router.
+        allowed = (0, 1) if request.outcome == "DEADLINE_EXCEEDED" else (1,)
+        if (count := ends[request.trace_id]) not in allowed:
+            yield f"a router logged the end of a {request.kind} request {count} times"
+
+
+def check_budgets(cluster):
+    held = Counter(leases=cluster.valkey.leases())
+    for status in map(cluster.status, ROUTERS):
+        held["workers"] += status.used_workers
+        held["streams"] += sum(t.streams + t.queued_streams for t in status.tenants)
+        held["sequences"] += sum(e.running_sequences + e.waiting_sequences for e in status.engines)
+        held["cells"] += sum(e.used_cells for e in status.engines)
+    print_counts("Still held", held)
+    return [f"{name} did not return to zero" for name, count in held.items() if count]
+
+
+def resident_bytes(cluster):
+    processes = {name: psutil.Process(s.process.pid) for name, s in cluster.services.items()}
+    return {name: (p.pid, p.memory_info().rss) for name, p in processes.items()}
+
+
+def check_memory(warm, last):
+    print("Resident memory, after warm-up and at the end")
+    for name, (pid, before) in warm.items():
+        last_pid, after = last[name]
+        note = "" if pid == last_pid else ", restarted between"
+        print(
+            f"  {name}: {before / 1e6:.1f}, {after / 1e6:.1f} MB, {after / before - 1:+.1%}{note}"
+        )
+        if after > (1 + MOST_GROWTH) * before:
+            yield f"{name} grew by more than {MOST_GROWTH:.0%}"
+
+
+def check_logs(cluster):
+    for service in cluster.history:
+        for text, what in (SECRET, "a prompt or a key"), ("Traceback", "a traceback"):
+            if text in service.stderr:
+                yield f"the log of {service.folder.name} holds {what}"
+
+
+def print_counts(title, counts):
+    print(f"{title}: {counts.total():,}")
+    for name, count in sorted(counts.items()):
+        print(f"  {name}: {count:,}")
+
+
+typer.run(main)

@@ -1,0 +1,56 @@
+"""Kills and freezes the processes that a soak has started, and brings them back."""
+
+import signal
+import time
+from collections import Counter
+
+# One engine is never killed, so that its memory has the whole run in which to grow.
+FAULTS = {
+    "engine-a": ["freeze"],
+    "engine-b": ["kill", "freeze"],
+    "warmer": ["kill", "freeze"],
+    "valkey": ["kill", "freeze"],
+    "collector": ["kill", "freeze"],
+}
+
+
+class Faults:
+    def __init__(self, cluster, collector, draws):
+        self.counts, self.problems = Counter(), []
+        self._cluster, self._draws = cluster, draws
+        self._others = {"valkey": cluster.valkey, "collector": collector}
+
+    def run_until(self, end):
+        """Each round strikes one or two processes, but never both engines."""
+        while time.monotonic() < end:
+            time.sleep(self._draws.uniform(2, 10))
+            names = self._draws.sample(list(FAULTS), self._draws.randint(1, 2))
+            names = names[:1] if set(names) == {"engine-a", "engine-b"} else names
+            struck = {name: self._draws.choice(FAULTS[name]) for name in names}
+            try:
+                for name, fault in struck.items():
+                    self._strike(name, fault)
+                time.sleep(self._draws.uniform(1, 25))
+            finally:
+                for name, fault in struck.items():
+                    self._mend(name, fault)
+            self._cluster.wait_until_whole()
+
+    def _strike(self, name, fault):
+        if (process := self._process(name)).poll() is not None:
+            self.problems.append(f"{name} ended by itself")
+        process.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+        self.counts[f"{name}: {fault}"] += 1
+
+    def _mend(self, name, fault):
+        if fault == "freeze":
+            self._process(name).send_signal(signal.SIGCONT)
+            return
+        self._process(name).wait()
+        if name in self._others:
+            self._others[name].start()
+        else:
+            self._cluster.start(name)
+
+    def _process(self, name):
+        return (self._others.get(name) or self._cluster.services[name]).process
