@@ -34,10 +34,11 @@ class Cluster(contextlib.ExitStack):
         engine = ["engine", secure, f"--model={model_path}", "--threads=1"]
         engine += ["--warming-timeout=30s", f"--max-batch-total-tokens={cells}"]
         router = ["router", *linked, f"--warmer={self.addresses['warmer']}"]
+        router.append(f"--valkey={self.valkey.url}")
         self._commands = {
             "warmer": ["warmer", *linked, f"--state-dir={folder / 'state'}"],
             **dict.fromkeys(ENGINES, engine),
-            **dict.fromkeys(ROUTERS, (*router, f"--valkey={self.valkey.url}")),
+            **{name: [*router, f"--health-listen={free_address()}"] for name in ROUTERS},
         }
 
     def __enter__(self):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.cluster import ENGINES, ROUTERS, Cluster
-from tests.processes import wait_until
+from tests.processes import health, wait_until
 from warmlane.client import Client, WarmlaneError
 
 TENANTS = """
@@ -80,3 +80,17 @@ def test_a_rolling_restart_of_the_engines_under_load_fails_no_request(cluster, c
         finally:
             done.set()
     assert [user.exception() for user in users] == [None] * 4 and set(lengths) == {24}
+
+
+def test_a_draining_router_finishes_its_streams_and_sends_new_calls_to_the_other(cluster):
+    leaving = cluster.services[ROUTERS[0]]
+    both = "ipv4:" + ",".join(cluster.addresses[router] for router in ROUTERS)
+    with Client(both, "free-key") as client:
+        stream = client.stream(prompt="Once", max_new_tokens=200, ignore_eos=True)
+        first = next(stream)
+        leaving.process.terminate()
+        wait_until(lambda: health(leaving.address) == "UNAVAILABLE")
+        assert leaving.process.poll() is None
+        assert client.generate(prompt="Hello", max_new_tokens=1).tokens
+        assert sum(len(chunk.tokens) for chunk in (first, *stream)) == 200
+    assert leaving.process.wait(60) == 0

@@ -79,11 +79,11 @@ class Engine:
                 del self.open[number]
             self.dispatcher.progressed(generation, progress)
 
-    def die(self):
+    def die(self, drained=False):
         lost = [generation for generation, _, _ in self.open.values()]
         self.serving, self.open, self.shares, self.deaths = False, {}, {}, self.deaths + 1
         self.dispatcher.engines_changed()
-        self.dispatcher.lost(lost)
+        self.dispatcher.lost(lost, drained)
 
     def restart(self):
         self.serving = True
@@ -199,6 +199,16 @@ async def test_a_request_that_kills_engines_fails_alone(place):
     assert poison.exception().reason == "REQUEST_KILLS_ENGINES"
     assert router.engines[0].deaths == 3
     assert [ids(answer) for answer in innocent] == [WHOLE] * 6
+
+
+async def test_engines_that_drain_one_after_another_fail_no_request():
+    router = Router("chat@1")
+    answer = await router.ask()
+    for _ in range(5):
+        router.engines[0].die(drained=True)
+        router.engines[0].restart()
+    await router.step(LENGTH + 1)
+    assert ids(answer) == WHOLE
 
 
 async def test_progress_between_crashes_clears_a_request():

@@ -22,19 +22,6 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: *pods
-      initContainers:
-        # Cluster DNS caches for 30 s, and an engine that the warmer has not found opens cold.
-        - name: await-dns
-          image: warmlane
-          command: [sleep, "35"]
-          # Whole CPUs and equal limits make the pod Guaranteed, and fit for cores of its own.
-          resources: &resources
-            requests: {cpu: "4", memory: 4Gi}
-            limits: {cpu: "4", memory: 4Gi}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
       containers:
         - name: engine
           image: warmlane
@@ -54,7 +41,11 @@ spec:
           ports:
             - {name: grpc, containerPort: 50052}
             - {name: health, containerPort: 8081}
-          resources: *resources # The engine sizes its threads and its KV cache by these.
+          # The engine sizes its threads and its KV cache by these. Whole CPUs and equal limits
+          # make the pod Guaranteed, and fit for cores of its own.
+          resources:
+            requests: {cpu: "4", memory: 4Gi}
+            limits: {cpu: "4", memory: 4Gi}
           # With no service named, a probe passes once the engine is warm.
           startupProbe:
             grpc: {port: 8081}

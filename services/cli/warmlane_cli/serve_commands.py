@@ -205,11 +205,12 @@ def _check_address(flag: str, address: str | None) -> None:
 
 def _run(service: str, main: Coroutine[None, None, None]) -> None:
     import asyncio
+    import contextlib
 
     from warmlane_cli.children import as_child
     from warmlane_common.logs import configure_logs
     from warmlane_common.telemetry import telemetry
 
     configure_logs(service)
-    with as_child(), telemetry(service):
+    with contextlib.closing(main), as_child(), telemetry(service):
         asyncio.run(main)

@@ -1,5 +1,6 @@
 """A gRPC server as every service runs it: with health, reflection and a draining stop."""
 
+import asyncio
 import errno
 import socket
 from collections.abc import Sequence
@@ -58,6 +59,7 @@ class Server:
             listen(self._servers[-1], health_address)
         self._health = health.aio.HealthServicer()
         self._stopping = False
+        self._closing: asyncio.Task[None] | None = None
         for server in self._servers:
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         names = [service_name, *other_names, health.SERVICE_NAME, reflection.SERVICE_NAME]
@@ -76,6 +78,11 @@ class Server:
         """Turns health off for good, but keeps answering, so that probes can see it."""
         self._stopping = True
         await self._set_health(["", self._service_name, "readiness"], False)
+
+    def send_callers_away(self, grace_seconds: float) -> None:
+        """Has callers reconnect elsewhere for new calls, if health has a port that stays open."""
+        if len(self._servers) > 1:
+            self._closing = asyncio.create_task(self.grpc.stop(grace_seconds))
 
     async def stop(self) -> None:
         # Long enough for last messages to leave. A health watch never ends by itself.

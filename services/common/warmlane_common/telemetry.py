@@ -5,7 +5,6 @@ import logging
 import os
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 
 import structlog
@@ -25,12 +24,7 @@ def telemetry(service: str) -> Iterator[None]:
     """Exports for as long as the scope lasts. `up` only checks the variables for its children."""
     _quieten_library()
     supervised = lifecycle.SUPERVISED in os.environ
-    try:
-        shutdowns = _start(service, supervised)
-    except UserError:
-        # The service never starts, and Python would add two lines about that to our one.
-        warnings.filterwarnings("ignore", "coroutine .* was never awaited")
-        raise
+    shutdowns = _start(service, supervised)
     try:
         yield
     finally:

@@ -12,6 +12,7 @@ import structlog
 from warmlane.internal.v1 import engine_pb2, engine_pb2_grpc, warming_pb2, warming_pb2_grpc
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common import engine_key, internal_tls, lifecycle
+from warmlane_common.addresses import socket_path
 from warmlane_common.config import EngineSettings
 from warmlane_common.grpc_server import Server
 from warmlane_engine.backend.context import LAYOUT, Context
@@ -132,7 +133,7 @@ async def _run(
 
 
 async def _open(server: Server, presence: Presence, timeout_seconds: float) -> None:
-    await presence.open_by(timeout_seconds)
+    await presence.open_by(timeout_seconds, on_tcp=not socket_path(server.address))
     await server.set_serving(True)
     # Only once a router knows of us may `up` drain the engine that we replace.
     await presence.until(lambda: presence.visitors["router"] > 0)

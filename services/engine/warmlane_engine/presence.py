@@ -11,7 +11,8 @@ import structlog
 
 log = structlog.get_logger()
 
-_WARMER_GRACE_SECONDS = 5.0  # Long enough for one that is starting or restarting to connect.
+_LOCAL_WARMER_SECONDS = 5.0  # Long enough for one that is starting or restarting to connect.
+_REMOTE_WARMER_SECONDS = 40.0  # It may find us through DNS, which clusters cache for 30 s.
 
 
 class Presence:
@@ -35,11 +36,11 @@ class Presence:
         self.warming = False
         self._announce()
 
-    async def open_by(self, timeout_seconds: float) -> None:
+    async def open_by(self, timeout_seconds: float, on_tcp: bool) -> None:
         """Returns once it is open. A warmer that is slow or absent costs warmth, and no more."""
         deadline = time.monotonic() + timeout_seconds
         while self.warming and (left := deadline - time.monotonic()) > 0:
-            grace = min(left, _WARMER_GRACE_SECONDS)
+            grace = min(left, _REMOTE_WARMER_SECONDS if on_tcp else _LOCAL_WARMER_SECONDS)
             if self.visitors["warmer"]:
                 await self.until(lambda: not self.warming or not self.visitors["warmer"], left)
             elif not await self.until(lambda: self.visitors["warmer"] > 0, grace):

@@ -76,12 +76,13 @@ class Dispatcher:
         ):
             self._resume_stranded()
 
-    def lost(self, generations: list[Generation]) -> None:
+    def lost(self, generations: list[Generation], drained: bool) -> None:
+        """An engine that was asked to stop casts no suspicion on what it had."""
         for generation in generations:
             self._unplace(generation)
             generation.legs.lose_engine()
             tokens, cause = len(generation.generated_ids), generation.stop_cause
-            if self._strikes.strike(generation, generation.model, tokens):
+            if not drained and self._strikes.strike(generation, generation.model, tokens):
                 cause = cause or RequestError(
                     Reason.REQUEST_KILLS_ENGINES,
                     "three engines in a row died on this request. Do not retry it as it is.",

@@ -27,7 +27,7 @@ log = structlog.get_logger()
 class Listener(Protocol):
     def engines_changed(self) -> None: ...
     def progressed(self, generation: Generation, progress: wire.Progress) -> None: ...
-    def lost(self, generations: list[Generation]) -> None: ...
+    def lost(self, generations: list[Generation], drained: bool) -> None: ...
 
 
 class Link:
@@ -119,12 +119,13 @@ class Link:
             writer.cancel()
             stream.cancel()
             lost, self._open = list(self._open.values()), {}
+            drained = self.state == admin.ENGINE_STATE_DRAINING
             self.load, self._shares, self._unsent = wire.Load(), {}, wire.LinkRequest()
             if self.state != admin.ENGINE_STATE_KEY_REFUSED:
                 self._enter(admin.ENGINE_STATE_CONNECTING)
             if lost:
                 log.warning("engine lost", model=self.model.name, streams=len(lost))
-                self._listener.lost(lost)
+                self._listener.lost(lost, drained)
 
     async def _write_all(self, stream: _Stream) -> None:
         # The reader sees the same failure, and deals with it.

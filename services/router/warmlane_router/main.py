@@ -33,6 +33,7 @@ log = structlog.get_logger()
 
 # A caller holds one connection, so this is how soon it finds a router that has been added.
 _MAX_CONNECTION_AGE_SECONDS = 300.0
+_LAST_STATUS_SECONDS = 10.0  # For streams that outlast a drain to hear why they end.
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ async def _serve(source: ConfigSource, network: Network, earlier: Sequence[Confi
         await stop.wait()
         log.info("router draining")
         await server.begin_drain()
+        server.send_callers_away(live.policy.config.drain_timeout + _LAST_STATUS_SECONDS)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(calls.drain(), live.policy.config.drain_timeout)
         dispatcher.stop_all()
