@@ -7,81 +7,36 @@ with Client("127.0.0.1:50051") as client:
         print(chunk.text, end="", flush=True)
 """
 
-import contextlib
 import os
 import ssl
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
+from typing import TYPE_CHECKING, Self, Unpack, cast
 
 import grpc
-from google.rpc import error_details_pb2, status_pb2
 
+from warmlane._errors import WarmlaneError, translated_errors
+from warmlane._requests import (
+    EmbedOptions,
+    GenerateOptions,
+    Input,
+    embed_request,
+    generate_request,
+    tokenize_request,
+)
 from warmlane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from warmlane.v1 import inference_pb2 as api
 
 if TYPE_CHECKING:
     from warmlane.v1.inference_pb2_grpc import InferenceServiceAsyncStub
 
-__all__ = ["AsyncClient", "Client", "GenerateOptions", "Input", "WarmlaneError"]
+__all__ = ["AsyncClient", "Client", "EmbedOptions", "GenerateOptions", "Input", "WarmlaneError"]
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_reconnect_backoff_ms", 2000),
 ]
-
-
-class Input(TypedDict, total=False):
-    """Give either `prompt` (text to continue) or `messages` (a chat)."""
-
-    model: str
-    routing_key: str
-    prompt: str
-    messages: Sequence[Mapping[str, str]]
-
-
-class GenerateOptions(Input, total=False):
-    """The fields of GenerateRequest and of its Sampling, which inference.proto explains."""
-
-    max_new_tokens: int | None
-    stop: str | Sequence[str]
-    ignore_eos: bool
-    truncate: bool
-    temperature: float | None
-    top_k: int
-    top_p: float | None
-    min_p: float
-    typical_p: float | None
-    repetition_penalty: float | None
-    frequency_penalty: float
-    presence_penalty: float
-    seed: int | None
-
-
-class WarmlaneError(Exception):
-    """A failed call. `reason` is stable, and empty if the call never reached a router.
-
-    `retry_after_seconds` is set when a budget was full, and says when to try again.
-    """
-
-    def __init__(
-        self,
-        message: str,
-        code: grpc.StatusCode,
-        reason: str = "",
-        request_id: str = "",
-        retry_after_seconds: float | None = None,
-    ) -> None:
-        super().__init__(message, code, reason, request_id, retry_after_seconds)
-        self.message = message
-        self.code = code
-        self.reason = reason
-        self.request_id = request_id
-        self.retry_after_seconds = retry_after_seconds
-
-    def __str__(self) -> str:
-        return f"{self.code.name}: {self.message}"
 
 
 class Client:
@@ -109,9 +64,9 @@ class Client:
     def generate(
         self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> api.GenerateResponse:
-        with _translated_errors():
+        with translated_errors():
             return self._stub.Generate(
-                _generate_request(options), timeout=timeout, metadata=self._metadata
+                generate_request(options), timeout=timeout, metadata=self._metadata
             )
 
     def stream(
@@ -119,24 +74,36 @@ class Client:
     ) -> Generator[api.GenerateStreamResponse, None, None]:
         """Yields the answer in parts. Closing the generator stops the server's work."""
         call = self._stub.GenerateStream(
-            _generate_request(options), timeout=timeout, metadata=self._metadata
+            generate_request(options), timeout=timeout, metadata=self._metadata
         )
         try:
-            with _translated_errors():
+            with translated_errors():
                 yield from call
         finally:
             call.cancel()
 
     def tokenize(self, *, timeout: float | None = None, **text: Unpack[Input]) -> list[int]:
-        with _translated_errors():
+        with translated_errors():
             return list(
                 self._stub.Tokenize(
-                    _tokenize_request(text), timeout=timeout, metadata=self._metadata
+                    tokenize_request(text), timeout=timeout, metadata=self._metadata
                 ).token_ids
             )
 
+    def embed(
+        self,
+        inputs: str | Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> api.EmbedResponse:
+        with translated_errors():
+            return self._stub.Embed(
+                embed_request(inputs, options), timeout=timeout, metadata=self._metadata
+            )
+
     def list_models(self, *, timeout: float | None = None) -> list[api.Model]:
-        with _translated_errors():
+        with translated_errors():
             return list(
                 self._stub.ListModels(
                     api.ListModelsRequest(), timeout=timeout, metadata=self._metadata
@@ -146,7 +113,7 @@ class Client:
     def status(self, *, timeout: float | None = None) -> admin_pb2.GetStatusResponse:
         """What the router is doing. `api_key` must be an admin key."""
         stub = admin_pb2_grpc.AdminServiceStub(self._channel)
-        with _translated_errors():
+        with translated_errors():
             return stub.GetStatus(
                 admin_pb2.GetStatusRequest(), timeout=timeout, metadata=self._metadata
             )
@@ -156,7 +123,7 @@ class Client:
     ) -> admin_pb2.ForgetTenantResponse:
         """Deletes a tenant's cached and stored prompts. `api_key` must be an admin key."""
         stub = admin_pb2_grpc.AdminServiceStub(self._channel)
-        with _translated_errors():
+        with translated_errors():
             return stub.ForgetTenant(
                 admin_pb2.ForgetTenantRequest(tenant=tenant),
                 timeout=timeout,
@@ -195,9 +162,9 @@ class AsyncClient:
     async def generate(
         self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> api.GenerateResponse:
-        with _translated_errors():
+        with translated_errors():
             return await self._stub.Generate(
-                _generate_request(options), timeout=timeout, metadata=self._metadata
+                generate_request(options), timeout=timeout, metadata=self._metadata
             )
 
     async def stream(
@@ -205,24 +172,36 @@ class AsyncClient:
     ) -> AsyncGenerator[api.GenerateStreamResponse, None]:
         """Yields the answer in parts. Closing the generator stops the server's work."""
         call = self._stub.GenerateStream(
-            _generate_request(options), timeout=timeout, metadata=self._metadata
+            generate_request(options), timeout=timeout, metadata=self._metadata
         )
         try:
-            with _translated_errors():
+            with translated_errors():
                 async for chunk in call:
                     yield chunk
         finally:
             call.cancel()
 
     async def tokenize(self, *, timeout: float | None = None, **text: Unpack[Input]) -> list[int]:
-        with _translated_errors():
+        with translated_errors():
             response = await self._stub.Tokenize(
-                _tokenize_request(text), timeout=timeout, metadata=self._metadata
+                tokenize_request(text), timeout=timeout, metadata=self._metadata
             )
         return list(response.token_ids)
 
+    async def embed(
+        self,
+        inputs: str | Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> api.EmbedResponse:
+        with translated_errors():
+            return await self._stub.Embed(
+                embed_request(inputs, options), timeout=timeout, metadata=self._metadata
+            )
+
     async def list_models(self, *, timeout: float | None = None) -> list[api.Model]:
-        with _translated_errors():
+        with translated_errors():
             response = await self._stub.ListModels(
                 api.ListModelsRequest(), timeout=timeout, metadata=self._metadata
             )
@@ -260,34 +239,3 @@ def _trust(
     if b"-----END CERTIFICATE-----" not in roots:
         raise ValueError(f"{path} holds no certificate in PEM format.")
     return grpc.ssl_channel_credentials(roots)
-
-
-def _generate_request(options: Mapping[str, Any]) -> api.GenerateRequest:
-    fields = dict(options)
-    if isinstance(fields.get("stop"), str):  # Protobuf would take it for a list of characters.
-        fields["stop"] = [fields["stop"]]
-    names = [name for name in fields if name in api.Sampling.DESCRIPTOR.fields_by_name]
-    sampling = api.Sampling(**{name: fields.pop(name) for name in names})
-    return api.GenerateRequest(sampling=sampling, **fields)
-
-
-def _tokenize_request(fields: Mapping[str, Any]) -> api.TokenizeRequest:
-    return api.TokenizeRequest(**fields)
-
-
-@contextlib.contextmanager
-def _translated_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
-        for key, value in cast(Any, error.trailing_metadata() or ()):
-            if key == "grpc-status-details-bin":
-                for detail in status_pb2.Status.FromString(value).details:
-                    detail.Unpack(info)
-                    detail.Unpack(retry)
-        request_id = info.metadata.get("request_id", "")
-        delay = retry.retry_delay.ToNanoseconds() / 1e9 if retry.HasField("retry_delay") else None
-        raise WarmlaneError(
-            error.details() or "", error.code(), info.reason, request_id, delay
-        ) from None

@@ -48,11 +48,11 @@ class Engine:
     sequences = property(lambda self: len(self.open))
 
     def set_share(self, share):
-        self.shares[share.tenant] = share
+        self.shares[share.lane] = share
 
     def submit(self, generation):
         submission = generation.submit_to(self.model.digest)
-        assert submission.tenant in self.shares
+        assert submission.lane in self.shares
         self.open[number := next(self.ids)] = generation, submission, [*submission.generated_ids]
         return number
 
@@ -100,8 +100,8 @@ class Router:
         pool.links = dict.fromkeys(self.engines)
         self.dispatcher.engines_changed()
 
-    async def ask(self, tenant="web", prompt="count", standbys=()):
-        task = asyncio.create_task(self._answer(tenant, prompt, standbys))
+    async def ask(self, tenant="web", prompt="count", standbys=(), batch_priority=False):
+        task = asyncio.create_task(self._answer(tenant, prompt, standbys, batch_priority))
         await asyncio.sleep(0)
         return task
 
@@ -111,9 +111,10 @@ class Router:
                 engine.step()
             await asyncio.sleep(0)
 
-    async def _answer(self, tenant, prompt, standbys):
+    async def _answer(self, tenant, prompt, standbys, batch_priority):
         whole, request = api.GenerateStreamResponse(), api.GenerateRequest(prompt=prompt)
-        with self.admission.admit(tenant, "chat", Estimate(len(prompt) // 4, 1), []) as ticket:
+        cost = Estimate(len(prompt) // 4, 1)
+        with self.admission.admit(tenant, "chat", cost, [], batch_priority) as ticket:
             generation = Generation(Call(None), ticket, request, standbys)
             async with self.dispatcher.running(generation):
                 while not whole.HasField("finish"):
@@ -123,6 +124,21 @@ class Router:
 
 def ids(task):
     return [token.id for token in task.result().tokens]
+
+
+async def test_batch_priority_has_a_lane_of_its_own_within_the_tenants_cap():
+    router = Router("chat@1", web={"threads": 2, "max_threads": 4.2})
+    shares = router.engines[0].shares
+    await router.ask(batch_priority=True)
+    assert shares["web (batch)"].max_threads == 4.2
+    await router.step(LENGTH // 2)
+    await router.ask()
+    assert [(s.weight, s.max_threads, s.inter_token_seconds) for s in shares.values()] == [
+        pytest.approx((0.1, 0.2, 0.5)),
+        pytest.approx((2, 4, 0.1)),
+    ]
+    await router.step(LENGTH // 2)
+    assert shares["web"].max_threads == 4.2
 
 
 async def test_a_budget_is_divided_over_the_engines_that_hold_the_tenants_streams():

@@ -25,43 +25,59 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bwarmlane/v1/inference.proto\x12\x0bwarmlane.v1\x1a\x1egoogle/protobuf/duration.proto\"\xfa\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12&\n\x08messages\x18\x03 \x03(\x0b\x32\x14.warmlane.v1.Message\x12\x1b\n\x0emax_new_tokens\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12\x10\n\x08truncate\x18\x07 \x01(\x08\x12\'\n\x08sampling\x18\x08 \x01(\x0b\x32\x15.warmlane.v1.Sampling\x12\x13\n\x0brouting_key\x18\t \x01(\tB\x11\n\x0f_max_new_tokens\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x9f\x02\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x16\n\ttypical_p\x18\x05 \x01(\x01H\x02\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x11\n\x04seed\x18\t \x01(\x04H\x04\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x0c\n\n_typical_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seed\"\x8c\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.warmlane.v1.Token\x12#\n\x06\x66inish\x18\x03 \x01(\x0b\x32\x13.warmlane.v1.Finish\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\"\x92\x01\n\x16GenerateStreamResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.warmlane.v1.Token\x12#\n\x06\x66inish\x18\x03 \x01(\x0b\x32\x13.warmlane.v1.Finish\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\"!\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\"\x8b\x01\n\x06\x46inish\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.warmlane.v1.FinishReason\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12%\n\x07timings\x18\x03 \x01(\x0b\x32\x14.warmlane.v1.Timings\x12!\n\x05usage\x18\x04 \x01(\x0b\x32\x12.warmlane.v1.Usage\"\x8e\x01\n\x07Timings\x12)\n\x06queued\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0b\x66irst_token\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12(\n\x05total\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"n\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x18\n\x10generated_tokens\x18\x02 \x01(\x05\x12\x16\n\x0ethread_seconds\x18\x03 \x01(\x01\x12\x1c\n\x14\x63\x61\x63hed_prompt_tokens\x18\x04 \x01(\x05\"m\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12&\n\x08messages\x18\x03 \x03(\x0b\x32\x14.warmlane.v1.Message\x12\x13\n\x0brouting_key\x18\x04 \x01(\t\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x13\n\x11ListModelsRequest\"8\n\x12ListModelsResponse\x12\"\n\x06models\x18\x01 \x03(\x0b\x32\x12.warmlane.v1.Model\"Y\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x18\n\x10max_input_length\x18\x03 \x01(\x05\x12\x18\n\x10max_total_tokens\x18\x04 \x01(\x05*\xa9\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x1d\n\x19\x46INISH_REASON_END_OF_TEXT\x10\x01\x12\x1f\n\x1b\x46INISH_REASON_STOP_SEQUENCE\x10\x02\x12\x1c\n\x18\x46INISH_REASON_MAX_TOKENS\x10\x03\x12\x1c\n\x18\x46INISH_REASON_TIME_LIMIT\x10\x04\x32\xca\x02\n\x10InferenceService\x12G\n\x08Generate\x12\x1c.warmlane.v1.GenerateRequest\x1a\x1d.warmlane.v1.GenerateResponse\x12U\n\x0eGenerateStream\x12\x1c.warmlane.v1.GenerateRequest\x1a#.warmlane.v1.GenerateStreamResponse0\x01\x12G\n\x08Tokenize\x12\x1c.warmlane.v1.TokenizeRequest\x1a\x1d.warmlane.v1.TokenizeResponse\x12M\n\nListModels\x12\x1e.warmlane.v1.ListModelsRequest\x1a\x1f.warmlane.v1.ListModelsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bwarmlane/v1/inference.proto\x12\x0bwarmlane.v1\x1a\x1egoogle/protobuf/duration.proto\"\xd4\x03\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12&\n\x08messages\x18\x03 \x03(\x0b\x32\x14.warmlane.v1.Message\x12\x1b\n\x0emax_new_tokens\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12\x10\n\x08truncate\x18\x07 \x01(\x08\x12\'\n\x08sampling\x18\x08 \x01(\x0b\x32\x15.warmlane.v1.Sampling\x12\x13\n\x0brouting_key\x18\t \x01(\t\x12\x13\n\x0bjson_schema\x18\n \x01(\t\x12\r\n\x05regex\x18\x0b \x01(\t\x12\x0f\n\x07grammar\x18\x0c \x01(\t\x12 \n\x05tools\x18\r \x03(\x0b\x32\x11.warmlane.v1.Tool\x12\x13\n\x0btool_choice\x18\x0e \x01(\t\x12\x15\n\x08logprobs\x18\x0f \x01(\x05H\x01\x88\x01\x01\x12\x16\n\x0emin_new_tokens\x18\x10 \x01(\x05\x12\x18\n\x10max_input_length\x18\x11 \x01(\x05\x12\x16\n\x0e\x62\x61tch_priority\x18\x12 \x01(\x08\x42\x11\n\x0f_max_new_tokensB\x0b\n\t_logprobs\"i\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12)\n\ntool_calls\x18\x03 \x03(\x0b\x32\x15.warmlane.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"\x8b\x03\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x16\n\ttypical_p\x18\x05 \x01(\x01H\x02\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x11\n\x04seed\x18\t \x01(\x04H\x04\x88\x01\x01\x12\x38\n\nlogit_bias\x18\n \x03(\x0b\x32$.warmlane.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x0c\n\n_typical_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seed\"\xb7\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.warmlane.v1.Token\x12#\n\x06\x66inish\x18\x03 \x01(\x0b\x32\x13.warmlane.v1.Finish\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\x12)\n\ntool_calls\x18\x06 \x03(\x0b\x32\x15.warmlane.v1.ToolCall\"\xbd\x01\n\x16GenerateStreamResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.warmlane.v1.Token\x12#\n\x06\x66inish\x18\x03 \x01(\x0b\x32\x13.warmlane.v1.Finish\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\x12)\n\ntool_calls\x18\x06 \x03(\x0b\x32\x15.warmlane.v1.ToolCall\"\x84\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x14\n\x07logprob\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12.\n\x0c\x61lternatives\x18\x04 \x03(\x0b\x32\x18.warmlane.v1.Alternative\x12\x0f\n\x07\x63ontrol\x18\x05 \x01(\x08\x42\n\n\x08_logprob\"8\n\x0b\x41lternative\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\"\x8b\x01\n\x06\x46inish\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.warmlane.v1.FinishReason\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12%\n\x07timings\x18\x03 \x01(\x0b\x32\x14.warmlane.v1.Timings\x12!\n\x05usage\x18\x04 \x01(\x0b\x32\x12.warmlane.v1.Usage\"\x8e\x01\n\x07Timings\x12)\n\x06queued\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0b\x66irst_token\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12(\n\x05total\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"n\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x18\n\x10generated_tokens\x18\x02 \x01(\x05\x12\x16\n\x0ethread_seconds\x18\x03 \x01(\x01\x12\x1c\n\x14\x63\x61\x63hed_prompt_tokens\x18\x04 \x01(\x05\"\x8f\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12&\n\x08messages\x18\x03 \x03(\x0b\x32\x14.warmlane.v1.Message\x12\x13\n\x0brouting_key\x18\x04 \x01(\t\x12 \n\x05tools\x18\x05 \x03(\x0b\x32\x11.warmlane.v1.Tool\":\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x13\n\x0btoken_texts\x18\x02 \x03(\t\"l\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12\x10\n\x08truncate\x18\x03 \x01(\x08\x12\x13\n\x0brouting_key\x18\x04 \x01(\t\x12\x16\n\x0e\x62\x61tch_priority\x18\x05 \x01(\x08\"\x81\x01\n\rEmbedResponse\x12*\n\nembeddings\x18\x01 \x03(\x0b\x32\x16.warmlane.v1.Embedding\x12!\n\x05usage\x18\x02 \x01(\x0b\x32\x12.warmlane.v1.Usage\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\x13\n\x11ListModelsRequest\"8\n\x12ListModelsResponse\x12\"\n\x06models\x18\x01 \x03(\x0b\x32\x12.warmlane.v1.Model\"w\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x18\n\x10max_input_length\x18\x03 \x01(\x05\x12\x18\n\x10max_total_tokens\x18\x04 \x01(\x05\x12\x1c\n\x14\x65mbedding_dimensions\x18\x05 \x01(\x05*\xc7\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x1d\n\x19\x46INISH_REASON_END_OF_TEXT\x10\x01\x12\x1f\n\x1b\x46INISH_REASON_STOP_SEQUENCE\x10\x02\x12\x1c\n\x18\x46INISH_REASON_MAX_TOKENS\x10\x03\x12\x1c\n\x18\x46INISH_REASON_TIME_LIMIT\x10\x04\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x05\x32\x8a\x03\n\x10InferenceService\x12G\n\x08Generate\x12\x1c.warmlane.v1.GenerateRequest\x1a\x1d.warmlane.v1.GenerateResponse\x12U\n\x0eGenerateStream\x12\x1c.warmlane.v1.GenerateRequest\x1a#.warmlane.v1.GenerateStreamResponse0\x01\x12G\n\x08Tokenize\x12\x1c.warmlane.v1.TokenizeRequest\x1a\x1d.warmlane.v1.TokenizeResponse\x12>\n\x05\x45mbed\x12\x19.warmlane.v1.EmbedRequest\x1a\x1a.warmlane.v1.EmbedResponse\x12M\n\nListModels\x12\x1e.warmlane.v1.ListModelsRequest\x1a\x1f.warmlane.v1.ListModelsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'warmlane.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1708
-  _globals['_FINISHREASON']._serialized_end=1877
+  _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_FINISHREASON']._serialized_start=2820
+  _globals['_FINISHREASON']._serialized_end=3019
   _globals['_GENERATEREQUEST']._serialized_start=77
-  _globals['_GENERATEREQUEST']._serialized_end=327
-  _globals['_MESSAGE']._serialized_start=329
-  _globals['_MESSAGE']._serialized_end=369
-  _globals['_SAMPLING']._serialized_start=372
-  _globals['_SAMPLING']._serialized_end=659
-  _globals['_GENERATERESPONSE']._serialized_start=662
-  _globals['_GENERATERESPONSE']._serialized_end=802
-  _globals['_GENERATESTREAMRESPONSE']._serialized_start=805
-  _globals['_GENERATESTREAMRESPONSE']._serialized_end=951
-  _globals['_TOKEN']._serialized_start=953
-  _globals['_TOKEN']._serialized_end=986
-  _globals['_FINISH']._serialized_start=989
-  _globals['_FINISH']._serialized_end=1128
-  _globals['_TIMINGS']._serialized_start=1131
-  _globals['_TIMINGS']._serialized_end=1273
-  _globals['_USAGE']._serialized_start=1275
-  _globals['_USAGE']._serialized_end=1385
-  _globals['_TOKENIZEREQUEST']._serialized_start=1387
-  _globals['_TOKENIZEREQUEST']._serialized_end=1496
-  _globals['_TOKENIZERESPONSE']._serialized_start=1498
-  _globals['_TOKENIZERESPONSE']._serialized_end=1535
-  _globals['_LISTMODELSREQUEST']._serialized_start=1537
-  _globals['_LISTMODELSREQUEST']._serialized_end=1556
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1558
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1614
-  _globals['_MODEL']._serialized_start=1616
-  _globals['_MODEL']._serialized_end=1705
-  _globals['_INFERENCESERVICE']._serialized_start=1880
-  _globals['_INFERENCESERVICE']._serialized_end=2210
+  _globals['_GENERATEREQUEST']._serialized_end=545
+  _globals['_MESSAGE']._serialized_start=547
+  _globals['_MESSAGE']._serialized_end=652
+  _globals['_TOOL']._serialized_start=654
+  _globals['_TOOL']._serialized_end=715
+  _globals['_TOOLCALL']._serialized_start=717
+  _globals['_TOOLCALL']._serialized_end=772
+  _globals['_SAMPLING']._serialized_start=775
+  _globals['_SAMPLING']._serialized_end=1170
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1050
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1098
+  _globals['_GENERATERESPONSE']._serialized_start=1173
+  _globals['_GENERATERESPONSE']._serialized_end=1356
+  _globals['_GENERATESTREAMRESPONSE']._serialized_start=1359
+  _globals['_GENERATESTREAMRESPONSE']._serialized_end=1548
+  _globals['_TOKEN']._serialized_start=1551
+  _globals['_TOKEN']._serialized_end=1683
+  _globals['_ALTERNATIVE']._serialized_start=1685
+  _globals['_ALTERNATIVE']._serialized_end=1741
+  _globals['_FINISH']._serialized_start=1744
+  _globals['_FINISH']._serialized_end=1883
+  _globals['_TIMINGS']._serialized_start=1886
+  _globals['_TIMINGS']._serialized_end=2028
+  _globals['_USAGE']._serialized_start=2030
+  _globals['_USAGE']._serialized_end=2140
+  _globals['_TOKENIZEREQUEST']._serialized_start=2143
+  _globals['_TOKENIZEREQUEST']._serialized_end=2286
+  _globals['_TOKENIZERESPONSE']._serialized_start=2288
+  _globals['_TOKENIZERESPONSE']._serialized_end=2346
+  _globals['_EMBEDREQUEST']._serialized_start=2348
+  _globals['_EMBEDREQUEST']._serialized_end=2456
+  _globals['_EMBEDRESPONSE']._serialized_start=2459
+  _globals['_EMBEDRESPONSE']._serialized_end=2588
+  _globals['_EMBEDDING']._serialized_start=2590
+  _globals['_EMBEDDING']._serialized_end=2617
+  _globals['_LISTMODELSREQUEST']._serialized_start=2619
+  _globals['_LISTMODELSREQUEST']._serialized_end=2638
+  _globals['_LISTMODELSRESPONSE']._serialized_start=2640
+  _globals['_LISTMODELSRESPONSE']._serialized_end=2696
+  _globals['_MODEL']._serialized_start=2698
+  _globals['_MODEL']._serialized_end=2817
+  _globals['_INFERENCESERVICE']._serialized_start=3022
+  _globals['_INFERENCESERVICE']._serialized_end=3416
 # @@protoc_insertion_point(module_scope)

@@ -36,6 +36,8 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """The answer reached max_new_tokens, or the model's max_total_tokens."""
     FINISH_REASON_TIME_LIMIT: _FinishReason.ValueType  # 4
     """The tenant's max_runtime ended an answer that had begun."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 5
+    """The model called one or more tools."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why an answer ended."""
@@ -50,6 +52,8 @@ FINISH_REASON_MAX_TOKENS: FinishReason.ValueType  # 3
 """The answer reached max_new_tokens, or the model's max_total_tokens."""
 FINISH_REASON_TIME_LIMIT: FinishReason.ValueType  # 4
 """The tenant's max_runtime ended an answer that had begun."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 5
+"""The model called one or more tools."""
 global___FinishReason = FinishReason
 
 @typing.final
@@ -67,6 +71,15 @@ class GenerateRequest(google.protobuf.message.Message):
     TRUNCATE_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
     ROUTING_KEY_FIELD_NUMBER: builtins.int
+    JSON_SCHEMA_FIELD_NUMBER: builtins.int
+    REGEX_FIELD_NUMBER: builtins.int
+    GRAMMAR_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: builtins.int
+    LOGPROBS_FIELD_NUMBER: builtins.int
+    MIN_NEW_TOKENS_FIELD_NUMBER: builtins.int
+    MAX_INPUT_LENGTH_FIELD_NUMBER: builtins.int
+    BATCH_PRIORITY_FIELD_NUMBER: builtins.int
     model: builtins.str
     """A name from ListModels. Empty means the tenant's default."""
     prompt: builtins.str
@@ -83,6 +96,28 @@ class GenerateRequest(google.protobuf.message.Message):
     """If model is an alias, requests with the same key get the same model: a user's id, say.
     Empty means a fresh draw. At most 256 bytes.
     """
+    json_schema: builtins.str
+    """Holds the answer to this JSON Schema, given as JSON text. Set at most one of json_schema, regex
+    and grammar. The model is not shown it, so say in the prompt what you want.
+    """
+    regex: builtins.str
+    """Holds the whole answer to this regular expression, in the syntax of Rust's regex crate."""
+    grammar: builtins.str
+    """Holds the answer to this grammar, in llguidance's Lark syntax or in llama.cpp's GBNF."""
+    tool_choice: builtins.str
+    """"auto" (or empty) leaves it to the model, "none" allows no call, and "required" demands one.
+    The name of one of the tools demands a call of that tool.
+    """
+    logprobs: builtins.int
+    """Asks for each token's logprob, and for this many of the likeliest alternatives, 0 to 20."""
+    min_new_tokens: builtins.int
+    """The model cannot end its answer before it has this many tokens. 0 by default."""
+    max_input_length: builtins.int
+    """A limit on prompt tokens for this request, if it is below the model's and the tenant's. With
+    truncate, the input is cut to it. 0, the default, means none.
+    """
+    batch_priority: builtins.bool
+    """Runs it on the compute that interactive requests leave, those of its own tenant too."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """A conversation, oldest turn first, for the model's own chat template. At most 1,024."""
@@ -94,6 +129,10 @@ class GenerateRequest(google.protobuf.message.Message):
     @property
     def sampling(self) -> global___Sampling:
         """How tokens are chosen. Unset means every default."""
+
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
+        """Functions that the model may call instead of answering. Only with messages. At most 128."""
 
     def __init__(
         self,
@@ -107,9 +146,21 @@ class GenerateRequest(google.protobuf.message.Message):
         truncate: builtins.bool = ...,
         sampling: global___Sampling | None = ...,
         routing_key: builtins.str = ...,
+        json_schema: builtins.str = ...,
+        regex: builtins.str = ...,
+        grammar: builtins.str = ...,
+        tools: collections.abc.Iterable[global___Tool] | None = ...,
+        tool_choice: builtins.str = ...,
+        logprobs: builtins.int | None = ...,
+        min_new_tokens: builtins.int = ...,
+        max_input_length: builtins.int = ...,
+        batch_priority: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "max_new_tokens", b"max_new_tokens", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "ignore_eos", b"ignore_eos", "max_new_tokens", b"max_new_tokens", "messages", b"messages", "model", b"model", "prompt", b"prompt", "routing_key", b"routing_key", "sampling", b"sampling", "stop", b"stop", "truncate", b"truncate"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_new_tokens", b"_max_new_tokens", "logprobs", b"logprobs", "max_new_tokens", b"max_new_tokens", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_new_tokens", b"_max_new_tokens", "batch_priority", b"batch_priority", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "messages", b"messages", "min_new_tokens", b"min_new_tokens", "model", b"model", "prompt", b"prompt", "regex", b"regex", "routing_key", b"routing_key", "sampling", b"sampling", "stop", b"stop", "tool_choice", b"tool_choice", "tools", b"tools", "truncate", b"truncate"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_new_tokens", b"_max_new_tokens"]) -> typing.Literal["max_new_tokens"] | None: ...
 
 global___GenerateRequest = GenerateRequest
@@ -122,25 +173,103 @@ class Message(google.protobuf.message.Message):
 
     ROLE_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     role: builtins.str
-    """"system", "user" or "assistant"."""
+    """"system", "user", "assistant" or "tool"."""
     content: builtins.str
     """Always plain text: a control token written here cannot open or close a turn."""
+    tool_call_id: builtins.str
+    """In a tool's turn, the id of the call whose result content is."""
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """The calls that an assistant made in this turn."""
+
     def __init__(
         self,
         *,
         role: builtins.str = ...,
         content: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        tool_call_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___Message = Message
 
 @typing.final
-class Sampling(google.protobuf.message.Message):
-    """How each token is chosen. The penalties apply first, then the other fields in this order."""
+class Tool(google.protobuf.message.Message):
+    """A function that the model may call."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """1 to 64 letters, digits, "_", "-" or ".". Not "auto", "none" or "required"."""
+    description: builtins.str
+    """Tells the model what it does, and when to call it."""
+    parameters: builtins.str
+    """The JSON Schema of its arguments, as JSON text. Empty means that it takes none."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
+        parameters: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]) -> None: ...
+
+global___Tool = Tool
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    """The model's call of a tool."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Send it back as the tool_call_id of the result."""
+    name: builtins.str
+    """The tool's name."""
+    arguments: builtins.str
+    """A JSON object, as text."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name"]) -> None: ...
+
+global___ToolCall = ToolCall
+
+@typing.final
+class Sampling(google.protobuf.message.Message):
+    """How each token is chosen. The bias and the penalties apply first, then the others in this order."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LogitBiasEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     TEMPERATURE_FIELD_NUMBER: builtins.int
     TOP_K_FIELD_NUMBER: builtins.int
@@ -151,6 +280,7 @@ class Sampling(google.protobuf.message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: builtins.int
     PRESENCE_PENALTY_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     """Divides the logits. 0 to 100, where 0 is greedy. Unset means 0.7."""
     top_k: builtins.int
@@ -169,6 +299,10 @@ class Sampling(google.protobuf.message.Message):
     """Subtracted once from the logit of every token in the answer. -2 to 2, 0 by default."""
     seed: builtins.int
     """Seeds the random draws. Unset means a fresh seed, which Finish returns."""
+    @property
+    def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """Added to the logits of these token ids. -100 to 100, where -100 bans a token. At most 1,024."""
+
     def __init__(
         self,
         *,
@@ -181,9 +315,10 @@ class Sampling(google.protobuf.message.Message):
         frequency_penalty: builtins.float = ...,
         presence_penalty: builtins.float = ...,
         seed: builtins.int | None = ...,
+        logit_bias: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_p", b"top_p", "typical_p", b"typical_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_repetition_penalty", b"_repetition_penalty"]) -> typing.Literal["repetition_penalty"] | None: ...
     @typing.overload
@@ -208,6 +343,7 @@ class GenerateResponse(google.protobuf.message.Message):
     FINISH_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The answer, without the stop string that may have ended it."""
     request_id: builtins.str
@@ -222,6 +358,10 @@ class GenerateResponse(google.protobuf.message.Message):
     def finish(self) -> global___Finish:
         """Why the answer ended, and what it cost."""
 
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """The calls that the model made. They are not part of text."""
+
     def __init__(
         self,
         *,
@@ -230,9 +370,10 @@ class GenerateResponse(google.protobuf.message.Message):
         finish: global___Finish | None = ...,
         request_id: builtins.str = ...,
         model: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["finish", b"finish"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish", b"finish", "model", b"model", "request_id", b"request_id", "text", b"text", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish", b"finish", "model", b"model", "request_id", b"request_id", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
 
@@ -247,6 +388,7 @@ class GenerateStreamResponse(google.protobuf.message.Message):
     FINISH_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Valid UTF-8, possibly empty. The text of all messages, joined, is the whole answer."""
     request_id: builtins.str
@@ -261,6 +403,10 @@ class GenerateStreamResponse(google.protobuf.message.Message):
     def finish(self) -> global___Finish:
         """Set in the last message only."""
 
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """The calls that the model made, each whole. Set in the last message only."""
+
     def __init__(
         self,
         *,
@@ -269,9 +415,10 @@ class GenerateStreamResponse(google.protobuf.message.Message):
         finish: global___Finish | None = ...,
         request_id: builtins.str = ...,
         model: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["finish", b"finish"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish", b"finish", "model", b"model", "request_id", b"request_id", "text", b"text", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish", b"finish", "model", b"model", "request_id", b"request_id", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___GenerateStreamResponse = GenerateStreamResponse
 
@@ -283,21 +430,65 @@ class Token(google.protobuf.message.Message):
 
     ID_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
+    LOGPROB_FIELD_NUMBER: builtins.int
+    ALTERNATIVES_FIELD_NUMBER: builtins.int
+    CONTROL_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id in the model's vocabulary."""
     text: builtins.str
     """What it adds to the answer. A character that spans tokens belongs to the last of them.
-    Control tokens and stop strings add nothing.
+    Control tokens, stop strings and tool calls add nothing.
     """
+    logprob: builtins.float
+    """The natural logarithm of the probability that the model gave it, before any bias, penalty,
+    temperature or constraint. Set only if the request has logprobs.
+    """
+    control: builtins.bool
+    """Whether it is a control token, such as the one that ends an answer."""
+    @property
+    def alternatives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Alternative]:
+        """The likeliest tokens in its place, likeliest first, as many as the request's logprobs."""
+
     def __init__(
         self,
         *,
         id: builtins.int = ...,
         text: builtins.str = ...,
+        logprob: builtins.float | None = ...,
+        alternatives: collections.abc.Iterable[global___Alternative] | None = ...,
+        control: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "text", b"text"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprob", b"_logprob", "alternatives", b"alternatives", "control", b"control", "id", b"id", "logprob", b"logprob", "text", b"text"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_logprob", b"_logprob"]) -> typing.Literal["logprob"] | None: ...
 
 global___Token = Token
+
+@typing.final
+class Alternative(google.protobuf.message.Message):
+    """A token that the model could have chosen."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    LOGPROB_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """Its id in the model's vocabulary."""
+    text: builtins.str
+    """Its text by itself, without any part of a character."""
+    logprob: builtins.float
+    """As in Token."""
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        text: builtins.str = ...,
+        logprob: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "logprob", b"logprob", "text", b"text"]) -> None: ...
+
+global___Alternative = Alternative
 
 @typing.final
 class Finish(google.protobuf.message.Message):
@@ -407,6 +598,7 @@ class TokenizeRequest(google.protobuf.message.Message):
     PROMPT_FIELD_NUMBER: builtins.int
     MESSAGES_FIELD_NUMBER: builtins.int
     ROUTING_KEY_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """As in GenerateRequest."""
     prompt: builtins.str
@@ -417,6 +609,10 @@ class TokenizeRequest(google.protobuf.message.Message):
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """As in GenerateRequest."""
 
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
+        """As in GenerateRequest."""
+
     def __init__(
         self,
         *,
@@ -424,8 +620,9 @@ class TokenizeRequest(google.protobuf.message.Message):
         prompt: builtins.str = ...,
         messages: collections.abc.Iterable[global___Message] | None = ...,
         routing_key: builtins.str = ...,
+        tools: collections.abc.Iterable[global___Tool] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "model", b"model", "prompt", b"prompt", "routing_key", b"routing_key"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "model", b"model", "prompt", b"prompt", "routing_key", b"routing_key", "tools", b"tools"]) -> None: ...
 
 global___TokenizeRequest = TokenizeRequest
 
@@ -436,18 +633,117 @@ class TokenizeResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: builtins.int
+    TOKEN_TEXTS_FIELD_NUMBER: builtins.int
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Exactly what Generate would feed the model."""
+
+    @property
+    def token_texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The text of each. A character that spans tokens belongs to the last of them."""
 
     def __init__(
         self,
         *,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        token_texts: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["token_ids", b"token_ids", "token_texts", b"token_texts"]) -> None: ...
 
 global___TokenizeResponse = TokenizeResponse
+
+@typing.final
+class EmbedRequest(google.protobuf.message.Message):
+    """What to embed. At most 1 MiB, serialized."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    ROUTING_KEY_FIELD_NUMBER: builtins.int
+    BATCH_PRIORITY_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """A name from ListModels. Empty means the tenant's default if that is an embedding model, and
+    otherwise the first of its models that is.
+    """
+    truncate: builtins.bool
+    """Cuts the end off an input that is too long, instead of refusing the request."""
+    routing_key: builtins.str
+    """As in GenerateRequest."""
+    batch_priority: builtins.bool
+    """As in GenerateRequest."""
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """1 to 2,048 texts, none of them empty."""
+
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        inputs: collections.abc.Iterable[builtins.str] | None = ...,
+        truncate: builtins.bool = ...,
+        routing_key: builtins.str = ...,
+        batch_priority: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_priority", b"batch_priority", "inputs", b"inputs", "model", b"model", "routing_key", b"routing_key", "truncate", b"truncate"]) -> None: ...
+
+global___EmbedRequest = EmbedRequest
+
+@typing.final
+class EmbedResponse(google.protobuf.message.Message):
+    """The vectors of an EmbedRequest."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EMBEDDINGS_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """Names this request in the server's logs."""
+    model: builtins.str
+    """The model that made them, never an alias."""
+    @property
+    def embeddings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Embedding]:
+        """One for each input, in order."""
+
+    @property
+    def usage(self) -> global___Usage:
+        """What all of them cost."""
+
+    def __init__(
+        self,
+        *,
+        embeddings: collections.abc.Iterable[global___Embedding] | None = ...,
+        usage: global___Usage | None = ...,
+        request_id: builtins.str = ...,
+        model: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["embeddings", b"embeddings", "model", b"model", "request_id", b"request_id", "usage", b"usage"]) -> None: ...
+
+global___EmbedResponse = EmbedResponse
+
+@typing.final
+class Embedding(google.protobuf.message.Message):
+    """One input's vector."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: builtins.int
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Pooled and normalized as the model itself prescribes."""
+
+    def __init__(
+        self,
+        *,
+        values: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["values", b"values"]) -> None: ...
+
+global___Embedding = Embedding
 
 @typing.final
 class ListModelsRequest(google.protobuf.message.Message):
@@ -491,6 +787,7 @@ class Model(google.protobuf.message.Message):
     DIGEST_FIELD_NUMBER: builtins.int
     MAX_INPUT_LENGTH_FIELD_NUMBER: builtins.int
     MAX_TOTAL_TOKENS_FIELD_NUMBER: builtins.int
+    EMBEDDING_DIMENSIONS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """What to put in a request's model field."""
     digest: builtins.str
@@ -501,6 +798,8 @@ class Model(google.protobuf.message.Message):
     """The most tokens in a prompt."""
     max_total_tokens: builtins.int
     """The most tokens in a prompt and its answer together."""
+    embedding_dimensions: builtins.int
+    """The length of an embedding model's vectors. 0 for a model that generates text."""
     def __init__(
         self,
         *,
@@ -508,7 +807,8 @@ class Model(google.protobuf.message.Message):
         digest: builtins.str = ...,
         max_input_length: builtins.int = ...,
         max_total_tokens: builtins.int = ...,
+        embedding_dimensions: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "max_input_length", b"max_input_length", "max_total_tokens", b"max_total_tokens", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "embedding_dimensions", b"embedding_dimensions", "max_input_length", b"max_input_length", "max_total_tokens", b"max_total_tokens", "name", b"name"]) -> None: ...
 
 global___Model = Model

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceServiceStub(object):
-    """Generates text with the models behind a warmlane router.
+    """Generates text and embeddings with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
     Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
@@ -54,6 +54,11 @@ class InferenceServiceStub(object):
                 request_serializer=warmlane_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=warmlane_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/warmlane.v1.InferenceService/Embed',
+                request_serializer=warmlane_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=warmlane_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/warmlane.v1.InferenceService/ListModels',
                 request_serializer=warmlane_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
@@ -62,7 +67,7 @@ class InferenceServiceStub(object):
 
 
 class InferenceServiceServicer(object):
-    """Generates text with the models behind a warmlane router.
+    """Generates text and embeddings with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
     Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
@@ -85,6 +90,13 @@ class InferenceServiceServicer(object):
 
     def Tokenize(self, request, context):
         """Returns the token ids that Generate would feed the model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Returns a vector for each input, from an embedding model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -115,6 +127,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=warmlane_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
                     response_serializer=warmlane_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=warmlane_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=warmlane_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
                     request_deserializer=warmlane_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
@@ -129,7 +146,7 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
-    """Generates text with the models behind a warmlane router.
+    """Generates text and embeddings with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
     Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
@@ -207,6 +224,33 @@ class InferenceService(object):
             '/warmlane.v1.InferenceService/Tokenize',
             warmlane_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
             warmlane_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmlane.v1.InferenceService/Embed',
+            warmlane_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            warmlane_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class InferenceServiceStub:
-    """Generates text with the models behind a warmlane router.
+    """Generates text and embeddings with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
     Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
@@ -44,6 +44,12 @@ class InferenceServiceStub:
     ]
     """Returns the token ids that Generate would feed the model."""
 
+    Embed: grpc.UnaryUnaryMultiCallable[
+        warmlane.v1.inference_pb2.EmbedRequest,
+        warmlane.v1.inference_pb2.EmbedResponse,
+    ]
+    """Returns a vector for each input, from an embedding model."""
+
     ListModels: grpc.UnaryUnaryMultiCallable[
         warmlane.v1.inference_pb2.ListModelsRequest,
         warmlane.v1.inference_pb2.ListModelsResponse,
@@ -51,7 +57,7 @@ class InferenceServiceStub:
     """Lists the models that the caller may use."""
 
 class InferenceServiceAsyncStub:
-    """Generates text with the models behind a warmlane router.
+    """Generates text and embeddings with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
     Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
@@ -76,6 +82,12 @@ class InferenceServiceAsyncStub:
     ]
     """Returns the token ids that Generate would feed the model."""
 
+    Embed: grpc.aio.UnaryUnaryMultiCallable[
+        warmlane.v1.inference_pb2.EmbedRequest,
+        warmlane.v1.inference_pb2.EmbedResponse,
+    ]
+    """Returns a vector for each input, from an embedding model."""
+
     ListModels: grpc.aio.UnaryUnaryMultiCallable[
         warmlane.v1.inference_pb2.ListModelsRequest,
         warmlane.v1.inference_pb2.ListModelsResponse,
@@ -83,7 +95,7 @@ class InferenceServiceAsyncStub:
     """Lists the models that the caller may use."""
 
 class InferenceServiceServicer(metaclass=abc.ABCMeta):
-    """Generates text with the models behind a warmlane router.
+    """Generates text and embeddings with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
     Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
@@ -113,6 +125,14 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[warmlane.v1.inference_pb2.TokenizeResponse, collections.abc.Awaitable[warmlane.v1.inference_pb2.TokenizeResponse]]:
         """Returns the token ids that Generate would feed the model."""
+
+    @abc.abstractmethod
+    def Embed(
+        self,
+        request: warmlane.v1.inference_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmlane.v1.inference_pb2.EmbedResponse, collections.abc.Awaitable[warmlane.v1.inference_pb2.EmbedResponse]]:
+        """Returns a vector for each input, from an embedding model."""
 
     @abc.abstractmethod
     def ListModels(

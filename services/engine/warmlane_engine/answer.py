@@ -29,6 +29,7 @@ class Answer:
         request = submission.request
         self.id = submission.id
         self.sequence = Sequence(prompt_ids, submission.tenant, uncached=submission.uncached)
+        self.sequence.live_lane = submission.lane
         self.sequence.origin = _origin(request, len(prompt_ids))
         self._vocabulary = vocabulary
         self._prompt_tokens = len(prompt_ids)

@@ -53,8 +53,8 @@ class Engine:
         """Ends an answer before the next step, unless it has ended already."""
         self._inbox.put(lambda: self._cancel(answer, timed_out))
 
-    def set_share(self, tenant: str, share: Share) -> None:
-        self._inbox.put(lambda: self._scheduler.set_share(tenant, share, time.monotonic()))
+    def set_share(self, lane: str, share: Share) -> None:
+        self._inbox.put(lambda: self._scheduler.set_share(lane, share, time.monotonic()))
 
     def set_threads(self, threads: int) -> None:
         self._inbox.put(lambda: setattr(self, "_governor", Governor(threads)))

@@ -42,7 +42,7 @@ class Link:
         try:
             async for request in requests:
                 for share in request.shares:
-                    self._engine.set_share(share.tenant, _share(share))
+                    self._engine.set_share(share.lane, _share(share))
                 for submission in request.submissions:
                     self._open(submission)
                 for submission_id in request.cancellations:

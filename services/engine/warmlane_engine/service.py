@@ -7,6 +7,7 @@ import grpc
 
 from warmlane.internal.v1 import engine_pb2 as wire
 from warmlane.internal.v1.engine_pb2_grpc import EngineServiceServicer
+from warmlane.v1.inference_pb2 import TokenizeResponse
 from warmlane_common import engine_key
 from warmlane_common.errors import RequestError
 from warmlane_engine.engine import Engine
@@ -36,7 +37,8 @@ class EngineService(EngineServiceServicer):
     ) -> wire.TokenizeResponse:
         await engine_key.demand(context)
         try:
-            return wire.TokenizeResponse(token_ids=await self._intake.tokenize(request.request))
+            ids = await self._intake.tokenize(request.request)
+            return wire.TokenizeResponse(tokens=TokenizeResponse(token_ids=ids))
         except RequestError as error:
             refusal = wire.Refusal(reason=error.reason, message=str(error))
             return wire.TokenizeResponse(refused=refusal)

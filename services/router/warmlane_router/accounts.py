@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from warmlane.v1.inference_pb2 import Usage
 from warmlane_common.config import TenantSettings
@@ -22,7 +23,7 @@ class Account:
     reserved_workers: int = 0
     streams: int = 0
     queued_since: dict["Ticket", float] = field(default_factory=dict)  # Oldest first.
-    backlogs: dict[str, Backlog] = field(default_factory=dict)  # By model. Never an empty one.
+    backlogs: dict[tuple["Lane", str], Backlog] = field(default_factory=dict)  # None is empty.
     requests: Bucket = field(default_factory=Bucket)
     tokens: Bucket = field(default_factory=Bucket)
     thread_seconds: Meter = field(default_factory=Meter)
@@ -40,11 +41,27 @@ class Account:
         return len(self.queued_since)
 
 
+class Lane(NamedTuple):
+    """A tenant's requests. Those that ask for a priority below its own have a lane apart."""
+
+    account: Account
+    lowered: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.account.name} (batch)" if self.lowered else self.account.name
+
+    @property
+    def priority(self) -> str:
+        return "batch" if self.lowered else self.account.settings.priority
+
+
 class Ticket:
     """One request's hold on its tenant's budgets, from its creation until `release`."""
 
-    def __init__(self, account: Account, model: str, estimate: Estimate, clock: Clock) -> None:
-        self.account = account
+    def __init__(self, lane: Lane, model: str, estimate: Estimate, clock: Clock) -> None:
+        self.lane = lane
+        self.account = account = lane.account
         self.model = model
         self.usage = Usage()
         self.queued = True
@@ -52,7 +69,7 @@ class Ticket:
         self._unread_tokens = max(0, estimate.prompt_tokens - round(account.usual_cached_tokens))
         self._clock = clock
         self._counted_tokens = Counter[str]()
-        self._backlog = account.backlogs.setdefault(model, Backlog())
+        self._backlog = account.backlogs.setdefault((lane, model), Backlog())
         self._count_open(+1)
         account.queued_since[self] = clock()
         self._backlog.unread_tokens += self._unread_tokens
@@ -83,7 +100,7 @@ class Ticket:
         self._leave_queue()
         self._count_open(-1)
         if not self._backlog.streams:
-            del self.account.backlogs[self.model]
+            del self.account.backlogs[self.lane, self.model]
         self._charge(self.paid_tokens)
         if generated := self.usage.generated_tokens:
             account, cached = self.account, self.usage.cached_prompt_tokens

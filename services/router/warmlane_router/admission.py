@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from warmlane.internal.v1.engine_pb2 import Load
 from warmlane_common.errors import Reason, RequestError
 from warmlane_router import forecast
-from warmlane_router.accounts import Account, Clock, Ticket
+from warmlane_router.accounts import Account, Clock, Lane, Ticket
 from warmlane_router.policy import Policy
 from warmlane_router.shares import weight
 
@@ -42,15 +42,21 @@ class Admission:
 
     @contextlib.contextmanager
     def admit(
-        self, tenant: str, model: str, estimate: forecast.Estimate, engines: Sequence[Load]
+        self,
+        tenant: str,
+        model: str,
+        estimate: forecast.Estimate,
+        engines: Sequence[Load],
+        batch_priority: bool = False,
     ) -> Iterator[Ticket]:
         """Holds a worker for the scope. With no `engines`, no wait is predicted."""
         account = self.accounts[tenant]
+        lane = Lane(account, lowered=batch_priority and account.settings.priority != "batch")
         try:
             self._check_workers(account)
             self._check_rates(account, estimate)
-            self._check_wait(account, model, engines)
-            ticket = Ticket(account, model, estimate, self._clock)
+            self._check_wait(lane, model, engines)
+            ticket = Ticket(lane, model, estimate, self._clock)
             try:
                 yield ticket
             finally:
@@ -89,12 +95,12 @@ class Admission:
         if request_wait or token_wait:
             raise too_fast(account, request_wait, token_wait)
 
-    def _check_wait(self, account: Account, model: str, engines: Sequence[Load]) -> None:
-        if not (backlog := account.backlogs.get(model)):
+    def _check_wait(self, lane: Lane, model: str, engines: Sequence[Load]) -> None:
+        account, settings = lane.account, lane.account.settings
+        if not (backlog := account.backlogs.get((lane, model))):
             return
-        settings = account.settings
-        claims = sum(weight(a.settings) for a in self.accounts.values() if model in a.backlogs)
-        fraction = weight(settings) / claims
+        busy = (key for other in self.accounts.values() for key in other.backlogs)
+        fraction = weight(lane) / sum(weight(other) for other, used in busy if used == model)
         wait = forecast.wait_seconds(backlog, engines, fraction, settings.max_threads)
         limit = min(settings.max_queue_wait, settings.max_runtime)
         if wait > limit:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 
 from warmlane.internal.v1.engine_pb2 import Progress
 from warmlane_common.errors import Reason, RequestError
-from warmlane_router.accounts import Account
+from warmlane_router.accounts import Account, Lane
 from warmlane_router.admission import waited_too_long
 from warmlane_router.generation import EngineLost, Generation, OutOfTime
 from warmlane_router.link import Link
@@ -31,7 +31,7 @@ class Dispatcher:
         self._steering = steering
         self._placed: dict[Generation, tuple[Link, int]] = {}
         self._stranded: dict[Generation, asyncio.TimerHandle] = {}
-        self._streams: dict[Account, Counter[Link]] = {}
+        self._streams: dict[Lane, Counter[Link]] = {}
         self._strikes = Strikes()
 
     @contextlib.asynccontextmanager
@@ -52,8 +52,8 @@ class Dispatcher:
             await generation.ended.wait()
 
     def update_shares(self) -> None:
-        for account in self._streams:
-            self._send_shares(account)
+        for lane in self._streams:
+            self._send_shares(lane.account)
 
     def stop_all(self) -> None:
         for generation in [*self._stranded, *self._placed]:
@@ -141,27 +141,29 @@ class Dispatcher:
         ]
 
     def _place(self, generation: Generation, links: list[Link]) -> None:
-        account = generation.ticket.account
-        streams = self._streams.setdefault(account, Counter())
+        lane = generation.ticket.lane
+        streams = self._streams.setdefault(lane, Counter())
         chosen = self._steering.choose(generation, links, streams)
         streams[chosen] += 1
         if streams[chosen] == 1:
-            self._send_shares(account)
+            self._send_shares(lane.account)
         generation.legs.dispatch(chosen.address, len(generation.generated_ids))
         self._placed[generation] = chosen, chosen.submit(generation)
 
     def _unplace(self, generation: Generation) -> None:
-        account, (link, _) = generation.ticket.account, self._placed.pop(generation)
+        lane, (link, _) = generation.ticket.lane, self._placed.pop(generation)
         self._steering.release(generation)
-        streams = self._streams[account]
+        streams = self._streams[lane]
         streams[link] -= 1
         if not streams[link]:
             del streams[link]
-            self._send_shares(account)
-        if not streams:
-            del self._streams[account]
+            if not streams:
+                del self._streams[lane]
+            self._send_shares(lane.account)
 
     def _send_shares(self, account: Account) -> None:
-        links = self._streams[account]
-        for link in links:
-            link.set_share(share(account.name, account.settings, len(links)))
+        lanes = Lane(account), Lane(account, lowered=True)
+        engines = {lane: len(self._streams[lane]) for lane in lanes if lane in self._streams}
+        for lane in engines:
+            for link in self._streams[lane]:
+                link.set_share(share(lane, engines))

@@ -32,6 +32,8 @@ class Backlog:
 def estimate(request: GenerateRequest, usual_answer_tokens: float, limits: Estimate) -> Estimate:
     texts = [request.prompt, *(message.content for message in request.messages)]
     prompt = 1 + sum(len(text.encode()) for text in texts) // BYTES_PER_TOKEN
+    calls = (call for message in request.messages for call in message.tool_calls)
+    prompt += sum(part.ByteSize() for part in (*request.tools, *calls)) // BYTES_PER_TOKEN
     prompt += _TEMPLATE_TOKENS_PER_MESSAGE * len(request.messages)
     answer = min(request.max_new_tokens or limits.answer_tokens, limits.answer_tokens)
     if not request.ignore_eos:  # Callers set generous limits that few answers reach.

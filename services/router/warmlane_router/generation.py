@@ -65,6 +65,7 @@ class Generation:
         submission = Submission(
             request=self.request,
             tenant=self.tenant,
+            lane=self.ticket.lane.name,
             max_input_length=self.settings.max_input_length or 0,
             max_new_tokens=self.settings.max_new_tokens or 0,
             generated_ids=self.generated_ids,
@@ -85,6 +86,7 @@ class Generation:
             self._unread.tokens.extend(progress.tokens)
             self._news.set()
         if progress.finished:
+            self._unread.tool_calls.extend(progress.tool_calls)
             self._finish(progress.finished)
         elif progress.HasField("refused"):
             self.end(RequestError(Reason(progress.refused.reason), progress.refused.message))
@@ -154,7 +156,7 @@ class Generation:
 
     def _note_queue_wait(self) -> None:
         seconds = time.monotonic() - self.call.arrived
-        request_metrics.note_queue_wait(self.ticket.account, self.model, seconds)
+        request_metrics.note_queue_wait(self.ticket.lane, self.model, seconds)
 
     def _record(self, reported: api.Usage) -> None:
         usage = api.Usage()
@@ -174,7 +176,7 @@ class Generation:
         self._reason, self._seconds["total"] = reason, time.monotonic() - self.call.arrived
         self.legs.end()
         request_metrics.note_answer(
-            self.ticket.account,
+            self.ticket.lane,
             self.call.gen_ai,
             first_seconds=self._seconds.get("first_token", self._seconds["total"]),
             seconds=self._seconds["total"],

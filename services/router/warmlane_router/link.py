@@ -79,8 +79,8 @@ class Link:
         self._enter(admin.ENGINE_STATE_DRAINING)
 
     def set_share(self, share: wire.Share) -> None:
-        if self._shares.get(share.tenant) != share:
-            self._shares[share.tenant] = share
+        if self._shares.get(share.lane) != share:
+            self._shares[share.lane] = share
             self._unsent.shares.append(share)
             self._has_unsent.set()
 
@@ -97,7 +97,7 @@ class Link:
         self._unsent.cancellations.append(submission_id)
         self._has_unsent.set()
 
-    async def tokenize(self, request: api.TokenizeRequest) -> list[int]:
+    async def tokenize(self, request: api.TokenizeRequest) -> api.TokenizeResponse:
         try:
             response = await self._stub.Tokenize(
                 wire.TokenizeRequest(request=request), metadata=engine_key.metadata()
@@ -106,7 +106,7 @@ class Link:
             raise RequestError(Reason.NO_ENGINE, "the engine went away. Retry.") from error
         if response.HasField("refused"):
             raise RequestError(Reason(response.refused.reason), response.refused.message)
-        return list(response.token_ids)
+        return response.tokens
 
     async def _exchange(self, stream: _Stream) -> None:
         writer = asyncio.create_task(self._write_all(stream))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from opentelemetry.metrics import CallbackOptions, Observation
 
 from warmlane.v1.admin_pb2 import ENGINE_STATE_WARMING
-from warmlane_router.accounts import Account
+from warmlane_router.accounts import Account, Lane
 from warmlane_router.link import Link
 from warmlane_router.live_config import LiveConfig
 from warmlane_router.pool import Pool
@@ -83,10 +83,11 @@ def _observe_tenants(live: LiveConfig) -> None:
         policy, now = live.policy, time.monotonic()
         for account in accounts():
             names = tenant.names if (tenant := policy.tenants.get(account.name)) else ()
-            waits = {model: 0.0 for name in names for model in policy.routes.get(name, ())}
+            models = (model for name in names for model in policy.routes.get(name, ()))
+            waits = {(Lane(account), model): 0.0 for model in models}
             for ticket, since in reversed(account.queued_since.copy().items()):
-                waits[ticket.model] = max(0, now - since)
-            yield from ((wait, queue_labels(account, model)) for model, wait in waits.items())
+                waits[ticket.lane, ticket.model] = max(0, now - since)
+            yield from ((wait, queue_labels(*queue)) for queue, wait in waits.items())
 
     _counter("tenant.requests", "RPCs that have ended.", requests)
     _counter(

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from opentelemetry import metrics
 
-from warmlane_router.accounts import Account
-from warmlane_router.shares import share
+from warmlane_router.accounts import Account, Lane
+from warmlane_router.shares import inter_token_seconds
 
 meter = metrics.get_meter("warmlane")
 statuses_without_tenant = Counter[str]()
@@ -37,8 +37,8 @@ _queue_wait = _histogram(
 )
 
 
-def queue_labels(account: Account, model: str) -> dict[str, str]:
-    return {"tenant": account.name, "priority": account.settings.priority, "model": model}
+def queue_labels(lane: Lane, model: str) -> dict[str, str]:
+    return {"tenant": lane.account.name, "priority": lane.priority, "model": model}
 
 
 def note_duration(
@@ -48,18 +48,18 @@ def note_duration(
     _duration.record(seconds, {**gen_ai, "tenant": account.name, **failure})
 
 
-def note_queue_wait(account: Account, model: str, seconds: float) -> None:
-    _queue_wait.record(seconds, queue_labels(account, model))
+def note_queue_wait(lane: Lane, model: str, seconds: float) -> None:
+    _queue_wait.record(seconds, queue_labels(lane, model))
 
 
 def note_answer(
-    account: Account, gen_ai: Mapping[str, str], first_seconds: float, seconds: float, tokens: int
+    lane: Lane, gen_ai: Mapping[str, str], first_seconds: float, seconds: float, tokens: int
 ) -> None:
     """For an answer that finished. Both times count from its arrival."""
-    labels = {**gen_ai, "tenant": account.name}
+    labels = {**gen_ai, "tenant": lane.account.name}
     _first_token.record(first_seconds, labels)
     if tokens > 1:
         pause_seconds = (seconds - first_seconds) / (tokens - 1)
         _per_token.record(pause_seconds, labels)
-        target_seconds = share(account.name, account.settings, engines=1).inter_token_seconds
-        account.slo_misses += pause_seconds > target_seconds
+        if not lane.lowered:  # Those have asked to wait.
+            lane.account.slo_misses += pause_seconds > inter_token_seconds(lane)

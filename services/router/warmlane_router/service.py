@@ -53,6 +53,7 @@ class InferenceService(InferenceServiceServicer):
             finish=whole.finish,
             request_id=whole.request_id,
             model=whole.model,
+            tool_calls=whole.tool_calls,
         )
 
     async def GenerateStream(self, request: api.GenerateRequest, context: Context) -> None:  # type: ignore[override]
@@ -70,7 +71,7 @@ class InferenceService(InferenceServiceServicer):
                 link = min(await self._pool.require(model), key=lambda link: link.sequences)
                 engine = {"warmlane.engine": link.address}
                 with tracing.scope(tracing.child(call.span, "tokenize", engine)):
-                    return api.TokenizeResponse(token_ids=await link.tokenize(request))
+                    return await link.tokenize(request)
 
     async def ListModels(
         self, request: api.ListModelsRequest, context: Context
@@ -100,7 +101,7 @@ class InferenceService(InferenceServiceServicer):
         standbys = self._live.policy.standbys(tenant, request.model)
         loads = [link.load for link in self._pool.serving(model)]
         cost = self._estimate(tenant, model, request)
-        async with self._admit(call, tenant, model, cost, loads) as ticket:
+        async with self._admit(call, tenant, model, cost, loads, request.batch_priority) as ticket:
             generation, chunk = Generation(call, ticket, request, standbys), None
             delivery_seconds = 0.0
             try:
@@ -142,13 +143,20 @@ class InferenceService(InferenceServiceServicer):
 
     @contextlib.asynccontextmanager
     async def _admit(
-        self, call: Call, tenant: Tenant, model: str, cost: Estimate, engines: Sequence[Load]
+        self,
+        call: Call,
+        tenant: Tenant,
+        model: str,
+        cost: Estimate,
+        engines: Sequence[Load],
+        batch_priority: bool = False,
     ) -> AsyncIterator[Ticket]:
         async with contextlib.AsyncExitStack() as held:
             admission = self._live.admission
-            standing = _standing(admission.accounts[tenant.name])
+            standing = _standing(admission.accounts[tenant.name], batch_priority)
             with tracing.scope(tracing.child(call.span, "admission", standing)):
-                ticket = held.enter_context(admission.admit(tenant.name, model, cost, engines))
+                local = admission.admit(tenant.name, model, cost, engines, batch_priority)
+                ticket = held.enter_context(local)
                 await held.enter_async_context(self._quotas.hold(ticket, call.request_id))
             yield ticket
 
@@ -172,11 +180,11 @@ def _describe(request: api.GenerateRequest, streamed: bool) -> tracing.Attribute
     return attributes
 
 
-def _standing(account: Account) -> tracing.Attributes:
+def _standing(account: Account, batch_priority: bool) -> tracing.Attributes:
     """A tenant's budget, and what a newcomer finds ahead of it."""
     settings = account.settings
     return {
-        "warmlane.priority": settings.priority,
+        "warmlane.priority": "batch" if batch_priority else settings.priority,
         "warmlane.threads": settings.threads,
         "warmlane.streams": account.streams,
         "warmlane.queued_streams": account.queued_streams,

@@ -47,17 +47,17 @@ global___LinkRequest = LinkRequest
 
 @typing.final
 class Share(google.protobuf.message.Message):
-    """A tenant's part of this engine. It holds until another replaces it."""
+    """A lane's part of this engine. It holds until another replaces it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TENANT_FIELD_NUMBER: builtins.int
+    LANE_FIELD_NUMBER: builtins.int
     WEIGHT_FIELD_NUMBER: builtins.int
     MAX_THREADS_FIELD_NUMBER: builtins.int
     INTER_TOKEN_SECONDS_FIELD_NUMBER: builtins.int
     YIELDS_TO_BURSTS_FIELD_NUMBER: builtins.int
-    tenant: builtins.str
-    """The tenant's name."""
+    lane: builtins.str
+    """The tenant's name, with " (batch)" after it for its requests of batch_priority."""
     weight: builtins.float
     """Its claim on compute, slots and cells, against the other tenants that have work. Above 0."""
     max_threads: builtins.float
@@ -71,14 +71,14 @@ class Share(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        tenant: builtins.str = ...,
+        lane: builtins.str = ...,
         weight: builtins.float = ...,
         max_threads: builtins.float | None = ...,
         inter_token_seconds: builtins.float = ...,
         yields_to_bursts: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_threads", b"_max_threads", "max_threads", b"max_threads"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_threads", b"_max_threads", "inter_token_seconds", b"inter_token_seconds", "max_threads", b"max_threads", "tenant", b"tenant", "weight", b"weight", "yields_to_bursts", b"yields_to_bursts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_threads", b"_max_threads", "inter_token_seconds", b"inter_token_seconds", "lane", b"lane", "max_threads", b"max_threads", "weight", b"weight", "yields_to_bursts", b"yields_to_bursts"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_threads", b"_max_threads"]) -> typing.Literal["max_threads"] | None: ...
 
 global___Share = Share
@@ -115,6 +115,7 @@ class Submission(google.protobuf.message.Message):
     UNCACHED_FIELD_NUMBER: builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    LANE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the link."""
     timeout_seconds: builtins.float
@@ -129,6 +130,8 @@ class Submission(google.protobuf.message.Message):
     """It takes nothing from the prefix cache, and leaves nothing there."""
     request_id: builtins.str
     """The id that the caller was given, for log lines."""
+    lane: builtins.str
+    """The lane of the Share that it runs on. Empty means the tenant's own."""
     @property
     def request(self) -> warmlane.v1.inference_pb2.GenerateRequest:
         """Validated, and with its seed set."""
@@ -156,9 +159,10 @@ class Submission(google.protobuf.message.Message):
         uncached: builtins.bool = ...,
         trace_context: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         request_id: builtins.str = ...,
+        lane: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "request", b"request", "timeout_seconds", b"timeout_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "generated_ids", b"generated_ids", "id", b"id", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "request_id", b"request_id", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "trace_context", b"trace_context", "uncached", b"uncached"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "generated_ids", b"generated_ids", "id", b"id", "lane", b"lane", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "request_id", b"request_id", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "trace_context", b"trace_context", "uncached", b"uncached"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_timeout_seconds", b"_timeout_seconds"]) -> typing.Literal["timeout_seconds"] | None: ...
 
 global___Submission = Submission
@@ -314,6 +318,7 @@ class Progress(google.protobuf.message.Message):
     REFUSED_FIELD_NUMBER: builtins.int
     CANCELLED_FIELD_NUMBER: builtins.int
     TIMED_OUT_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id of its Submission."""
     finished: warmlane.v1.inference_pb2.FinishReason.ValueType
@@ -334,6 +339,10 @@ class Progress(google.protobuf.message.Message):
     def refused(self) -> global___Refusal:
         """It was refused."""
 
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmlane.v1.inference_pb2.ToolCall]:
+        """The calls that the answer made. Set only beside finished."""
+
     def __init__(
         self,
         *,
@@ -344,9 +353,10 @@ class Progress(google.protobuf.message.Message):
         refused: global___Refusal | None = ...,
         cancelled: builtins.bool = ...,
         timed_out: builtins.bool = ...,
+        tool_calls: collections.abc.Iterable[warmlane.v1.inference_pb2.ToolCall] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cancelled", b"cancelled", "end", b"end", "finished", b"finished", "refused", b"refused", "timed_out", b"timed_out", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "end", b"end", "finished", b"finished", "id", b"id", "refused", b"refused", "timed_out", b"timed_out", "tokens", b"tokens", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "end", b"end", "finished", b"finished", "id", b"id", "refused", b"refused", "timed_out", b"timed_out", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["end", b"end"]) -> typing.Literal["finished", "refused", "cancelled", "timed_out"] | None: ...
 
 global___Progress = Progress
@@ -400,11 +410,11 @@ class TokenizeResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
     REFUSED_FIELD_NUMBER: builtins.int
     @property
-    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The token ids, unless it was refused."""
+    def tokens(self) -> warmlane.v1.inference_pb2.TokenizeResponse:
+        """Set unless it was refused."""
 
     @property
     def refused(self) -> global___Refusal:
@@ -413,10 +423,10 @@ class TokenizeResponse(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        tokens: warmlane.v1.inference_pb2.TokenizeResponse | None = ...,
         refused: global___Refusal | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["refused", b"refused"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["refused", b"refused", "token_ids", b"token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["refused", b"refused", "tokens", b"tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["refused", b"refused", "tokens", b"tokens"]) -> None: ...
 
 global___TokenizeResponse = TokenizeResponse

@@ -24,6 +24,7 @@ class Sequence:
     tokens: list[int]
     tenant: str = ""
     purpose: Purpose = Purpose.LIVE
+    live_lane: str = ""  # If it is not the one named after its tenant.
     uncached: bool = False
     origin: Origin | None = None
     max_tokens: int = 0  # It ends at this length, so a draft beyond it would be wasted.
@@ -40,7 +41,7 @@ class Sequence:
 
     @property
     def lane(self) -> str:
-        return self.purpose.value or self.tenant
+        return self.purpose.value or self.live_lane or self.tenant
 
     @property
     def pending(self) -> int:

@@ -57,8 +57,8 @@ class Scheduler:
     def free_cells(self) -> int:
         return self._residency.free_cells
 
-    def set_share(self, tenant: str, share: Share, now: float) -> None:
-        self._lanes[tenant].reshare(share, now)
+    def set_share(self, lane: str, share: Share, now: float) -> None:
+        self._lanes[lane].reshare(share, now)
 
     def add(self, sequence: Sequence) -> None:
         if not self.busy:  # After a lull, nobody owes anybody.

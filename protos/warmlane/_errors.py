@@ -1,0 +1,51 @@
+"""A failed call, as the client reports it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, cast
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+
+class WarmlaneError(Exception):
+    """A failed call. `reason` is stable, and empty if the call never reached a router.
+
+    `retry_after_seconds` is set when a budget was full, and says when to try again.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        code: grpc.StatusCode,
+        reason: str = "",
+        request_id: str = "",
+        retry_after_seconds: float | None = None,
+    ) -> None:
+        super().__init__(message, code, reason, request_id, retry_after_seconds)
+        self.message = message
+        self.code = code
+        self.reason = reason
+        self.request_id = request_id
+        self.retry_after_seconds = retry_after_seconds
+
+    def __str__(self) -> str:
+        return f"{self.code.name}: {self.message}"
+
+
+@contextlib.contextmanager
+def translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
+        for key, value in cast(Any, error.trailing_metadata() or ()):
+            if key == "grpc-status-details-bin":
+                for detail in status_pb2.Status.FromString(value).details:
+                    detail.Unpack(info)
+                    detail.Unpack(retry)
+        request_id = info.metadata.get("request_id", "")
+        delay = retry.retry_delay.ToNanoseconds() / 1e9 if retry.HasField("retry_delay") else None
+        raise WarmlaneError(
+            error.details() or "", error.code(), info.reason, request_id, delay
+        ) from None

@@ -1,0 +1,1 @@
+"""Offline jobs: a JSON Lines file of requests in, one of answers out."""

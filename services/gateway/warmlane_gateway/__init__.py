@@ -1,0 +1,1 @@
+"""TGI's and OpenAI's HTTP APIs, translated to the public gRPC API."""
