@@ -16,7 +16,8 @@ from warmlane_router.admission import Admission
 from warmlane_router.calls import Call
 from warmlane_router.feed import Feed
 from warmlane_router.forecast import Estimate
-from warmlane_router.generation import EngineLost, Generation
+from warmlane_router.generation import Generation
+from warmlane_router.job import EngineLost
 from warmlane_router.pool import Pool
 from warmlane_router.steering import Steering
 

@@ -13,7 +13,7 @@ from warmlane_common.config import Config
 from warmlane_common.errors import UserError
 from warmlane_common.tls import Certificates
 from warmlane_common.units import format_bytes
-from warmlane_engine.limits import engine_bytes, resolve_limits
+from warmlane_engine.limits import engine_bytes, resolve_limits, useful_bytes
 from warmlane_engine.models.pull import cached
 from warmlane_warmer.requests_file import read_requests
 
@@ -41,7 +41,9 @@ def describe(config: Config, engines: int | None = None) -> Iterator[str]:
     files = {entry: measure(path) for entry, path in paths.items() if path}
     entries = list(Counter(wanted).elements())
     seats = iter(place(topology, [None] * len(entries)))
-    parts = divide_memory(budget_bytes, [files[entry].shape.weights_bytes for entry in entries])
+    weights = [files[entry].shape.weights_bytes for entry in entries]
+    useful = [useful_bytes(entry.limits, files[entry].shape) for entry in entries]
+    parts = divide_memory(budget_bytes, weights, useful)
     for entry, part_bytes in dict(zip(entries, parts, strict=True)).items():
         try:
             rows = list(_describe_model(entry, files[entry], part_bytes))
@@ -58,12 +60,18 @@ def _describe_model(entry: Entry, file: ModelFile, part_bytes: int) -> Iterator[
     limits = resolve_limits(entry.limits, shape, part_bytes)
     cells = limits.max_batch_total_tokens
     yield "file", file.path
-    yield from dataclasses.asdict(limits).items()
+    if shape.embedding_dimensions:
+        yield "embedding_dimensions", shape.embedding_dimensions
+        yield "max_input_length", limits.max_input_length
+        yield "max_batch_prefill_tokens", limits.max_batch_prefill_tokens
+    else:
+        yield from dataclasses.asdict(limits).items()
+    use = "activations" if shape.embedding_dimensions else "KV cache"
     yield (
         "memory of each engine",
         f"{format_bytes(engine_bytes(shape, cells))} at most, with "
         f"{format_bytes(shape.weights_bytes)} of weights and "
-        f"{format_bytes(cells * shape.cell_bytes)} of KV cache",
+        f"{format_bytes(cells * shape.cell_bytes)} of {use}",
     )
 
 

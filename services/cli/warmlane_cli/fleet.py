@@ -15,7 +15,7 @@ from warmlane_common import machine
 from warmlane_common.config import Config, EngineSettings
 from warmlane_common.errors import UserError
 from warmlane_common.units import format_bytes
-from warmlane_engine.limits import engine_bytes, resolve_limits
+from warmlane_engine.limits import engine_bytes, resolve_limits, useful_bytes
 
 log = structlog.get_logger()
 
@@ -123,7 +123,8 @@ class Fleet:
         new = {}
         staying_bytes, leaving_bytes = self._held_bytes()
         weights = [file.shape.weights_bytes for file in files]
-        parts = divide_memory(self._budget_bytes - staying_bytes, weights)
+        useful = [useful_bytes(e.limits, f.shape) for e, f in zip(entries, files, strict=True)]
+        parts = divide_memory(self._budget_bytes - staying_bytes, weights, useful)
         free_bytes = machine.usable_memory_bytes() - staying_bytes - leaving_bytes
         for entry, file, part_bytes in zip(entries, files, parts, strict=True):
             address = next(self._addresses)

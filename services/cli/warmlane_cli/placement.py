@@ -38,10 +38,20 @@ def share_cores(topology: Topology, engines: int) -> bool:
     return engines > topology.cores
 
 
-def divide_memory(room_bytes: int, weights_bytes: Sequence[int]) -> list[int]:
-    """Each engine gets room for its weights, and an equal part of the rest."""
+def divide_memory(
+    room_bytes: int, weights_bytes: Sequence[int], useful_bytes: Sequence[int | None] = ()
+) -> list[int]:
+    """Each engine gets room for its weights, and an equal part of the rest.
+
+    What would take one past its `useful_bytes` goes to those that have no such limit.
+    """
     spare_bytes = room_bytes - sum(weights_bytes)
-    return [max(1, weights + spare_bytes // len(weights_bytes)) for weights in weights_bytes]
+    parts = [max(1, weights + spare_bytes // len(weights_bytes)) for weights in weights_bytes]
+    if takers := useful_bytes.count(None):
+        pairs = list(zip(parts, useful_bytes, strict=True))
+        surplus = sum(max(0, part - useful) for part, useful in pairs if useful)
+        return [min(part, useful) if useful else part + surplus // takers for part, useful in pairs]
+    return parts
 
 
 def _divide_cores(topology: Topology, engines: int) -> list[Seat]:

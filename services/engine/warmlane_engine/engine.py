@@ -9,28 +9,38 @@ from concurrent.futures import Future
 from typing import Protocol, TypeVar
 
 from warmlane.internal.v1.engine_pb2 import Progress
-from warmlane_engine.answer import Answer
 from warmlane_engine.neighbours import Neighbours
 from warmlane_engine.reports import Listener, Reports
 from warmlane_engine.sampling import Logits
 from warmlane_engine.scheduling.lanes import Share
 from warmlane_engine.scheduling.plan import Plan, Sequence
 from warmlane_engine.scheduling.recorder import Recorder
-from warmlane_engine.scheduling.scheduler import Scheduler
+from warmlane_engine.scheduling.turns import Turns
 from warmlane_engine.threads import Governor, RunQueue
 
 Result = TypeVar("Result")
 
 
+class Answer(Protocol):
+    """What a sequence yields: text, or an embedding model's vectors."""
+
+    sequence: Sequence
+    shown: bool
+
+    def advance(self, rows: Logits, draft: list[int]) -> None: ...
+    def progress(self) -> Progress: ...
+    def cut_short(self, timed_out: bool) -> Progress: ...
+
+
 class Backend(Protocol):
     def run(self, plan: Plan) -> tuple[dict[Sequence, Logits], list[float]]:
-        """Returns the rows of logits that the plan asks for, and each call's seconds."""
+        """Returns the logits or vectors that the plan asks for, and each call's seconds."""
 
     def set_threads(self, threads: int) -> None: ...
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, backend: Backend) -> None:
+    def __init__(self, scheduler: Turns, backend: Backend) -> None:
         self._scheduler = scheduler
         self._backend = backend
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -151,7 +161,7 @@ class Engine:
     def _forget(self, tenant: str) -> None:
         for sequence in self._answers:
             sequence.uncached |= sequence.tenant == tenant
-        self._scheduler.cache.forget(tenant)
+        self._scheduler.forget(tenant)
 
     def _report(self, answer: Answer, progress: Progress, urgent: bool = False) -> None:
         _, listener = self._answers[answer.sequence]

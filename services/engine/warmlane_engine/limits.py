@@ -7,6 +7,7 @@ from warmlane_common.errors import UserError
 from warmlane_common.units import format_bytes
 
 DEFAULT_CELLS = 32_768
+_DEFAULT_INPUT_TOKENS = 8192  # Of an embedding model. A longer input holds everyone up.
 # Python, gRPC, and llama.cpp's buffers for activations and logits.
 OVERHEAD_BYTES = 400 * 10**6
 _CELL_BLOCK = 256  # llama.cpp allocates cells in blocks of this many.
@@ -22,6 +23,8 @@ class Shape:
     cell_bytes: int
     recurrent: bool = False
     sliding_window: bool = False
+    embedding_dimensions: int = 0  # 0 for a model that generates text.
+    input_tokens: int = 0  # Where an embedding model's makers cut its inputs, if they say.
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Limits:
 
 def resolve_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> Limits:
     """Fills in what `settings` leaves unset, and refuses what the model or memory cannot do."""
+    if shape.embedding_dimensions:
+        return _embedding_limits(settings, shape, memory_bytes)
     at_least = settings.max_total_tokens or (settings.max_input_length or 0) + 1
     if at_least > shape.context_tokens:
         name = "max_total_tokens" if settings.max_total_tokens else "max_input_length"
@@ -52,8 +57,7 @@ def resolve_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> 
             f"{shape.context_tokens:,} tokens, prompt and answer together. Lower it."
         )
 
-    spare_bytes = memory_bytes - shape.weights_bytes - OVERHEAD_BYTES
-    fitting = spare_bytes // shape.cell_bytes // _CELL_BLOCK * _CELL_BLOCK
+    fitting = _fitting_cells(shape, memory_bytes)
     cells = settings.max_batch_total_tokens or max(
         at_least, _CELL_BLOCK, min(DEFAULT_CELLS, fitting)
     )
@@ -79,3 +83,50 @@ def resolve_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> 
 
 def engine_bytes(shape: Shape, cells: int) -> int:
     return shape.weights_bytes + cells * shape.cell_bytes + OVERHEAD_BYTES
+
+
+def useful_bytes(settings: LimitSettings, shape: Shape) -> int | None:
+    """The most memory that an engine has a use for. None for one with a cache to grow."""
+    if not shape.embedding_dimensions:
+        return None
+    cells = max(_wanted_input_tokens(settings, shape), settings.max_batch_prefill_tokens)
+    return engine_bytes(shape, cells + _CELL_BLOCK)
+
+
+def _embedding_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> Limits:
+    """An input is read in one piece, and nothing of it stays after its step."""
+    tokens = _wanted_input_tokens(settings, shape)
+    if tokens > shape.context_tokens:
+        raise UserError(
+            f"max_input_length is {tokens:,}, but the model reads at most "
+            f"{shape.context_tokens:,} tokens. Lower it."
+        )
+    fitting = _fitting_cells(shape, memory_bytes)
+    if not settings.max_input_length:
+        tokens = min(tokens, max(fitting, _CELL_BLOCK))
+    if tokens > fitting:
+        needed_bytes = engine_bytes(shape, max(tokens, _CELL_BLOCK))
+        raise UserError(
+            f"the weights and an input of {tokens:,} tokens (max_input_length) need "
+            f"{format_bytes(needed_bytes)}, but this engine's part of memory_budget is "
+            f"{format_bytes(memory_bytes)}. Raise the budget, or use a smaller model or limit."
+        )
+    step_tokens = min(settings.max_batch_prefill_tokens, fitting)
+    return Limits(
+        max_input_length=tokens,
+        max_total_tokens=tokens,
+        max_batch_prefill_tokens=step_tokens,
+        max_batch_total_tokens=max(tokens, step_tokens),
+        max_waiting_tokens=0,
+        max_sequences=min(16 if shape.recurrent else 128, step_tokens),
+    )
+
+
+def _wanted_input_tokens(settings: LimitSettings, shape: Shape) -> int:
+    usual_tokens = min(shape.input_tokens or _DEFAULT_INPUT_TOKENS, shape.context_tokens)
+    return settings.max_input_length or usual_tokens
+
+
+def _fitting_cells(shape: Shape, memory_bytes: int) -> int:
+    spare_bytes = memory_bytes - shape.weights_bytes - OVERHEAD_BYTES
+    return spare_bytes // shape.cell_bytes // _CELL_BLOCK * _CELL_BLOCK

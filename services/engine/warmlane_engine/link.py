@@ -3,20 +3,27 @@
 import asyncio
 import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Protocol
 
 import structlog
 from opentelemetry import trace
 
 from warmlane.internal.v1 import engine_pb2 as wire
-from warmlane_common.errors import RequestError
-from warmlane_engine.answer import Answer
-from warmlane_engine.engine import Engine
-from warmlane_engine.intake import Intake
+from warmlane.v1 import inference_pb2 as api
+from warmlane_common.errors import RequestError, invalid
+from warmlane_engine.engine import Answer, Engine
 from warmlane_engine.presence import Presence
 from warmlane_engine.scheduling.lanes import Share
 from warmlane_engine.sequence_trace import SequenceTrace
 
 _LOAD_SECONDS = 0.5
+
+
+class Intake(Protocol):
+    model: api.Model
+
+    async def prepare(self, submission: wire.Submission) -> Answer: ...
+    async def spell(self, request: api.TokenizeRequest) -> api.TokenizeResponse: ...
 
 
 class Link:
@@ -80,6 +87,7 @@ class Link:
 
     async def _submit(self, submission: wire.Submission) -> None:
         try:
+            _check_kind(submission, self._intake.model)
             answer = await self._intake.prepare(submission)
         except RequestError as error:
             refusal = wire.Refusal(reason=error.reason, message=str(error))
@@ -110,6 +118,19 @@ class Link:
                 if timer := self._timers.pop(progress.id, None):
                     timer.cancel()
         self._outbox.put_nowait(wire.LinkResponse(progress=news))
+
+
+def _check_kind(submission: wire.Submission, model: api.Model) -> None:
+    if submission.HasField("embed") and not model.embedding_dimensions:
+        raise invalid(
+            f'model "{model.name}" generates text, and cannot embed it. '
+            "In ListModels, the models that can have embedding_dimensions."
+        )
+    if model.embedding_dimensions and not submission.HasField("embed"):
+        raise invalid(
+            f'model "{model.name}" is an embedding model, and cannot generate text. '
+            "Call Embed, or name another model."
+        )
 
 
 def _share(share: wire.Share) -> Share:

@@ -1,7 +1,6 @@
 """Loads a model and serves it until told to stop."""
 
 import asyncio
-import contextlib
 import dataclasses
 import hashlib
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -15,21 +14,14 @@ from warmlane_common import engine_key, internal_tls, lifecycle
 from warmlane_common.addresses import socket_path
 from warmlane_common.config import EngineSettings
 from warmlane_common.grpc_server import Server
-from warmlane_engine.backend.context import LAYOUT, Context
+from warmlane_engine import assembly
 from warmlane_engine.backend.model import Model
 from warmlane_engine.engine import Engine
-from warmlane_engine.intake import Intake
-from warmlane_engine.limits import Limits, resolve_limits
+from warmlane_engine.limits import resolve_limits
 from warmlane_engine.models.pull import pull
 from warmlane_engine.models.shards import shards
 from warmlane_engine.presence import Presence
-from warmlane_engine.prompts import Prompts
-from warmlane_engine.scheduling.scheduler import Scheduler
 from warmlane_engine.service import EngineService
-from warmlane_engine.snapshots import Snapshots
-from warmlane_engine.template import ChatTemplate
-from warmlane_engine.tokenizer import Tokenizer
-from warmlane_engine.warming_service import WarmingService
 from warmlane_engine.watchdog import exit_if_hung
 
 log = structlog.get_logger()
@@ -55,53 +47,37 @@ async def _serve(settings: EngineSettings) -> None:
     with Model(path, load="shape") as model:
         shape = model.shape()
     limits = resolve_limits(settings, shape, settings.memory_budget)
-    loop = asyncio.get_running_loop()
-    digest = loop.run_in_executor(None, _digest, path)
+    digest = asyncio.get_running_loop().run_in_executor(None, _digest, path)
+    assemble = assembly.embedding if shape.embedding_dimensions else assembly.generating
 
-    with (
-        Model(path, load="weights") as model,
-        Context(model, limits, settings.threads) as context,
-        # OpenMP keeps a pool for each thread that computes, and two pools would share the cores.
-        ThreadPoolExecutor(1, "steps") as step_thread,
-        contextlib.closing(_intake(settings.name, await digest, model, limits)) as intake,
-    ):
-        costs = await loop.run_in_executor(step_thread, context.calibrate)
-        scheduler = Scheduler(limits, costs, settings.threads)
-        engine = Engine(scheduler, context)
-        presence = Presence(warming=settings.warming_timeout is not None)
-        layout = f"{intake.model.digest}, {LAYOUT}"
-        snapshots = Snapshots(scheduler, context, layout, shape.cell_bytes)
-        engine_pb2_grpc.add_EngineServiceServicer_to_server(
-            EngineService(engine, intake, presence), server.grpc
+    # OpenMP keeps a pool for each thread that computes, and two pools would share the cores.
+    with Model(path, load="weights") as model, ThreadPoolExecutor(1, "steps") as step_thread:
+        served = api.Model(
+            name=settings.name,
+            digest=await digest,
+            max_input_length=limits.max_input_length,
+            max_total_tokens=limits.max_total_tokens,
+            embedding_dimensions=shape.embedding_dimensions,
         )
-        warming_pb2_grpc.add_WarmingServiceServicer_to_server(
-            WarmingService(engine, intake, presence, scheduler.cache, snapshots), server.grpc
-        )
-        log.info(
-            "engine loaded",
-            model=settings.name,
-            threads=settings.threads,
-            **dataclasses.asdict(limits),
-        )
-        await _run(settings, server, presence, engine, step_thread)
-        log.info(
-            "engine stopped",
-            model=settings.name,
-            step_seconds=round(engine.step_seconds, 3),
-            decode_seconds=round(context.decode_seconds, 3),
-        )
-
-
-def _intake(name: str, digest: str, model: Model, limits: Limits) -> Intake:
-    description = api.Model(
-        name=name,
-        digest=digest,
-        max_input_length=limits.max_input_length,
-        max_total_tokens=limits.max_total_tokens,
-    )
-    vocabulary = model.vocabulary()
-    template = ChatTemplate(vocabulary.chat_template, vocabulary.bos_text, vocabulary.eos_text)
-    return Intake(Prompts(Tokenizer(vocabulary), template, description), vocabulary, description)
+        async with assemble(settings, model, served, limits, step_thread) as parts:
+            engine, backend, intake, presence, warming = parts
+            engine_pb2_grpc.add_EngineServiceServicer_to_server(
+                EngineService(engine, intake, presence), server.grpc
+            )
+            warming_pb2_grpc.add_WarmingServiceServicer_to_server(warming, server.grpc)
+            log.info(
+                "engine loaded",
+                model=settings.name,
+                threads=settings.threads,
+                **dataclasses.asdict(limits),
+            )
+            await _run(settings, server, presence, engine, step_thread)
+            log.info(
+                "engine stopped",
+                model=settings.name,
+                step_seconds=round(engine.step_seconds, 3),
+                decode_seconds=round(backend.decode_seconds, 3),
+            )
 
 
 async def _run(

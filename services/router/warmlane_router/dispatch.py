@@ -1,4 +1,4 @@
-"""Keeps each answer on some engine until it ends, and each tenant's shares up to date."""
+"""Keeps each job on some engine until it ends, and each tenant's shares up to date."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from warmlane.internal.v1.engine_pb2 import Progress
 from warmlane_common.errors import Reason, RequestError
 from warmlane_router.accounts import Account, Lane
 from warmlane_router.admission import waited_too_long
-from warmlane_router.generation import EngineLost, Generation, OutOfTime
+from warmlane_router.job import EngineLost, Job, OutOfTime
 from warmlane_router.link import Link
 from warmlane_router.pool import Pool
 from warmlane_router.shares import share
@@ -20,7 +20,7 @@ _RESTART_SECONDS = 120.0
 
 
 class Dispatcher:
-    """A generation is placed, stranded or ended.
+    """A job is placed, stranded or ended.
 
     Engines and timers move it, so a caller that has stopped reading delays nothing.
     """
@@ -29,130 +29,128 @@ class Dispatcher:
         self.warming_seconds = 0.0  # How long a restarted engine may stay closed.
         self._pool = pool
         self._steering = steering
-        self._placed: dict[Generation, tuple[Link, int]] = {}
-        self._stranded: dict[Generation, asyncio.TimerHandle] = {}
+        self._placed: dict[Job, tuple[Link, int]] = {}
+        self._stranded: dict[Job, asyncio.TimerHandle] = {}
         self._streams: dict[Lane, Counter[Link]] = {}
         self._strikes = Strikes()
 
     @contextlib.asynccontextmanager
-    async def running(self, generation: Generation) -> AsyncIterator[None]:
-        """Leaving the scope stops the generation, and awaits its final usage."""
-        self._place(generation, await self._pool.require(generation.model))
-        later, settings = asyncio.get_running_loop().call_later, generation.settings
+    async def running(self, job: Job) -> AsyncIterator[None]:
+        """Leaving the scope stops the job, and awaits its final usage."""
+        self._place(job, await self._pool.require(job.model))
+        later, settings = asyncio.get_running_loop().call_later, job.settings
         timers = (
-            later(settings.max_queue_wait, self._stop_if_queued, generation),
-            later(settings.max_runtime, self._stop, generation, OutOfTime()),
+            later(settings.max_queue_wait, self._stop_if_queued, job),
+            later(settings.max_runtime, self._stop, job, OutOfTime()),
         )
         try:
             yield
         finally:
             for timer in timers:
                 timer.cancel()
-            self._stop(generation, EngineLost())  # Nobody is left to read the cause.
-            await generation.ended.wait()
+            self._stop(job, EngineLost())  # Nobody is left to read the cause.
+            await job.ended.wait()
 
     def update_shares(self) -> None:
         for lane in self._streams:
             self._send_shares(lane.account)
 
     def stop_all(self) -> None:
-        for generation in [*self._stranded, *self._placed]:
-            self._stop(generation, EngineLost())
+        for job in [*self._stranded, *self._placed]:
+            self._stop(job, EngineLost())
 
     def engines_changed(self) -> None:
         self._pool.refresh()
         self._steering.keep_engines({link for link in self._pool.links if link.serving})
         self._resume_stranded()
 
-    def progressed(self, generation: Generation, progress: Progress) -> None:
-        generation.receive(progress)
+    def progressed(self, job: Job, progress: Progress) -> None:
+        job.receive(progress)
         if progress.tokens:
-            self._steering.release(generation)
+            self._steering.release(job)
         if progress.HasField("end"):
-            self._unplace(generation)
-            self._forget(generation)
-        elif self._strikes.note_progress(
-            generation, generation.model, len(generation.generated_ids)
-        ):
+            self._unplace(job)
+            self._forget(job)
+        elif self._strikes.note_progress(job, job.model, job.results):
             self._resume_stranded()
 
-    def lost(self, generations: list[Generation], drained: bool) -> None:
+    def lost(self, jobs: list[Job], drained: bool) -> None:
         """An engine that was asked to stop casts no suspicion on what it had."""
-        for generation in generations:
-            self._unplace(generation)
-            generation.legs.lose_engine()
-            tokens, cause = len(generation.generated_ids), generation.stop_cause
-            if not drained and self._strikes.strike(generation, generation.model, tokens):
+        for job in jobs:
+            self._unplace(job)
+            job.legs.lose_engine()
+            cause = job.stop_cause
+            if not drained and self._strikes.strike(job, job.model, job.results):
                 cause = cause or RequestError(
                     Reason.REQUEST_KILLS_ENGINES,
                     "three engines in a row died on this request. Do not retry it as it is.",
                 )
             if cause:
-                self._strikes.forget(generation, generation.model)
-                generation.end(cause)
+                self._strikes.forget(job, job.model)
+                job.end(cause)
             else:
-                self._strand(generation)
+                self._strand(job)
         self._resume_stranded()
 
-    def _stop_if_queued(self, generation: Generation) -> None:
-        if generation.ticket.queued:
-            limit_seconds = generation.settings.max_queue_wait
-            self._stop(generation, waited_too_long(generation.tenant, limit_seconds))
+    def _stop_if_queued(self, job: Job) -> None:
+        if job.ticket.queued:
+            limit_seconds = job.settings.max_queue_wait
+            self._stop(job, waited_too_long(job.tenant, limit_seconds))
 
-    def _stop(self, generation: Generation, cause: Exception) -> None:
-        if generation.ended.is_set() or generation.stop_cause:
+    def _stop(self, job: Job, cause: Exception) -> None:
+        if job.ended.is_set() or job.stop_cause:
             return
-        generation.stop_cause = cause
-        if generation in self._placed:
-            link, submission_id = self._placed[generation]
+        job.stop_cause = cause
+        if job in self._placed:
+            link, submission_id = self._placed[job]
             link.cancel(submission_id)
         else:
-            self._stranded.pop(generation).cancel()
-            generation.end(cause)
-            self._forget(generation)
+            self._stranded.pop(job).cancel()
+            job.end(cause)
+            self._forget(job)
 
-    def _forget(self, generation: Generation) -> None:
-        if self._strikes.forget(generation, generation.model):
+    def _forget(self, job: Job) -> None:
+        if self._strikes.forget(job, job.model):
             self._resume_stranded()
 
-    def _strand(self, generation: Generation) -> None:
+    def _strand(self, job: Job) -> None:
         later, seconds = asyncio.get_running_loop().call_later, self.warming_seconds
-        self._stranded[generation] = later(_RESTART_SECONDS + seconds, self._give_up, generation)
+        self._stranded[job] = later(_RESTART_SECONDS + seconds, self._give_up, job)
 
-    def _give_up(self, generation: Generation) -> None:
-        if self._successors(generation):  # It only waits for its turn as a suspect.
-            self._strand(generation)
+    def _give_up(self, job: Job) -> None:
+        if self._successors(job):  # It only waits for its turn as a suspect.
+            self._strand(job)
         else:
-            self._stop(generation, EngineLost())
+            self._stop(job, EngineLost())
 
     def _resume_stranded(self) -> None:
-        for generation in list(self._stranded):
-            links = self._successors(generation)
-            if links and self._strikes.take_turn(generation, generation.model):
-                self._stranded.pop(generation).cancel()
-                self._place(generation, links)
+        for job in list(self._stranded):
+            links = self._successors(job)
+            if links and self._strikes.take_turn(job, job.model):
+                self._stranded.pop(job).cancel()
+                self._place(job, links)
 
-    def _successors(self, generation: Generation) -> list[Link]:
-        """Token ids mean something only to the model file that wrote them."""
+    def _successors(self, job: Job) -> list[Link]:
+        """Token ids and vectors mean something only beside others of the same model file."""
         return [
             link
-            for link in self._pool.serving(generation.model)
-            if not generation.generated_ids or link.model.digest == generation.digest
+            for link in self._pool.serving(job.model)
+            if not job.results or link.model.digest == job.digest
         ]
 
-    def _place(self, generation: Generation, links: list[Link]) -> None:
-        lane = generation.ticket.lane
+    def _place(self, job: Job, links: list[Link]) -> None:
+        lane = job.ticket.lane
         streams = self._streams.setdefault(lane, Counter())
-        chosen = self._steering.choose(generation, links, streams)
+        chosen = self._steering.choose(job, links, streams)
         streams[chosen] += 1
         if streams[chosen] == 1:
             self._send_shares(lane.account)
-        generation.legs.dispatch(chosen.address, len(generation.generated_ids))
-        self._placed[generation] = chosen, chosen.submit(generation)
+        job.legs.dispatch(chosen.address, job.results)
+        self._placed[job] = chosen, chosen.submit(job)
 
-    def _unplace(self, generation: Generation) -> None:
-        lane, (link, _) = generation.ticket.lane, self._placed.pop(generation)
-        self._steering.release(generation)
+    def _unplace(self, job: Job) -> None:
+        lane, (link, _) = job.ticket.lane, self._placed.pop(job)
+        self._steering.release(job)
         streams = self._streams[lane]
         streams[link] -= 1
         if not streams[link]:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warmlane.internal.v1.engine_pb2 import Load
-from warmlane.v1.inference_pb2 import GenerateRequest
+from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest
 
 BYTES_PER_TOKEN = 4
 _TEMPLATE_TOKENS_PER_MESSAGE = 5
+_FRAME_TOKENS = 2  # An embedding model opens and closes each input.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ def estimate(request: GenerateRequest, usual_answer_tokens: float, limits: Estim
     if not request.ignore_eos:  # Callers set generous limits that few answers reach.
         answer = min(answer, round(usual_answer_tokens))
     return Estimate(min(prompt, limits.prompt_tokens), answer)
+
+
+def estimate_inputs(request: EmbedRequest, limits: Estimate) -> Estimate:
+    sizes = (_FRAME_TOKENS + len(text.encode()) // BYTES_PER_TOKEN for text in request.inputs)
+    return Estimate(sum(min(tokens, limits.prompt_tokens) for tokens in sizes))
 
 
 def wait_seconds(

@@ -15,7 +15,7 @@ from warmlane.v1 import inference_pb2 as api
 from warmlane_common import engine_key
 from warmlane_common.errors import Reason, RequestError
 from warmlane_common.renewing_channel import RenewingChannel
-from warmlane_router.generation import Generation
+from warmlane_router.job import Job
 
 if TYPE_CHECKING:
     from warmlane.internal.v1.engine_pb2_grpc import EngineServiceAsyncStub
@@ -26,8 +26,8 @@ log = structlog.get_logger()
 
 class Listener(Protocol):
     def engines_changed(self) -> None: ...
-    def progressed(self, generation: Generation, progress: wire.Progress) -> None: ...
-    def lost(self, generations: list[Generation], drained: bool) -> None: ...
+    def progressed(self, job: Job, progress: wire.Progress) -> None: ...
+    def lost(self, jobs: list[Job], drained: bool) -> None: ...
 
 
 class Link:
@@ -43,7 +43,7 @@ class Link:
             "EngineServiceAsyncStub", engine_pb2_grpc.EngineServiceStub(self._channel)
         )
         self._ids = itertools.count(1)
-        self._open: dict[int, Generation] = {}
+        self._open: dict[int, Job] = {}
         self._foreign_sequences = 0
         self._shares: dict[str, wire.Share] = {}
         self._unsent = wire.LinkRequest()
@@ -84,11 +84,11 @@ class Link:
             self._unsent.shares.append(share)
             self._has_unsent.set()
 
-    def submit(self, generation: Generation) -> int:
+    def submit(self, job: Job) -> int:
         """The listener hears of it until its last progress, or until it is lost."""
-        submission = generation.submit_to(self.model.digest)
+        submission = job.submit_to(self.model.digest)
         submission.id = next(self._ids)
-        self._open[submission.id] = generation
+        self._open[submission.id] = job
         self._unsent.submissions.append(submission)
         self._has_unsent.set()
         return submission.id
@@ -138,8 +138,8 @@ class Link:
     def _receive(self, response: wire.LinkResponse) -> None:
         for progress in response.progress:
             ends = progress.HasField("end")
-            generation = self._open.pop(progress.id) if ends else self._open[progress.id]
-            self._listener.progressed(generation, progress)
+            job = self._open.pop(progress.id) if ends else self._open[progress.id]
+            self._listener.progressed(job, progress)
         if response.HasField("load"):
             self.load = load = response.load
             reported = load.running_sequences + load.waiting_sequences

@@ -18,6 +18,7 @@ class Tenant:
     settings: TenantSettings
     names: frozenset[str]  # The models and aliases that it may use.
     default_name: str
+    fallbacks: tuple[str, ...]  # In order, for a request that its default cannot serve.
     system_prompt: str  # The one in force, while that of `settings` is being warmed.
 
     def add_system_prompt(self, request: api.GenerateRequest | api.TokenizeRequest) -> None:
@@ -45,7 +46,7 @@ class Policy:
             names = config.usable_names(name)
             default = settings.default_model or names[0]
             tenants[name] = Tenant(
-                name, settings, frozenset(names), default, settings.system_prompt
+                name, settings, frozenset(names), default, tuple(names), settings.system_prompt
             )
         routes = {name: {name: 1.0} for name in config.models}
         for name, alias in config.aliases.items():
@@ -61,6 +62,18 @@ class Policy:
             return holders[0]
         fault = "this API key is not valid" if key else "no API key was sent"
         raise RequestError(Reason.INVALID_KEY, f'{fault}. Send "authorization: Bearer KEY".')
+
+    def default_for(self, tenant: Tenant, embeds: bool, kinds: Mapping[str, bool]) -> str:
+        """Its first name of the right kind. `kinds` says of each known model whether it embeds.
+
+        An unknown one is not passed over: while it loads, no other's vectors may pass for its own.
+        """
+        for name in (tenant.default_name, *tenant.fallbacks):
+            if name in tenant.names and all(
+                kinds.get(model, embeds) == embeds for model in self.routes[name]
+            ):
+                return name
+        return tenant.default_name
 
     def resolve(self, tenant: Tenant, name: str, routing_key: str) -> str:
         """The model that serves a request for `name`."""
@@ -87,8 +100,10 @@ class Policy:
         if len(models) < len(self.routes[name]):
             return api.Model(name=name)
         input_length = min(model.max_input_length for model in models)
+        dimensions = {model.embedding_dimensions for model in models}
         return api.Model(
             name=name,
+            embedding_dimensions=dimensions.pop() if len(dimensions) == 1 else 0,
             digest=models[0].digest if len({model.digest for model in models}) == 1 else "",
             max_input_length=min(input_length, tenant.settings.max_input_length or input_length),
             max_total_tokens=min(model.max_total_tokens for model in models),

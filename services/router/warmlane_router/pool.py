@@ -16,6 +16,7 @@ class Pool:
     def __init__(self, tasks: asyncio.TaskGroup) -> None:
         self.changed = asyncio.Event()
         self.models: dict[str, api.Model] = {}  # Those that some engine takes work for now.
+        self.embeds: dict[str, bool] = {}  # Of each model that has ever been served.
         self.links: dict[Link, asyncio.Task[None]] = {}
         self._tasks = tasks
         self._handover_until: dict[str, float] = {}
@@ -39,6 +40,7 @@ class Pool:
     def refresh(self) -> None:
         earlier = self.models
         self.models = {link.model.name: link.model for link in self.links if link.serving}
+        self.embeds |= {name: m.embedding_dimensions > 0 for name, m in self.models.items()}
         for name in earlier.keys() - self.models.keys():
             self._handover_until[name] = time.monotonic() + _HANDOVER_SECONDS
         self.changed.set()

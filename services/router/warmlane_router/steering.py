@@ -9,6 +9,7 @@ from warmlane_router import routing
 from warmlane_router.affinity import Affinity, leading_blocks
 from warmlane_router.feed import Feed
 from warmlane_router.generation import Generation
+from warmlane_router.job import Job
 from warmlane_router.link import Link
 
 
@@ -17,14 +18,14 @@ class Steering:
         self._feed = feed
         self._affinity = Affinity[Link]()
         self._serving: Set[Link] = set()
-        self._unread: dict[Generation, tuple[Link, int]] = {}
+        self._unread: dict[Job, tuple[Link, int]] = {}
         self._unread_tokens = Counter[Link]()
 
-    def choose(self, generation: Generation, links: list[Link], own: Mapping[Link, int]) -> Link:
+    def choose(self, job: Job, links: list[Link], own: Mapping[Link, int]) -> Link:
         """`own` counts its tenant's streams. Call `release` when it is read, or leaves."""
-        tenant, estimate = generation.tenant, generation.ticket.estimate
-        can_move = generation.cached and (len(links) > 1 or bool(generation.standbys))
-        blocks = leading_blocks(generation.model, generation.request) if can_move else []
+        tenant, estimate = job.tenant, job.ticket.estimate
+        movable = _if_movable(job, len(links))
+        blocks = leading_blocks(job.model, movable.request) if movable else []
         hits = self._affinity.hits(tenant, blocks)
         engines = {
             link: routing.Occupancy(
@@ -39,17 +40,17 @@ class Steering:
         }
         chosen = routing.choose(engines, estimate)
         unread_tokens = max(0, estimate.prompt_tokens - hits.get(chosen, 0))
-        self._unread[generation] = chosen, unread_tokens
+        self._unread[job] = chosen, unread_tokens
         self._unread_tokens[chosen] += unread_tokens
         recurs = self._affinity.note(tenant, blocks, chosen)
         # A request that has lost an engine may be what killed it.
-        if can_move and not generation.engines and self._feed.wants(recurs):
-            self._feed.add(_sample(generation, chosen))
+        if movable and not job.engines and self._feed.wants(recurs):
+            self._feed.add(_sample(movable, chosen))
         return chosen
 
-    def release(self, generation: Generation) -> None:
-        if generation in self._unread:
-            link, tokens = self._unread.pop(generation)
+    def release(self, job: Job) -> None:
+        if job in self._unread:
+            link, tokens = self._unread.pop(job)
             self._unread_tokens -= Counter({link: tokens})
 
     def keep_engines(self, serving: Set[Link]) -> None:
@@ -61,6 +62,13 @@ class Steering:
     def forget(self, tenant: str) -> None:
         self._affinity.forget(tenant)
         self._feed.forget(tenant)
+
+
+def _if_movable(job: Job, engines: int) -> Generation | None:
+    """One that leaves a prefix in a cache, and that could have gone to another."""
+    if isinstance(job, Generation) and job.cached and (engines > 1 or job.standbys):
+        return job
+    return None
 
 
 def _sample(generation: Generation, link: Link) -> Sample:

@@ -55,7 +55,8 @@ def _until_loaded(old: Policy, new: Policy, awaited: Set[str]) -> Policy:
         )
         must_wait = awaited & routes[tenant.default_name].keys() and before.default_name in names
         default = before.default_name if must_wait else tenant.default_name
-        return replace(tenant, names=names, default_name=default)
+        fallbacks = tuple(dict.fromkeys(before.fallbacks + tenant.fallbacks))
+        return replace(tenant, names=names, default_name=default, fallbacks=fallbacks)
 
     return Policy(new.config, {name: bridge(t) for name, t in new.tenants.items()}, routes)
 

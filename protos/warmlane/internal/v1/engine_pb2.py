@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from warmlane.v1 import inference_pb2 as warmlane_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!warmlane/internal/v1/engine.proto\x12\x14warmlane.internal.v1\x1a\x1bwarmlane/v1/inference.proto\"\x88\x01\n\x0bLinkRequest\x12\x35\n\x0bsubmissions\x18\x01 \x03(\x0b\x32 .warmlane.internal.v1.Submission\x12\x15\n\rcancellations\x18\x02 \x03(\x04\x12+\n\x06shares\x18\x03 \x03(\x0b\x32\x1b.warmlane.internal.v1.Share\"\x86\x01\n\x05Share\x12\x0c\n\x04lane\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x18\n\x0bmax_threads\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x13inter_token_seconds\x18\x04 \x01(\x01\x12\x18\n\x10yields_to_bursts\x18\x05 \x01(\x08\x42\x0e\n\x0c_max_threads\"\x86\x03\n\nSubmission\x12\n\n\x02id\x18\x01 \x01(\x04\x12-\n\x07request\x18\x02 \x01(\x0b\x32\x1c.warmlane.v1.GenerateRequest\x12\x1c\n\x0ftimeout_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x18\n\x10max_input_length\x18\x05 \x01(\x05\x12\x16\n\x0emax_new_tokens\x18\x06 \x01(\x05\x12\x15\n\rgenerated_ids\x18\x07 \x03(\x05\x12\x10\n\x08uncached\x18\x08 \x01(\x08\x12I\n\rtrace_context\x18\t \x03(\x0b\x32\x32.warmlane.internal.v1.Submission.TraceContextEntry\x12\x12\n\nrequest_id\x18\n \x01(\t\x12\x0c\n\x04lane\x18\x0b \x01(\t\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_seconds\"\xb0\x01\n\x0cLinkResponse\x12!\n\x05model\x18\x01 \x01(\x0b\x32\x12.warmlane.v1.Model\x12\x30\n\x08progress\x18\x02 \x03(\x0b\x32\x1e.warmlane.internal.v1.Progress\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12(\n\x04load\x18\x04 \x01(\x0b\x32\x1a.warmlane.internal.v1.Load\x12\x0f\n\x07warming\x18\x05 \x01(\x08\"\x88\x02\n\x04Load\x12\x0f\n\x07threads\x18\x01 \x01(\x05\x12\x19\n\x11running_sequences\x18\x02 \x01(\x05\x12\x19\n\x11waiting_sequences\x18\x03 \x01(\x05\x12\x15\n\rmax_sequences\x18\x04 \x01(\x05\x12\x12\n\nused_cells\x18\x05 \x01(\x05\x12\x13\n\x0btotal_cells\x18\x06 \x01(\x05\x12\x1c\n\x14token_thread_seconds\x18\x07 \x01(\x01\x12\x17\n\x0f\x62\x61tch_sequences\x18\x08 \x01(\x05\x12\x14\n\x0c\x63\x61\x63hed_cells\x18\t \x01(\x05\x12,\n\x06totals\x18\n \x01(\x0b\x32\x1c.warmlane.internal.v1.Totals\"\x8f\x01\n\x06Totals\x12\r\n\x05steps\x18\x01 \x01(\x03\x12\x14\n\x0cstep_seconds\x18\x02 \x01(\x01\x12\x16\n\x0estep_sequences\x18\x03 \x01(\x03\x12\x15\n\rprompt_tokens\x18\x04 \x01(\x03\x12\x1c\n\x14\x63\x61\x63hed_prompt_tokens\x18\x05 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x06 \x01(\x03\"\x9a\x02\n\x08Progress\x12\n\n\x02id\x18\x01 \x01(\x04\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.warmlane.v1.Token\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.warmlane.v1.Usage\x12-\n\x08\x66inished\x18\x04 \x01(\x0e\x32\x19.warmlane.v1.FinishReasonH\x00\x12\x30\n\x07refused\x18\x05 \x01(\x0b\x32\x1d.warmlane.internal.v1.RefusalH\x00\x12\x13\n\tcancelled\x18\x06 \x01(\x08H\x00\x12\x13\n\ttimed_out\x18\x07 \x01(\x08H\x00\x12)\n\ntool_calls\x18\x08 \x03(\x0b\x32\x15.warmlane.v1.ToolCallB\x05\n\x03\x65nd\"*\n\x07Refusal\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"@\n\x0fTokenizeRequest\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1c.warmlane.v1.TokenizeRequest\"q\n\x10TokenizeResponse\x12-\n\x06tokens\x18\x01 \x01(\x0b\x32\x1d.warmlane.v1.TokenizeResponse\x12.\n\x07refused\x18\x02 \x01(\x0b\x32\x1d.warmlane.internal.v1.Refusal2\xbd\x01\n\rEngineService\x12Q\n\x04Link\x12!.warmlane.internal.v1.LinkRequest\x1a\".warmlane.internal.v1.LinkResponse(\x01\x30\x01\x12Y\n\x08Tokenize\x12%.warmlane.internal.v1.TokenizeRequest\x1a&.warmlane.internal.v1.TokenizeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!warmlane/internal/v1/engine.proto\x12\x14warmlane.internal.v1\x1a\x1bwarmlane/v1/inference.proto\"\x88\x01\n\x0bLinkRequest\x12\x35\n\x0bsubmissions\x18\x01 \x03(\x0b\x32 .warmlane.internal.v1.Submission\x12\x15\n\rcancellations\x18\x02 \x03(\x04\x12+\n\x06shares\x18\x03 \x03(\x0b\x32\x1b.warmlane.internal.v1.Share\"\x86\x01\n\x05Share\x12\x0c\n\x04lane\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x18\n\x0bmax_threads\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x13inter_token_seconds\x18\x04 \x01(\x01\x12\x18\n\x10yields_to_bursts\x18\x05 \x01(\x08\x42\x0e\n\x0c_max_threads\"\xc9\x03\n\nSubmission\x12\n\n\x02id\x18\x01 \x01(\x04\x12-\n\x07request\x18\x02 \x01(\x0b\x32\x1c.warmlane.v1.GenerateRequest\x12\x1c\n\x0ftimeout_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x18\n\x10max_input_length\x18\x05 \x01(\x05\x12\x16\n\x0emax_new_tokens\x18\x06 \x01(\x05\x12\x15\n\rgenerated_ids\x18\x07 \x03(\x05\x12\x10\n\x08uncached\x18\x08 \x01(\x08\x12I\n\rtrace_context\x18\t \x03(\x0b\x32\x32.warmlane.internal.v1.Submission.TraceContextEntry\x12\x12\n\nrequest_id\x18\n \x01(\t\x12\x0c\n\x04lane\x18\x0b \x01(\t\x12(\n\x05\x65mbed\x18\x0c \x01(\x0b\x32\x19.warmlane.v1.EmbedRequest\x12\x17\n\x0f\x65mbedded_inputs\x18\r \x01(\x05\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_seconds\"\xb0\x01\n\x0cLinkResponse\x12!\n\x05model\x18\x01 \x01(\x0b\x32\x12.warmlane.v1.Model\x12\x30\n\x08progress\x18\x02 \x03(\x0b\x32\x1e.warmlane.internal.v1.Progress\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12(\n\x04load\x18\x04 \x01(\x0b\x32\x1a.warmlane.internal.v1.Load\x12\x0f\n\x07warming\x18\x05 \x01(\x08\"\x88\x02\n\x04Load\x12\x0f\n\x07threads\x18\x01 \x01(\x05\x12\x19\n\x11running_sequences\x18\x02 \x01(\x05\x12\x19\n\x11waiting_sequences\x18\x03 \x01(\x05\x12\x15\n\rmax_sequences\x18\x04 \x01(\x05\x12\x12\n\nused_cells\x18\x05 \x01(\x05\x12\x13\n\x0btotal_cells\x18\x06 \x01(\x05\x12\x1c\n\x14token_thread_seconds\x18\x07 \x01(\x01\x12\x17\n\x0f\x62\x61tch_sequences\x18\x08 \x01(\x05\x12\x14\n\x0c\x63\x61\x63hed_cells\x18\t \x01(\x05\x12,\n\x06totals\x18\n \x01(\x0b\x32\x1c.warmlane.internal.v1.Totals\"\x8f\x01\n\x06Totals\x12\r\n\x05steps\x18\x01 \x01(\x03\x12\x14\n\x0cstep_seconds\x18\x02 \x01(\x01\x12\x16\n\x0estep_sequences\x18\x03 \x01(\x03\x12\x15\n\rprompt_tokens\x18\x04 \x01(\x03\x12\x1c\n\x14\x63\x61\x63hed_prompt_tokens\x18\x05 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x06 \x01(\x03\"\xc6\x02\n\x08Progress\x12\n\n\x02id\x18\x01 \x01(\x04\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.warmlane.v1.Token\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.warmlane.v1.Usage\x12-\n\x08\x66inished\x18\x04 \x01(\x0e\x32\x19.warmlane.v1.FinishReasonH\x00\x12\x30\n\x07refused\x18\x05 \x01(\x0b\x32\x1d.warmlane.internal.v1.RefusalH\x00\x12\x13\n\tcancelled\x18\x06 \x01(\x08H\x00\x12\x13\n\ttimed_out\x18\x07 \x01(\x08H\x00\x12)\n\ntool_calls\x18\x08 \x03(\x0b\x32\x15.warmlane.v1.ToolCall\x12*\n\nembeddings\x18\t \x03(\x0b\x32\x16.warmlane.v1.EmbeddingB\x05\n\x03\x65nd\"*\n\x07Refusal\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"@\n\x0fTokenizeRequest\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1c.warmlane.v1.TokenizeRequest\"q\n\x10TokenizeResponse\x12-\n\x06tokens\x18\x01 \x01(\x0b\x32\x1d.warmlane.v1.TokenizeResponse\x12.\n\x07refused\x18\x02 \x01(\x0b\x32\x1d.warmlane.internal.v1.Refusal2\xbd\x01\n\rEngineService\x12Q\n\x04Link\x12!.warmlane.internal.v1.LinkRequest\x1a\".warmlane.internal.v1.LinkResponse(\x01\x30\x01\x12Y\n\x08Tokenize\x12%.warmlane.internal.v1.TokenizeRequest\x1a&.warmlane.internal.v1.TokenizeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,23 +39,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SHARE']._serialized_start=228
   _globals['_SHARE']._serialized_end=362
   _globals['_SUBMISSION']._serialized_start=365
-  _globals['_SUBMISSION']._serialized_end=755
-  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_start=684
-  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_end=735
-  _globals['_LINKRESPONSE']._serialized_start=758
-  _globals['_LINKRESPONSE']._serialized_end=934
-  _globals['_LOAD']._serialized_start=937
-  _globals['_LOAD']._serialized_end=1201
-  _globals['_TOTALS']._serialized_start=1204
-  _globals['_TOTALS']._serialized_end=1347
-  _globals['_PROGRESS']._serialized_start=1350
-  _globals['_PROGRESS']._serialized_end=1632
-  _globals['_REFUSAL']._serialized_start=1634
-  _globals['_REFUSAL']._serialized_end=1676
-  _globals['_TOKENIZEREQUEST']._serialized_start=1678
-  _globals['_TOKENIZEREQUEST']._serialized_end=1742
-  _globals['_TOKENIZERESPONSE']._serialized_start=1744
-  _globals['_TOKENIZERESPONSE']._serialized_end=1857
-  _globals['_ENGINESERVICE']._serialized_start=1860
-  _globals['_ENGINESERVICE']._serialized_end=2049
+  _globals['_SUBMISSION']._serialized_end=822
+  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_start=751
+  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_end=802
+  _globals['_LINKRESPONSE']._serialized_start=825
+  _globals['_LINKRESPONSE']._serialized_end=1001
+  _globals['_LOAD']._serialized_start=1004
+  _globals['_LOAD']._serialized_end=1268
+  _globals['_TOTALS']._serialized_start=1271
+  _globals['_TOTALS']._serialized_end=1414
+  _globals['_PROGRESS']._serialized_start=1417
+  _globals['_PROGRESS']._serialized_end=1743
+  _globals['_REFUSAL']._serialized_start=1745
+  _globals['_REFUSAL']._serialized_end=1787
+  _globals['_TOKENIZEREQUEST']._serialized_start=1789
+  _globals['_TOKENIZEREQUEST']._serialized_end=1853
+  _globals['_TOKENIZERESPONSE']._serialized_start=1855
+  _globals['_TOKENIZERESPONSE']._serialized_end=1968
+  _globals['_ENGINESERVICE']._serialized_start=1971
+  _globals['_ENGINESERVICE']._serialized_end=2160
 # @@protoc_insertion_point(module_scope)

@@ -116,6 +116,8 @@ class Submission(google.protobuf.message.Message):
     TRACE_CONTEXT_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     LANE_FIELD_NUMBER: builtins.int
+    EMBED_FIELD_NUMBER: builtins.int
+    EMBEDDED_INPUTS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the link."""
     timeout_seconds: builtins.float
@@ -132,6 +134,8 @@ class Submission(google.protobuf.message.Message):
     """The id that the caller was given, for log lines."""
     lane: builtins.str
     """The lane of the Share that it runs on. Empty means the tenant's own."""
+    embedded_inputs: builtins.int
+    """So many of its inputs have their vectors already. As with generated_ids, it goes on after them."""
     @property
     def request(self) -> warmlane.v1.inference_pb2.GenerateRequest:
         """Validated, and with its seed set."""
@@ -145,6 +149,10 @@ class Submission(google.protobuf.message.Message):
     @property
     def trace_context(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The W3C traceparent and tracestate that the engine's spans continue, if there are any."""
+
+    @property
+    def embed(self) -> warmlane.v1.inference_pb2.EmbedRequest:
+        """Validated. Set instead of request, for an embedding model."""
 
     def __init__(
         self,
@@ -160,9 +168,11 @@ class Submission(google.protobuf.message.Message):
         trace_context: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         request_id: builtins.str = ...,
         lane: builtins.str = ...,
+        embed: warmlane.v1.inference_pb2.EmbedRequest | None = ...,
+        embedded_inputs: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "request", b"request", "timeout_seconds", b"timeout_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "generated_ids", b"generated_ids", "id", b"id", "lane", b"lane", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "request_id", b"request_id", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "trace_context", b"trace_context", "uncached", b"uncached"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "embed", b"embed", "request", b"request", "timeout_seconds", b"timeout_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "embed", b"embed", "embedded_inputs", b"embedded_inputs", "generated_ids", b"generated_ids", "id", b"id", "lane", b"lane", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "request_id", b"request_id", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "trace_context", b"trace_context", "uncached", b"uncached"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_timeout_seconds", b"_timeout_seconds"]) -> typing.Literal["timeout_seconds"] | None: ...
 
 global___Submission = Submission
@@ -319,6 +329,7 @@ class Progress(google.protobuf.message.Message):
     CANCELLED_FIELD_NUMBER: builtins.int
     TIMED_OUT_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
+    EMBEDDINGS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id of its Submission."""
     finished: warmlane.v1.inference_pb2.FinishReason.ValueType
@@ -343,6 +354,10 @@ class Progress(google.protobuf.message.Message):
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmlane.v1.inference_pb2.ToolCall]:
         """The calls that the answer made. Set only beside finished."""
 
+    @property
+    def embeddings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmlane.v1.inference_pb2.Embedding]:
+        """The vectors of its next inputs. The last comes beside finished."""
+
     def __init__(
         self,
         *,
@@ -354,9 +369,10 @@ class Progress(google.protobuf.message.Message):
         cancelled: builtins.bool = ...,
         timed_out: builtins.bool = ...,
         tool_calls: collections.abc.Iterable[warmlane.v1.inference_pb2.ToolCall] | None = ...,
+        embeddings: collections.abc.Iterable[warmlane.v1.inference_pb2.Embedding] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cancelled", b"cancelled", "end", b"end", "finished", b"finished", "refused", b"refused", "timed_out", b"timed_out", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "end", b"end", "finished", b"finished", "id", b"id", "refused", b"refused", "timed_out", b"timed_out", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "embeddings", b"embeddings", "end", b"end", "finished", b"finished", "id", b"id", "refused", b"refused", "timed_out", b"timed_out", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["end", b"end"]) -> typing.Literal["finished", "refused", "cancelled", "timed_out"] | None: ...
 
 global___Progress = Progress

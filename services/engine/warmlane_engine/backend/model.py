@@ -1,6 +1,7 @@
 """A GGUF model: its weights, vocabulary and shape."""
 
 import ctypes
+import dataclasses
 import os
 from pathlib import Path
 from typing import Literal, Self
@@ -11,6 +12,18 @@ from warmlane_common.errors import UserError
 from warmlane_engine.backend import native_log
 from warmlane_engine.backend.vocabulary import Vocabulary
 from warmlane_engine.limits import Shape
+
+TOKENIZER_KEY = "tokenizer.huggingface.json"
+# GGUF has no keys for these two, so only our own conversions have them.
+NORMALIZE_KEY = "sentence_transformers.normalize"
+INPUT_TOKENS_KEY = "sentence_transformers.max_seq_length"
+
+_VECTOR_POOLINGS = (
+    llama_cpp.LLAMA_POOLING_TYPE_MEAN,
+    llama_cpp.LLAMA_POOLING_TYPE_CLS,
+    llama_cpp.LLAMA_POOLING_TYPE_LAST,
+)
+_LIVE_ACTIVATIONS = 32  # Rows of the model's width that a token needs at once, generously.
 
 
 class Model:
@@ -49,15 +62,24 @@ class Model:
 
     def shape(self) -> Shape:
         model = self.handle
-        if llama_cpp.llama_model_has_encoder(model) or self._hyper("attention.causal") == "false":
-            raise UserError(f"{self.path} is an encoder model, which cannot generate text.")
+        pooling = int(self._hyper("pooling_type") or 0)
+        causal, embeds = self._hyper("attention.causal") != "false", pooling in _VECTOR_POOLINGS
+        if pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK:
+            raise UserError(f"{self.path} is a reranker, which neither generates nor embeds text.")
+        if llama_cpp.llama_model_has_encoder(model):
+            raise UserError(f"{self.path} has an encoder of T5's kind, which warmlane cannot run.")
+        if not (causal or embeds):
+            raise UserError(
+                f"{self.path} is an encoder model that names no pooling type, so it can neither "
+                "generate nor embed text. Pull its sentence-transformers repository instead."
+            )
         heads = llama_cpp.llama_model_n_head(model) or 1
         head_size = llama_cpp.llama_model_n_embd(model) // heads
         key_size = int(self._hyper("attention.key_length") or head_size)
         value_size = int(self._hyper("attention.value_length") or head_size)
         kv_heads = llama_cpp.llama_model_n_head_kv(model) or heads
         kv_values = llama_cpp.llama_model_n_layer(model) * kv_heads * (key_size + value_size)
-        return Shape(
+        shape = Shape(
             context_tokens=llama_cpp.llama_model_n_ctx_train(model),
             weights_bytes=llama_cpp.llama_model_size(model),
             cell_bytes=2 * kv_values,  # F16: a quantized cache loses the fast attention kernel.
@@ -65,14 +87,30 @@ class Model:
             or llama_cpp.llama_model_is_hybrid(model),
             sliding_window=llama_cpp.llama_model_n_swa(model) > 0,
         )
+        return self._as_embedder(shape, causal) if embeds else shape
 
-    def _hyper(self, key: str) -> str:
-        return self._metadata(f"{self._metadata('general.architecture')}.{key}")
-
-    def _metadata(self, key: str) -> str:
-        buffer = ctypes.create_string_buffer(256)
+    def metadata(self, key: str) -> str:
+        """Empty if the file lacks that key."""
+        size = llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), None, 0)
+        buffer = ctypes.create_string_buffer(max(0, size) + 1)
         llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
         return buffer.value.decode(errors="replace")
+
+    def _as_embedder(self, shape: Shape, causal: bool) -> Shape:
+        """Its cells are the tokens of one step, which hold activations and a row of the mask."""
+        width = llama_cpp.llama_model_n_embd(self.handle)
+        cell_bytes = 4 * (_LIVE_ACTIVATIONS * width + shape.context_tokens)
+        if causal:  # A decoder fills its KV cache too, and two buffers with unwanted logits.
+            cell_bytes += shape.cell_bytes + 2 * 4 * self.vocabulary_size
+        return dataclasses.replace(
+            shape,
+            cell_bytes=cell_bytes,
+            embedding_dimensions=llama_cpp.llama_model_n_embd_out(self.handle),
+            input_tokens=int(self.metadata(INPUT_TOKENS_KEY) or 0),
+        )
+
+    def _hyper(self, key: str) -> str:
+        return self.metadata(f"{self.metadata('general.architecture')}.{key}")
 
 
 def _check_magic(path: Path) -> None:

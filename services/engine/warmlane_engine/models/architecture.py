@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
 import numpy as np
 from gguf import GGUFWriter
 from numpy.typing import NDArray
+from pydantic import Field
+
+Count = Annotated[int, Field(gt=0, lt=2**31)]
+Positive = Annotated[float, Field(gt=0, lt=1e30)]
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Weight:
     target: str
     shape: tuple[int, ...]
     rearrange: Callable[[NDArray[Any]], NDArray[Any]] | None = None
+    added: bool = False  # A table whose rows are added to activations, as a bias is.
 
 
 class Architecture(Protocol):

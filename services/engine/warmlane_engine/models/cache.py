@@ -14,6 +14,7 @@ from pathlib import Path
 from warmlane_common.errors import UserError
 from warmlane_common.units import format_bytes
 from warmlane_engine.models import progress
+from warmlane_engine.models.choice import POOLING
 from warmlane_engine.models.source import Repository
 
 DEFAULT_LINK = "_default"
@@ -40,7 +41,7 @@ def folder_entry(folder: Path, quant: str) -> Path:
     """Where a folder's conversion belongs. The answer changes when the folder's files do."""
     states = [
         (file.name, file.stat().st_size, file.stat().st_mtime_ns)
-        for file in sorted(folder.iterdir())
+        for file in [*sorted(folder.iterdir()), folder / POOLING]
         if file.suffix in (".safetensors", ".json", ".jinja") and file.is_file()
     ]
     return root() / "folders" / _digest(str(folder.resolve())) / quant / _digest(ascii(states))

@@ -13,7 +13,7 @@ from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
 from warmlane_common.errors import UserError, quote
-from warmlane_engine.models.choice import WEIGHTS, WEIGHTS_INDEX
+from warmlane_engine.models.choice import MODULES, POOLING, WEIGHTS, WEIGHTS_INDEX
 
 DESCRIPTION_FILES = (
     "config.json",
@@ -23,6 +23,10 @@ DESCRIPTION_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    MODULES,
+    POOLING,
     WEIGHTS_INDEX,
 )
 _STORED_TYPES: dict[str, np.dtype[Any]] = {
@@ -96,6 +100,7 @@ class Checkpoint:
     def _tensors_in(self, name: str) -> dict[str, LocalTensor]:
         try:
             tensors = SafetensorsLocal(self.folder / name).tensors
+            tensors.pop("embeddings.position_ids", None)  # Older BERTs saved the numbers 0 to 511.
             file_bytes = (self.folder / name).stat().st_size
             for tensor in tensors.values():
                 if tensor.dtype not in _STORED_TYPES:

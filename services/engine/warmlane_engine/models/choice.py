@@ -9,9 +9,12 @@ from warmlane_common.errors import UserError
 from warmlane_engine.models.shards import model_name, shards
 
 DEFAULT_QUANT = "Q4_0"
+EMBEDDING_QUANT = "F16"  # Such models are small, and their vectors are kept for years.
 CONVERTED_QUANTS = ("F16", "Q8_0", "Q4_0", "Q4_K_M")
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+MODULES = "modules.json"
+POOLING = "1_Pooling/config.json"
 
 # Nearest in size to the default first, then larger ones, and only then those that lose more.
 _FALLBACKS = (
@@ -33,6 +36,8 @@ class Choice:
 def choose(origin: str, names: Collection[str], quant: str | None) -> Choice:
     """Prefers a ready GGUF file to a conversion. `origin` is for messages."""
     models = _gguf_models(names)
+    if is_sentence_transformer(names):
+        quant = quant or EMBEDDING_QUANT
     if found := _find(models, quant):
         if len(found) > 1:
             raise UserError(
@@ -56,6 +61,10 @@ def choose(origin: str, names: Collection[str], quant: str | None) -> Choice:
         f"{origin} is not available as {quant or DEFAULT_QUANT}. "
         f"Name one of these after a colon: {', '.join(sorted(offered))}."
     )
+
+
+def is_sentence_transformer(names: Collection[str]) -> bool:
+    return MODULES in names and (WEIGHTS in names or WEIGHTS_INDEX in names)
 
 
 def _gguf_models(names: Collection[str]) -> list[Path]:

@@ -1,5 +1,6 @@
 """safetensors to GGUF, one tensor in memory at a time."""
 
+import functools
 import math
 from collections.abc import Callable
 from contextlib import closing
@@ -16,6 +17,7 @@ from warmlane_common.errors import quote
 from warmlane_engine.backend.quantize import QuantizeError, quantize
 from warmlane_engine.models import cache, progress
 from warmlane_engine.models.architecture import Architecture, Weight
+from warmlane_engine.models.bert import Bert
 from warmlane_engine.models.checkpoint import Checkpoint, values
 from warmlane_engine.models.llama import Llama
 from warmlane_engine.models.token_check import matching_dialect
@@ -24,6 +26,7 @@ from warmlane_engine.models.tokens import Dialect, Tokens
 _ARCHITECTURES: dict[str, Callable[[Checkpoint], Architecture]] = {
     "LlamaForCausalLM": Llama,
     "MistralForCausalLM": Llama,
+    "BertModel": Bert,
 }
 # Estimates, for the progress bar and the check of free space.
 _BITS_PER_WEIGHT = {"F16": 16, "Q8_0": 8.5, "Q4_0": 4.7, "Q4_K_M": 4.9}
@@ -39,9 +42,9 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
     identity = checkpoint.read("config.json", _Identity)
     name = (identity.architectures or ["unnamed"])[0]
     if name not in _ARCHITECTURES:
-        raise checkpoint.refusal(
-            f"its architecture is {quote(name)}, not {' or '.join(_ARCHITECTURES)}"
-        )
+        *others, last = _ARCHITECTURES
+        known = f"{', '.join(others)} or {last}"
+        raise checkpoint.refusal(f"its architecture is {quote(name)}, not {known}")
     if identity.quantization_config:
         raise checkpoint.refusal("its weights are already quantized in another format")
     return _ARCHITECTURES[name](checkpoint)
@@ -52,11 +55,9 @@ class Conversion:
         """Checks everything but the weights, which need not be there until `run`."""
         self._checkpoint = checkpoint
         self._architecture = architecture_of(checkpoint)
-        size = self._architecture.vocabulary_size
-        self._tokens = Tokens(checkpoint, size)
         self._folder = folder
         folder.mkdir()
-        self._dialect = matching_dialect(checkpoint, self._tokens, size, self._write_vocabulary)
+        self._describe_tokens = self._check_tokens()
 
     def run(self, quant: str) -> Path:
         weights = self._architecture.weights()
@@ -73,6 +74,23 @@ class Conversion:
                 self._quantize(full, final, quant)
         return final
 
+    def _check_tokens(self) -> Callable[[GGUFWriter], None]:
+        """Returns what adds the tokenizer to a file."""
+        if isinstance(self._architecture, Bert):
+            return self._architecture.tokens().describe
+        size = self._architecture.vocabulary_size
+        tokens = Tokens(self._checkpoint, size)
+
+        def write_vocabulary(dialect: Dialect) -> Path:
+            path = self._folder / "vocabulary.gguf"
+            with closing(self._writer(path)) as writer:
+                tokens.describe(writer, dialect)
+                _write_header(writer)
+            return path
+
+        dialect = matching_dialect(self._checkpoint, tokens, size, write_vocabulary)
+        return functools.partial(tokens.describe, dialect=dialect)
+
     def _tensors_for(self, weights: list[Weight]) -> dict[str, LocalTensor]:
         tensors = self._checkpoint.tensors()
         for weight in weights:
@@ -87,24 +105,18 @@ class Conversion:
                 raise self._checkpoint.refusal(f"it has an unknown tensor, {quote(name)}")
         return tensors
 
-    def _writer(self, path: Path, dialect: Dialect) -> GGUFWriter:
+    def _writer(self, path: Path) -> GGUFWriter:
         writer = GGUFWriter(path, self._architecture.gguf_name)
         writer.add_file_type(LlamaFileType.MOSTLY_F16)
         self._architecture.describe(writer)
-        self._tokens.describe(writer, dialect)
         return writer
-
-    def _write_vocabulary(self, dialect: Dialect) -> Path:
-        path = self._folder / "vocabulary.gguf"
-        with closing(self._writer(path, dialect)) as writer:
-            _write_header(writer)
-        return path
 
     def _write_model(
         self, path: Path, weights: list[Weight], tensors: dict[str, LocalTensor]
     ) -> None:
         computed = self._architecture.computed_tensors()
-        with closing(self._writer(path, self._dialect)) as writer:
+        with closing(self._writer(path)) as writer:
+            self._describe_tokens(writer)
             for name, array in computed.items():
                 writer.add_tensor_info(name, array.shape, array.dtype, array.nbytes)
             for weight in weights:
@@ -142,7 +154,7 @@ class Conversion:
 
 def _stored_type(weight: Weight) -> np.dtype[Any]:
     # llama.cpp computes with norms and biases only as float32.
-    return np.dtype(np.float16 if len(weight.shape) > 1 else np.float32)
+    return np.dtype(np.float16 if len(weight.shape) > 1 and not weight.added else np.float32)
 
 
 def _write_header(writer: GGUFWriter) -> None:

@@ -1,6 +1,6 @@
 """The Llama family: Llama 1 to 3, Mistral, SmolLM2 and whatever else shares their layers."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 from gguf import GGUFWriter, RopeScalingType
@@ -8,11 +8,9 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, Field
 
 from warmlane_common.errors import quote
-from warmlane_engine.models.architecture import Weight
+from warmlane_engine.models.architecture import Count, Positive, Weight
 from warmlane_engine.models.checkpoint import Checkpoint
-
-Count = Annotated[int, Field(gt=0, lt=2**31)]
-Positive = Annotated[float, Field(gt=0, lt=1e30)]
+from warmlane_engine.models.choice import MODULES
 
 
 class _Rope(BaseModel):
@@ -62,6 +60,8 @@ class Llama:
         self._head_size = config.head_dim or config.hidden_size // config.num_attention_heads
         self.vocabulary_size = config.vocab_size
 
+        if checkpoint.has(MODULES):
+            raise checkpoint.refusal("it is a sentence-transformer, but not one built on BERT")
         if config.hidden_act not in ("silu", "swish"):
             raise checkpoint.refusal(f"its activation is {quote(config.hidden_act)}, not silu")
         if rope.kind not in ("default", "linear", "llama3"):

@@ -9,7 +9,13 @@ from pathlib import Path
 from warmlane_common.errors import UserError
 from warmlane_engine.backend.model import Model
 from warmlane_engine.models import cache
-from warmlane_engine.models.choice import DEFAULT_QUANT, Choice, choose
+from warmlane_engine.models.choice import (
+    DEFAULT_QUANT,
+    EMBEDDING_QUANT,
+    Choice,
+    choose,
+    is_sentence_transformer,
+)
 from warmlane_engine.models.shards import shards
 from warmlane_engine.models.source import File, Folder, Repository, parse
 
@@ -84,7 +90,7 @@ def _survey(folder: Folder) -> tuple[Choice, Path]:
 
 def _entry(repository: Repository) -> Path:
     shelf = cache.repository_shelf(repository)
-    if not repository.quant and cache.model_in(shelf / cache.DEFAULT_LINK):
+    if not repository.quant and (shelf / cache.DEFAULT_LINK).is_symlink():
         return shelf / cache.DEFAULT_LINK
     return shelf / (repository.quant or DEFAULT_QUANT)
 
@@ -128,9 +134,16 @@ def _fetch(repository: Repository) -> None:
                 commit.download_weights(checkpoint.weight_files())
                 files = [conversion.run(choice.quant)]
             _publish(files, entry, work, repository.name, commit.id)
-        if not repository.quant and choice.quant != DEFAULT_QUANT:
-            (shelf / cache.DEFAULT_LINK).unlink(missing_ok=True)
-            (shelf / cache.DEFAULT_LINK).symlink_to(entry.name)
+        if not repository.quant:
+            _set_default(shelf, choice.quant)
+        elif is_sentence_transformer(commit.sizes):  # Or a Q4_0 entry would pass for the default.
+            _set_default(shelf, EMBEDDING_QUANT)
+
+
+def _set_default(shelf: Path, quant: str) -> None:
+    (shelf / cache.DEFAULT_LINK).unlink(missing_ok=True)
+    if quant != DEFAULT_QUANT:
+        (shelf / cache.DEFAULT_LINK).symlink_to(quant)
 
 
 def _publish(files: list[Path], entry: Path, work: Path, origin: str, commit: str = "") -> None:

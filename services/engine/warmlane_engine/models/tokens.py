@@ -43,20 +43,19 @@ class _TokenizerFile(BaseModel):
 
 class Tokens:
     def __init__(self, checkpoint: Checkpoint, vocabulary_size: int) -> None:
-        if not checkpoint.has("tokenizer.json"):
-            raise checkpoint.refusal("it has no tokenizer.json")
+        _require_tokenizer(checkpoint)
         file = checkpoint.read("tokenizer.json", _TokenizerFile)
         self._model = model = file.model
         if model.type != "BPE" or not model.merges:
             raise checkpoint.refusal("its tokenizer is not a BPE with merges")
-        try:
-            self._own = tokenizers.Tokenizer.from_str(checkpoint.text("tokenizer.json")).compile()
-        except Exception as error:  # The library raises nothing narrower.
-            raise checkpoint.damage("tokenizer.json", f"is invalid: {quote(str(error))}") from error
+        self._own = compile_tokenizer(checkpoint)
         self._ids = self._own.get_vocab()
         self._merges = [m if isinstance(m, str) else " ".join(m) for m in model.merges]
         self._pre_tokenizer = file.pre_tokenizer or {}
-        self._texts = self._texts_by_id(checkpoint, vocabulary_size)
+        self._texts = texts_by_id(checkpoint, self._ids, vocabulary_size)
+        # Without every byte, some text makes llama.cpp throw, which ends the process.
+        if model.byte_fallback and any(f"<0x{b:02X}>" not in self._ids for b in range(256)):
+            raise checkpoint.refusal("its tokenizer lacks some byte tokens")
         self.added = [token.content for token in self._own.added_tokens.values()]
         self.special = SpecialTokens(checkpoint, self._ids, self._own_ids("a", framed=True)[0])
 
@@ -95,16 +94,6 @@ class Tokens:
         encoding = self._own.encode(text, add_special_tokens=framed, padding=None, truncation=None)
         return list(encoding.ids)
 
-    def _texts_by_id(self, checkpoint: Checkpoint, size: int) -> list[str]:
-        if (last := max(self._ids.values())) >= size:
-            raise checkpoint.refusal(f"its tokenizer has {last + 1:,} ids and its weights {size:,}")
-        # Without every byte, some text makes llama.cpp throw, which ends the process.
-        if self._model.byte_fallback and any(f"<0x{b:02X}>" not in self._ids for b in range(256)):
-            raise checkpoint.refusal("its tokenizer lacks some byte tokens")
-        by_id = {token_id: text for text, token_id in self._ids.items()}
-        # Embeddings are often padded to a round number of rows, and every row needs its own name.
-        return [by_id.get(token_id) or f"<|padding row {token_id}|>" for token_id in range(size)]
-
     def _types(self) -> list[TokenType]:
         added = self._own.added_tokens
 
@@ -125,3 +114,25 @@ class Tokens:
         for rank, merge in enumerate(self._merges):
             ranks.setdefault(merge.replace(" ", "", 1), rank)
         return [-float(ranks.get(text, len(self._merges))) for text in self._texts]
+
+
+def compile_tokenizer(checkpoint: Checkpoint) -> tokenizers.CompiledTokenizer:
+    _require_tokenizer(checkpoint)
+    text = checkpoint.text("tokenizer.json")
+    try:
+        return tokenizers.Tokenizer.from_str(text).compile()
+    except Exception as error:  # The library raises nothing narrower.
+        raise checkpoint.damage("tokenizer.json", f"is invalid: {quote(str(error))}") from error
+
+
+def texts_by_id(checkpoint: Checkpoint, ids: dict[str, int], size: int) -> list[str]:
+    if (last := max(ids.values())) >= size:
+        raise checkpoint.refusal(f"its tokenizer has {last + 1:,} ids and its weights {size:,}")
+    by_id = {token_id: text for text, token_id in ids.items()}
+    # Embeddings are often padded to a round number of rows, and every row needs its own name.
+    return [by_id.get(token_id) or f"<|padding row {token_id}|>" for token_id in range(size)]
+
+
+def _require_tokenizer(checkpoint: Checkpoint) -> None:
+    if not checkpoint.has("tokenizer.json"):
+        raise checkpoint.refusal("it has no tokenizer.json")

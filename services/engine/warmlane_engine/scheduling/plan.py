@@ -28,6 +28,7 @@ class Sequence:
     uncached: bool = False
     origin: Origin | None = None
     max_tokens: int = 0  # It ends at this length, so a draft beyond it would be wasted.
+    input_ends: list[int] = field(default_factory=list)  # If its tokens are inputs to embed.
     lookup: Lookup = field(default_factory=Lookup)
     computed: int = 0
     cached_tokens: int = 0

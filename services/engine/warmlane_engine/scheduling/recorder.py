@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from warmlane_engine.scheduling.plan import Chunk, Plan, Purpose, Sequence
-from warmlane_engine.scheduling.scheduler import Scheduler
 from warmlane_engine.scheduling.timeline import Mark, Phase, Stage, Timeline
+from warmlane_engine.scheduling.turns import Turns
 
 # A sequence that is preempted without end must not flood its trace. Its last phase takes the rest.
 MOST_PAUSES = 16
@@ -23,7 +23,7 @@ class Totals:
 
 
 class Recorder:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Turns) -> None:
         self.totals = Totals()
         self._scheduler = scheduler
         self._step_began = self._step_ended = 0.0
@@ -51,7 +51,8 @@ class Recorder:
         for sequence, _, start, *_ in plan.chunks:
             self._seconds_before_step[sequence.lane] = lanes[sequence.lane].seconds
             if sequence.timeline and _waits(sequence.timeline):
-                self._enter(sequence, Stage.CACHE_LOOKUP, began, tokens=start)
+                if not sequence.input_ends:
+                    self._enter(sequence, Stage.CACHE_LOOKUP, began, tokens=start)
                 self._enter(sequence, Stage.PREFILL, now)
 
     def committed(self, plan: Plan, began: float, now: float) -> None:

@@ -1,69 +1,30 @@
 """Continuous batching, with no prefill phase and no decode phase, shared fairly among tenants."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
-
 from warmlane_engine.limits import Limits
 from warmlane_engine.scheduling.cache import PrefixCache
 from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.filling import Filling
-from warmlane_engine.scheduling.lanes import Lane, Share
+from warmlane_engine.scheduling.lanes import Lane
 from warmlane_engine.scheduling.plan import Call, Plan, Purpose, Sequence
 from warmlane_engine.scheduling.residency import Residency
 from warmlane_engine.scheduling.speculation import speculate
+from warmlane_engine.scheduling.turns import Load, Turns
 
 _TYPICAL_STEP_TOKENS = 32
 _RETRY_SECONDS = 0.1  # For a shadow, which waits for idle cores or for the cache to cool.
 
 
-@dataclass(frozen=True)
-class Load:
-    """The fields of the link's message of that name."""
-
-    threads: int
-    running_sequences: int
-    waiting_sequences: int
-    max_sequences: int
-    used_cells: int
-    total_cells: int
-    token_thread_seconds: float
-    batch_sequences: int
-    cached_cells: int
-
-
-class Scheduler:
+class Scheduler(Turns):
     def __init__(self, limits: Limits, costs: CostModel, threads: int) -> None:
-        self.threads = threads
+        super().__init__(threads)
         self._limits = limits
         self._costs = costs
-        self._lanes: defaultdict[str, Lane] = defaultdict(Lane)
-        self._shadows = self._lanes[Purpose.SHADOW.value]
         self.cache = PrefixCache(limits, costs, lambda tenant: self._lanes[tenant].share.weight)
         self._residency = Residency(limits, self.cache)
-        self._step = 0
-        self._turn = 0.0  # The lowest turn among the lanes that could run in the last step.
-
-    @property
-    def busy(self) -> bool:
-        """Whether it has any work but shadows."""
-        return bool(self._busy_lanes())
-
-    @property
-    def lanes(self) -> Mapping[str, Lane]:
-        return self._lanes
 
     @property
     def free_cells(self) -> int:
         return self._residency.free_cells
-
-    def set_share(self, lane: str, share: Share, now: float) -> None:
-        self._lanes[lane].reshare(share, now)
-
-    def add(self, sequence: Sequence) -> None:
-        if not self.busy:  # After a lull, nobody owes anybody.
-            self._turn = max((lane.turn for lane in self._lanes.values()), default=0)
-        self._lanes[sequence.lane].waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         lane = self._lanes[sequence.lane]
@@ -72,8 +33,10 @@ class Scheduler:
         else:
             self._residency.release(lane, sequence)
 
+    def forget(self, tenant: str) -> None:
+        self.cache.forget(tenant)
+
     def plan(self, now: float, cores_idle: bool = True) -> Plan:
-        """A plan without calls means that nothing can run before `wake_at`."""
         busy = self._busy_lanes()
         if cores_idle and not busy:
             busy = [self._shadows]
@@ -83,9 +46,7 @@ class Scheduler:
         ready = [lane for lane in busy if lane.running and lane.capped_until <= now]
         if not ready:
             return Plan(self.cache.take_edits(), [], self._residency.take_preempted())
-        for lane in ready:
-            lane.turn = max(lane.turn, self._turn)  # Idle time earns no credit.
-        self._turn = min(lane.turn for lane in ready)
+        self._line_up(ready)
         calls = self._fill(ready)
         chunks = [chunk for call in calls for chunk in call]
         ours = any(chunk.sequence.purpose is not Purpose.LIVE for chunk in chunks)
@@ -93,7 +54,6 @@ class Scheduler:
         return Plan(self.cache.take_edits(), calls, self._residency.take_preempted())
 
     def commit(self, plan: Plan, call_seconds: list[float], now: float) -> None:
-        """Call it once the tokens that the step yielded have been added to their sequences."""
         self._step += 1
         for call, seconds in zip(plan.calls, call_seconds, strict=True):
             self._charge(call, seconds, step_start=now - sum(call_seconds), now=now)
@@ -111,7 +71,6 @@ class Scheduler:
             sequence.last_step = self._step
 
     def wake_at(self, now: float) -> float | None:
-        """When to plan again after a plan without calls, or None if there is no work."""
         times = [lane.capped_until for lane in self._lanes.values() if lane.running]
         if self._shadows.waiting:
             times.append(now + _RETRY_SECONDS)
@@ -156,7 +115,3 @@ class Scheduler:
             sequence.engine_seconds += cost * scale
             new_part = max(0, start + len(tokens) - max(start, sequence.paid)) / len(tokens)
             sequence.thread_seconds += new_part * cost * scale * self.threads
-
-    def _busy_lanes(self) -> list[Lane]:
-        lanes = (lane for lane in self._lanes.values() if lane is not self._shadows)
-        return [lane for lane in lanes if lane.running or lane.waiting]

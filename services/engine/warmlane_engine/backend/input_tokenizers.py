@@ -1,0 +1,61 @@
+"""Tokenizes an embedding model's inputs as its training did. Safe to call from any thread.
+
+Each input gets the model's opening and closing tokens, and control tokens in it count.
+"""
+
+import codecs
+
+import llama_cpp
+import tokenizers
+
+from warmlane_common.errors import UserError, quote
+from warmlane_engine.backend.model import TOKENIZER_KEY, Model
+
+
+class OwnTokenizer:
+    """The model's tokenizer.json, which our conversions carry."""
+
+    def __init__(self, model: Model, definition: str) -> None:
+        try:
+            self._own = tokenizers.Tokenizer.from_str(definition).compile()
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(
+                f"{model.path} has an invalid {TOKENIZER_KEY}: {quote(str(error))}."
+            ) from error
+        if max(self._own.get_vocab().values(), default=0) >= model.vocabulary_size:
+            raise UserError(f"{model.path} has a {TOKENIZER_KEY} with more ids than its weights.")
+
+    def encode(self, text: str) -> list[int]:
+        return self._own.encode(text, padding=None, truncation=None).ids
+
+    def spell(self, ids: list[int]) -> list[str]:
+        return self._own.decode_tokens(ids)
+
+
+class NativeTokenizer:
+    def __init__(self, model: Model) -> None:
+        vocab = llama_cpp.llama_model_get_vocab(model.handle)
+        assert vocab is not None
+        self._vocab = vocab
+        self._vocabulary = model.vocabulary()
+
+    def encode(self, text: str) -> list[int]:
+        data = text.encode()
+        count = -(len(data) // 2 + 8)
+        while True:  # Given too little room, llama.cpp answers with minus the room it needs.
+            ids = (llama_cpp.llama_token * -count)()
+            count = llama_cpp.llama_tokenize(
+                self._vocab, data, len(data), ids, len(ids), True, True
+            )
+            if count >= 0:
+                return ids[:count]
+
+    def spell(self, ids: list[int]) -> list[str]:
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+        controls, piece = self._vocabulary.control_texts, self._vocabulary.piece
+        return [controls.get(i) or decoder.decode(piece(i)) for i in ids]
+
+
+def input_tokenizer(model: Model) -> OwnTokenizer | NativeTokenizer:
+    definition = model.metadata(TOKENIZER_KEY)
+    return OwnTokenizer(model, definition) if definition else NativeTokenizer(model)

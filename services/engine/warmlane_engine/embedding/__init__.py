@@ -1,0 +1,1 @@
+"""What an engine does differently when its model embeds text instead of generating it."""

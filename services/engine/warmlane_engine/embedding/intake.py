@@ -1,0 +1,85 @@
+"""Turns an embedding model's submissions into token ids within its limits."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol, TypeVar
+
+import structlog
+
+from warmlane.internal.v1.engine_pb2 import Submission
+from warmlane.v1.inference_pb2 import Model, TokenizeRequest, TokenizeResponse
+from warmlane_common.errors import Reason, RequestError, invalid
+from warmlane_engine.embedding.vectors import Vectors
+
+Request = TypeVar("Request", Submission, TokenizeRequest)
+Result = TypeVar("Result")
+log = structlog.get_logger()
+
+_SMALL_REQUEST_BYTES = 8192
+
+
+class InputTokenizer(Protocol):
+    def encode(self, text: str) -> list[int]: ...
+    def spell(self, ids: list[int]) -> list[str]: ...
+
+
+class EmbeddingIntake:
+    def __init__(self, tokenizer: InputTokenizer, model: Model) -> None:
+        self.model = model
+        self._tokenizer = tokenizer
+        frame, framed = tokenizer.encode(""), tokenizer.encode("a")
+        self._closing_ids = frame[-1:] if frame[-1:] == framed[-1:] else []
+        self._frame_tokens = len(frame)
+        self._tokenizer_thread = ThreadPoolExecutor(1, "tokenizer")
+
+    async def prepare(self, submission: Submission) -> Vectors:
+        return await self._run(self._prepare, submission)
+
+    async def spell(self, request: TokenizeRequest) -> TokenizeResponse:
+        if request.messages:
+            raise invalid(
+                f'model "{self.model.name}" is an embedding model, and has no chat template. '
+                "Set prompt instead of messages."
+            )
+        return await self._run(self._spell, request)
+
+    def close(self) -> None:
+        """Waits until no thread uses the vocabulary, so that the model can be freed."""
+        self._tokenizer_thread.shutdown(cancel_futures=True)
+
+    def _prepare(self, submission: Submission) -> Vectors:
+        texts = enumerate(submission.embed.inputs)
+        return Vectors(submission, [self._fit(submission, *numbered) for numbered in texts])
+
+    def _fit(self, submission: Submission, index: int, text: str) -> list[int]:
+        model, ids = self.model, self._tokenizer.encode(text)
+        limit = min(model.max_input_length, submission.max_input_length or model.max_input_length)
+        if not ids:
+            raise invalid(f"inputs[{index}] holds nothing that the model can read.")
+        if len(ids) <= limit:
+            return ids
+        if submission.embed.truncate and limit > self._frame_tokens:
+            return ids[: limit - len(self._closing_ids)] + self._closing_ids
+        whose = f'model "{model.name}"' if limit == model.max_input_length else "your tenant"
+        raise RequestError(
+            Reason.PROMPT_TOO_LONG,
+            f"inputs[{index}] has {len(ids):,} tokens; {whose} accepts {limit:,} "
+            "(max_input_length). Shorten it or set truncate.",
+        )
+
+    def _spell(self, request: TokenizeRequest) -> TokenizeResponse:
+        ids = self._tokenizer.encode(request.prompt)
+        return TokenizeResponse(token_ids=ids, token_texts=self._tokenizer.spell(ids))
+
+    async def _run(self, tokenize: Callable[[Request], Result], request: Request) -> Result:
+        """A small request is done on the spot, so that it never waits behind a huge one."""
+        try:
+            if request.ByteSize() <= _SMALL_REQUEST_BYTES:
+                return tokenize(request)
+            return await asyncio.wrap_future(self._tokenizer_thread.submit(tokenize, request))
+        except RequestError:
+            raise
+        except Exception as error:
+            log.exception("tokenizing failed")
+            raise RequestError(Reason.INTERNAL_ERROR, "the engine failed to tokenize.") from error
