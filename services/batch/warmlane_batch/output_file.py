@@ -1,0 +1,148 @@
+"""The file of records, which is all the state that a job has."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from warmlane_batch import records
+from warmlane_batch.input_file import without_padding
+from warmlane_common.errors import UserError
+
+_GLANCE_BYTES = 2**16  # Of a line, before it is known to be ours.
+
+
+class OutputFile:
+    """Read `receipts` to their end, then `mend`, then `append`. Reading changes nothing."""
+
+    def __init__(self, path: Path, scope: contextlib.ExitStack) -> None:
+        self.path = path
+        self._scope = scope
+        self._real_path = path.resolve()
+        self._draft_path = self._real_path.with_name(f".{self._real_path.name}.warmlane-draft")
+        self._file = self._lock(self._real_path)
+        self._whole_bytes = 0  # Up to the end of the last whole record.
+        self._check(self._size())
+
+    def receipts(self) -> Iterator[records.Receipt]:
+        with self._errors("read"), self._reader() as reader:
+            number, advice = 0, "Name another file for the output."
+            while data := reader.readline(_GLANCE_BYTES):
+                number += 1
+                content = without_padding(data)
+                ours = content.startswith(records.START)
+                if ours and not data.endswith(b"\n"):
+                    data += reader.readline()
+                    content = without_padding(data)
+                try:
+                    receipt = records.decode(content, self._whole_bytes)
+                except UserError as error:
+                    raise UserError(f"cannot continue {self.path}: {error}") from None
+                if receipt:
+                    advice = "Delete that line."
+                    yield receipt
+                elif not data.endswith(b"\n") and records.is_torn(data):
+                    return
+                elif content:
+                    raise UserError(
+                        f"{self.path} exists, and its line {number} is not a record of "
+                        f"`warmlane batch`. {advice}"
+                    )
+                self._whole_bytes += len(data)
+
+    def mend(self, stale_offsets: Iterable[int]) -> None:
+        """Removes a half-written last record, and those at these ascending offsets."""
+        with self._errors("write"):
+            self._draft_path.unlink(missing_ok=True)
+            if self._size() != self._whole_bytes:
+                self._file.truncate(self._whole_bytes)
+            offsets = iter(stale_offsets)
+            if (first := next(offsets, None)) is not None:
+                self._rewrite(first, offsets)
+            size = self._whole_bytes
+            if size and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
+                self.append(b"\n")
+
+    def append(self, data: bytes) -> None:
+        with self._errors("write"):
+            self._check(self._whole_bytes)
+            try:
+                unwritten = memoryview(data)
+                while unwritten:
+                    unwritten = unwritten[self._file.write(unwritten) :]
+            except OSError:
+                self._file.truncate(self._whole_bytes)
+                raise
+            self._whole_bytes += len(data)
+
+    def sync(self) -> None:
+        with self._errors("write"):
+            os.fsync(self._file.fileno())
+
+    def _rewrite(self, stale: int | None, later: Iterator[int]) -> None:
+        draft = self._lock(self._draft_path)  # Before it has the name that another job would open.
+        try:
+            shutil.copymode(self._real_path, self._draft_path)
+            with self._reader() as reader, open(draft.fileno(), "ab", closefd=False) as writer:
+                offset = 0
+                for data in reader:
+                    if offset == stale:
+                        stale = next(later, None)
+                    else:
+                        writer.write(data)
+                    offset += len(data)
+            os.fsync(draft.fileno())
+            self._draft_path.replace(self._real_path)
+        finally:
+            self._draft_path.unlink(missing_ok=True)
+        self._file.close()
+        self._file = draft
+        self._whole_bytes = self._size()
+
+    def _lock(self, path: Path) -> BinaryIO:
+        file = self._scope.enter_context(path.open("a+b", buffering=0))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another job is writing {self.path}.") from None
+        return file
+
+    def _check(self, expected_bytes: int) -> None:
+        """An editor that saves the file would leave us writing to one that has no name."""
+        held = os.fstat(self._file.fileno())
+        named = self._real_path.exists() and os.path.samestat(held, self._real_path.stat())
+        if not named or held.st_size != expected_bytes:
+            raise UserError(f"something else changed or moved {self.path} while the job ran.")
+
+    def _size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    def _reader(self) -> BinaryIO:
+        self._file.seek(0)
+        return open(self._file.fileno(), "rb", closefd=False)
+
+    @contextlib.contextmanager
+    def _errors(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"cannot {verb} {self.path}: {error.strerror}.") from error
+
+
+@contextlib.contextmanager
+def open_output(path: Path, input_path: Path) -> Iterator[OutputFile]:
+    with contextlib.ExitStack() as scope:
+        try:
+            if str(path) == "-" or (path.exists() and not path.is_file()):
+                raise UserError(f"{path} is not a regular file. A job resumes from its output.")
+            if path.exists() and path.samefile(input_path):
+                raise UserError(f"{path} is the input. Name another file for the output.")
+            if not path.parent.is_dir():
+                raise UserError(f"cannot write {path}: there is no folder {path.parent}.")
+            output = OutputFile(path, scope)
+        except OSError as error:
+            raise UserError(f"cannot write {path}: {error.strerror}.") from error
+        yield output

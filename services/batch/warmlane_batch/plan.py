@@ -1,0 +1,84 @@
+"""Compares the input with the records that exist, and finds what is left to do."""
+
+import contextlib
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import NamedTuple
+
+from warmlane_batch.disk_sort import DiskSort
+from warmlane_batch.input_file import InputFile, Line
+from warmlane_batch.order import prefix_key
+from warmlane_batch.output_file import OutputFile
+from warmlane_batch.records import Outcome, Receipt
+from warmlane_common.errors import UserError
+
+
+class _Pending(NamedTuple):
+    key: bytes
+    number: int
+    offset: int
+    digest: str
+
+
+class _Stale(NamedTuple):
+    offset: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    done: Counter[str]  # Lines, by outcome.
+    dropped_errors: int  # Of lines that have changed since.
+    pending_count: int
+    pending: Iterator[Line]  # In the order in which to send them.
+
+
+@contextlib.contextmanager
+def plan(source: InputFile, output: OutputFile) -> Iterator[Plan]:
+    """Leaves `output` ready for more records, or raises and leaves it as it was."""
+    done = Counter[str]()
+    with DiskSort(_Pending, 4) as pending:
+        with DiskSort(Receipt, 4) as receipts, DiskSort(_Stale, 1) as stale:
+            for receipt in output.receipts():
+                receipts.add(receipt)
+            for line, found in _pairs(source, receipts, output):
+                if line and found and line.digest == found.digest:
+                    done[found.outcome] += 1
+                    continue
+                if found:
+                    if found.outcome != Outcome.FAILED:
+                        raise _other_input(source, output, found.line)
+                    stale.add(_Stale(found.offset))
+                if line:
+                    key = prefix_key(line.content)
+                    pending.add(_Pending(key, line.number, line.offset, line.digest))
+            output.mend(row.offset for row in stale)
+        lines = (source.read_again(row.number, row.offset, row.digest) for row in pending)
+        yield Plan(done, len(stale), len(pending), lines)
+
+
+def _pairs(
+    source: InputFile, receipts: DiskSort[Receipt], output: OutputFile
+) -> Iterator[tuple[Line | None, Receipt | None]]:
+    """What each of the two files has for each line number."""
+    merged: Iterator[Line | Receipt] = iter(heapq.merge(source, receipts, key=itemgetter(0)))
+    for number, rows in itertools.groupby(merged, key=itemgetter(0)):
+        line, receipt = None, None
+        for row in rows:
+            if isinstance(row, Line):
+                line = row
+            elif receipt is None:
+                receipt = row
+            else:
+                raise UserError(f"{output.path} has two records for line {number}. Delete one.")
+        yield line, receipt
+
+
+def _other_input(source: InputFile, output: OutputFile, number: int) -> UserError:
+    return UserError(
+        f"{output.path} has an answer for line {number}, but not for the line {number} that "
+        f"{source.path} has now. Restore the input, or name another file for the output."
+    )

@@ -1,0 +1,52 @@
+"""What a line asks for."""
+
+from typing import Any, NamedTuple
+
+from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest
+from warmlane_batch.input_file import MAX_LINE_BYTES
+from warmlane_common.errors import Reason, UserError
+from warmlane_common.json_lines import fill, parse_object
+from warmlane_common.requests import MAX_REQUEST_BYTES
+from warmlane_common.units import format_bytes
+
+Id = str | int | None
+Request = GenerateRequest | EmbedRequest
+
+
+class Failure(NamedTuple):
+    reason: str
+    message: str
+
+
+def parse(content: bytes | None) -> tuple[Id, Request | Failure]:
+    """Whether a request's values make sense is for the router to say."""
+    if content is None:
+        limit = format_bytes(MAX_LINE_BYTES)
+        return None, Failure(Reason.REQUEST_TOO_LARGE, f"the line is over the limit of {limit}.")
+    try:
+        fields = parse_object(content.decode())
+    except UnicodeDecodeError as error:
+        message = f"byte {error.start + 1:,} is not UTF-8. Save the file as UTF-8."
+        return None, Failure("INVALID_JSON", message)
+    except UserError as error:
+        return None, Failure("INVALID_JSON", str(error))
+    given_id = fields.pop("id", None)
+    if type(given_id) not in (str, int, type(None)):
+        return None, Failure(Reason.INVALID_FIELD, "id should be a string or a whole number.")
+    return given_id, _to_request(fields)
+
+
+def _to_request(fields: dict[str, Any]) -> Request | Failure:
+    # A table that was exported has every column in every row, and null where it is empty.
+    fields = {name: value for name, value in fields.items() if value is not None}
+    request = EmbedRequest() if "inputs" in fields else GenerateRequest()
+    try:
+        fill(request, fields, other_names=["id", "inputs"])
+    except UserError as error:
+        note = " A line with inputs asks for embeddings." if "inputs" in fields else ""
+        return Failure(Reason.INVALID_FIELD, f"{error}{note}")
+    request.batch_priority = True
+    if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
+        message = f"the request has {size:,} bytes; the limit is {MAX_REQUEST_BYTES:,}."
+        return Failure(Reason.REQUEST_TOO_LARGE, message)
+    return request

@@ -1,0 +1,36 @@
+"""The command that answers a file of requests."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from warmlane_cli.ask_commands import Address, CaFile, Tls
+from warmlane_common.addresses import DEFAULT_ADDRESS
+
+# A job learns max_streams only by passing it, so this is no number that an operator would pick.
+_CONCURRENCY = 57
+_SOME_LINES_FAILED = 3  # 1 is a job that stopped, and 2 a wrong command line.
+
+
+def batch(
+    input_path: Annotated[Path, Argument(metavar="IN.jsonl", help="A request on each line.")],
+    output_path: Annotated[Path, Argument(metavar="OUT.jsonl", help="Gets a record for each.")],
+    address: Address = DEFAULT_ADDRESS,
+    tls: Tls = False,
+    ca_file: CaFile = None,
+    concurrency: Annotated[
+        int, Option(metavar="N", min=1, max=4096, help="The most requests to keep open.")
+    ] = _CONCURRENCY,
+) -> None:
+    """Answer a file of requests at batch priority. Run it again to resume.
+
+    The key is WARMLANE_API_KEY. Exits with 3 if any line got an error record.
+    """
+    from warmlane_batch.job import run
+    from warmlane_common.router_address import RouterAddress
+
+    router = RouterAddress(address, tls, ca_file)
+    if run(input_path, output_path, router, os.environ.get("WARMLANE_API_KEY"), concurrency):
+        raise Exit(_SOME_LINES_FAILED)

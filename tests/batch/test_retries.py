@@ -1,0 +1,77 @@
+import asyncio
+
+import pytest
+from grpc import StatusCode
+
+from tests.processes import free_address
+from warmlane.client import AsyncClient, WarmlaneError
+from warmlane.v1.inference_pb2 import GenerateRequest
+from warmlane_batch import retries
+from warmlane_batch.caller import Caller
+from warmlane_batch.retries import Outage, Verdict, judge, wait_seconds
+from warmlane_batch.streams import Streams
+from warmlane_common.errors import UserError
+from warmlane_common.router_address import RouterAddress
+from warmlane_router.statuses import CODES
+
+
+def test_only_a_fault_of_the_line_itself_becomes_an_error_record():
+    verdicts = {reason: judge(WarmlaneError("", code, reason)) for reason, code in CODES.items()}
+    recorded = {CODES[reason].name for reason, v in verdicts.items() if v is Verdict.BAD_LINE}
+    assert not recorded & {"RESOURCE_EXHAUSTED", "UNAVAILABLE", "ABORTED", "UNAUTHENTICATED"}
+    assert verdicts["PROMPT_TOO_LONG"] is verdicts["REQUEST_KILLS_ENGINES"] is Verdict.BAD_LINE
+    assert verdicts["INVALID_KEY"] is Verdict.FATAL
+    assert all(judge(WarmlaneError("", code)) is not Verdict.BAD_LINE for code in StatusCode)
+
+
+def test_a_prompt_that_never_starts_within_max_runtime_fails_in_the_end():
+    error = WarmlaneError("", StatusCode.DEADLINE_EXCEEDED, "RUNTIME_LIMIT")
+    assert [judge(error, count).name for count in (1, 2, 3)] == ["BUSY", "BUSY", "BAD_LINE"]
+
+
+def test_a_wait_is_at_least_what_the_router_asks_and_stops_growing():
+    error = WarmlaneError("", StatusCode.RESOURCE_EXHAUSTED, "TOKEN_RATE_LIMIT", "", 40)
+    assert wait_seconds(error, 0, draw=0) == 40 and wait_seconds(error, 10**6, draw=1) == 55
+
+
+def test_an_outage_ends_with_an_answer_or_a_long_calm():
+    outage = Outage()
+    assert [outage.note_failure(now) for now in (0, 40, 80, 500, 510)] == [0, 40, 80, 0, 10]
+    outage.note_answer()
+    assert outage.note_failure(511) == 0
+
+
+async def test_a_router_that_stays_away_stops_the_job(monkeypatch):
+    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0.01)
+    router = RouterAddress(free_address())
+    async with AsyncClient(router.address) as client:
+        with pytest.raises(UserError, match=r"gave up after .* no router answers"):
+            await Caller(client, router, 1).answer(GenerateRequest(prompt="a"))
+
+
+@pytest.mark.parametrize(("max_streams", "kept"), [(2, 1), (8, 6), (19, 14)])
+async def test_a_job_gives_back_a_quarter_of_the_streams_and_loses_no_request(max_streams, kept):
+    streams, held, finish, gave_back = Streams(20), set(), asyncio.Event(), asyncio.Event()
+
+    async def call(number):
+        if len(held) == max_streams:
+            raise WarmlaneError("", StatusCode.RESOURCE_EXHAUSTED, "STREAM_LIMIT")
+        held.add(number)
+        try:
+            await finish.wait()
+            return number
+        finally:
+            held.remove(number)
+            gave_back.set()
+
+    async def ask(number):
+        try:
+            return await streams.run(lambda: call(number))
+        except WarmlaneError:
+            return await ask(number)
+
+    everyone = asyncio.gather(*map(ask, range(20)))
+    await asyncio.wait_for(gave_back.wait(), 60)
+    assert held == set(range(kept))
+    finish.set()
+    assert await everyone == list(range(20))
