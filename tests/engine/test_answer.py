@@ -9,6 +9,7 @@ from warmlane_engine.answer import Answer
 
 class Vocabulary:
     end_ids = ()
+    control_texts = {}  # noqa: RUF012
 
     def piece(self, token_id):
         return [b"a", b"b", b"ab", b"\xc3", b"\xa9", b"c"][token_id]

@@ -3,6 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
+from warmlane.v1.inference_pb2 import Token
 from warmlane_engine.detokenizer import Detokenizer
 
 
@@ -10,7 +11,7 @@ def released(pieces, stops=()):
     """The text that each piece releases, up to a stop."""
     detokenizer, texts = Detokenizer(stops), []
     for piece in pieces:
-        texts.append("".join(token.text for token in detokenizer.push(0, piece)))
+        texts.append("".join(token.text for token in detokenizer.push(Token(), piece)))
         if detokenizer.stopped:
             break
     return texts, detokenizer

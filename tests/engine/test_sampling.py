@@ -10,11 +10,11 @@ PROBABILITIES = np.array([0.05, 0.5, 0.15, 0.3])
 
 
 def draws(count, logits=None, prompt=(), banned=(), **settings):
-    sampler = Sampler(Sampling(**{"temperature": 1} | settings), list(prompt), list(banned))
+    sampler = Sampler(Sampling(**{"temperature": 1} | settings), list(prompt))
     logits = np.log(PROBABILITIES) if logits is None else logits
     chosen = []
     for _ in range(count):
-        chosen.append(sampler.choose(np.array(logits, np.float32)))
+        chosen.append(sampler.choose(np.array(logits, np.float32), banned))
         sampler.accept(chosen[-1])
     return chosen
 
@@ -31,6 +31,8 @@ def draws(count, logits=None, prompt=(), banned=(), **settings):
         ({"min_p": 0.25}, [0, 0.5, 0.15, 0.3]),
         ({"typical_p": 0.2}, [0, 0, 0, 1]),
         ({"banned": [1]}, [0.05, 0, 0.15, 0.3]),
+        ({"logit_bias": {0: np.log(10), 3: -100}}, [0.5, 0.5, 0.15, 0]),
+        ({"logit_bias": dict.fromkeys(range(4), -100)}, PROBABILITIES),
     ],
 )
 def test_draws_follow_the_filtered_distribution(settings, weights):
@@ -59,7 +61,7 @@ def test_frequency_grows_with_each_use_and_presence_does_not():
 
 def test_a_draw_depends_only_on_seed_and_position():
     whole = draws(40, seed=7)
-    rebuilt = Sampler(Sampling(temperature=1, seed=7), [], [])
+    rebuilt = Sampler(Sampling(temperature=1, seed=7), [])
     for position in range(40):
         assert rebuilt.choose(np.log(PROBABILITIES).astype(np.float32)) == whole[position]
         rebuilt.accept(0)

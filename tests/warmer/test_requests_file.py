@@ -68,7 +68,7 @@ def test_a_chat_gets_its_tenants_system_prompt_unless_it_has_its_own(tmp_path):
         ('{"prompt": "secret", "max_new_tokens": 1e999}', "max_new_tokens has a value"),
         ('{"prompt": "secret", "sampling": {"top_p": 1' + "0" * 400 + "}}", "sampling has a value"),
         ('{"messages": ["secret"]}', "messages should be"),
-        ('{"messages": [{"role": "secret"}]}', "messages[0].role must be"),
+        ('{"messages": [{"role": "secret"}]}', "messages[0].role is wrong; it must be"),
         ("{}", "either prompt or messages"),
         (json.dumps({"prompt": "secret" * 200_000}), "the limit is 1,048,576"),
         (json.dumps({"messages": [{"role": "user"}] * 1025}), "the limit is 1,024"),

@@ -41,6 +41,10 @@ class RequestError(Exception):
         self.retry_seconds = retry_seconds
 
 
+def invalid(message: str) -> RequestError:
+    return RequestError(Reason.INVALID_FIELD, message)
+
+
 def quote(text: str, limit: int = 80) -> str:
     """Quotes a user's text for a message: on one line, and short enough for gRPC's trailers."""
     shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:limit])

@@ -1,10 +1,28 @@
 """The rules for a request's input, which hold for a live one and for one that is replayed."""
 
-from warmlane.v1.inference_pb2 import GenerateRequest, Message, TokenizeRequest
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest, Message, TokenizeRequest, Tool
+from warmlane_common.errors import Reason, RequestError, invalid, quote
 
 MAX_REQUEST_BYTES = 2**20
 MAX_MESSAGES = 1024
-ROLES = ("system", "user", "assistant")
+MAX_TOOLS = 128
+MAX_CONSTRAINT_BYTES = 2**16
+MAX_JSON_DEPTH = 64
+# In one answer. A router holds them until they are read, and this many take about 1 MiB.
+MAX_ALTERNATIVES = 20_480
+ROLES = ("system", "user", "assistant", "tool")
+CONSTRAINTS = ("json_schema", "regex", "grammar")
+TOOL_MODES = ("auto", "none", "required")
+
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+
+Show = Callable[[str], str]
+"""Puts a bad value into a message."""
 
 
 def add_system_prompt(request: GenerateRequest | TokenizeRequest, system_prompt: str) -> None:
@@ -12,3 +30,128 @@ def add_system_prompt(request: GenerateRequest | TokenizeRequest, system_prompt:
     messages = request.messages
     if system_prompt and messages and all(message.role != "system" for message in messages):
         messages.insert(0, Message(role="system", content=system_prompt))
+
+
+def check_input(
+    request: GenerateRequest | TokenizeRequest,
+    limit_bytes: int = MAX_REQUEST_BYTES,
+    show: Show = quote,
+) -> None:
+    check_request_size(request, limit_bytes)
+    if bool(request.prompt) == bool(request.messages):
+        state = "set" if request.prompt else "empty"
+        raise invalid(f"prompt and messages are both {state}. Set either prompt or messages.")
+    if request.tools and request.prompt:
+        raise invalid("tools need messages, since no template is applied to a prompt.")
+    _check_messages(request.messages, show)
+    _check_tools(request.tools, show)
+
+
+def check_request_size(
+    request: GenerateRequest | TokenizeRequest | EmbedRequest, limit_bytes: int
+) -> None:
+    if (size := request.ByteSize()) > (limit := min(MAX_REQUEST_BYTES, limit_bytes)):
+        raise RequestError(
+            Reason.REQUEST_TOO_LARGE,
+            f"the request has {size:,} bytes; the limit is {limit:,}. Shorten it.",
+        )
+
+
+def check_constraints(request: GenerateRequest, show: Show = quote) -> None:
+    """Whether one can be enforced is for the engine to say."""
+    choice = request.tool_choice
+    if choice and choice not in (*TOOL_MODES, *(tool.name for tool in request.tools)):
+        raise invalid(
+            f"tool_choice is {show(choice)}; it must be {', '.join(TOOL_MODES)} "
+            "or the name of one of the tools."
+        )
+    if choice == "required" and not request.tools:
+        raise invalid('tool_choice is "required", but there are no tools.')
+    fields = [name for name in CONSTRAINTS if getattr(request, name)]
+    if len(fields) > 1:
+        raise invalid(f"{fields[0]} and {fields[1]} are both set. Set one of them.")
+    if fields and request.tools and choice != "none":
+        raise invalid(f'{fields[0]} leaves no way to call tools. Set tool_choice to "none".')
+    for name in fields:
+        _check_size(name, getattr(request, name))
+    if request.json_schema:
+        _json_object("json_schema", request.json_schema)
+
+
+def _check_messages(messages: Sequence[Message], show: Show) -> None:
+    if len(messages) > MAX_MESSAGES:
+        raise invalid(f"messages has {len(messages):,} entries; the limit is {MAX_MESSAGES:,}.")
+    open_calls: set[str] = set()
+    for index, message in enumerate(messages):
+        field, role = f"messages[{index}]", message.role
+        if role not in ROLES:
+            raise invalid(f"{field}.role is {show(role)}; it must be one of {', '.join(ROLES)}.")
+        if message.tool_calls and role != "assistant":
+            raise invalid(f"{field} has tool_calls, which only an assistant's turn may have.")
+        if message.tool_call_id and role != "tool":
+            raise invalid(f"{field} has a tool_call_id, which only a tool's turn may have.")
+        if (count := len(message.tool_calls)) > MAX_TOOLS:
+            raise invalid(f"{field}.tool_calls has {count:,} entries; the limit is {MAX_TOOLS}.")
+        # With no other turn between a call and its result, truncation keeps both or neither.
+        if role != "tool":
+            open_calls = {call.id for call in message.tool_calls}
+        elif not open_calls:
+            raise invalid(f"{field} is a tool's turn, but does not follow one with tool_calls.")
+        elif message.tool_call_id and message.tool_call_id not in open_calls:
+            raise invalid(
+                f"{field}.tool_call_id is {show(message.tool_call_id)}; "
+                "it must be the id of one of the tool_calls just before it."
+            )
+        for number, call in enumerate(message.tool_calls):
+            _check_name(f"{field}.tool_calls[{number}].name", call.name, show)
+            _json_object(f"{field}.tool_calls[{number}].arguments", call.arguments or "{}")
+
+
+def _check_tools(tools: Sequence[Tool], show: Show) -> None:
+    if len(tools) > MAX_TOOLS:
+        raise invalid(f"tools has {len(tools):,} entries; the limit is {MAX_TOOLS}.")
+    names = [tool.name for tool in tools]
+    for index, tool in enumerate(tools):
+        _check_name(f"tools[{index}].name", tool.name, show)
+        if (first := names.index(tool.name)) < index:
+            raise invalid(f"tools[{first}] and tools[{index}] have the same name.")
+        _check_size(field := f"tools[{index}].parameters", tool.parameters)
+        if _json_object(field, tool.parameters or "{}").get("type", "object") != "object":
+            raise invalid(f'{field} must have the type "object", since arguments have names.')
+
+
+def _check_name(field: str, name: str, show: Show) -> None:
+    if not _TOOL_NAME.fullmatch(name) or name in TOOL_MODES:
+        raise invalid(
+            f'{field} is {show(name)}; it must be 1 to 64 letters, digits, "_", "-" or ".", '
+            f"and none of {', '.join(TOOL_MODES)}."
+        )
+
+
+def _check_size(field: str, text: str) -> None:
+    if (size := len(text.encode())) > MAX_CONSTRAINT_BYTES:
+        raise invalid(f"{field} has {size:,} bytes; the limit is {MAX_CONSTRAINT_BYTES:,}.")
+
+
+def _json_object(field: str, text: str) -> dict[str, Any]:
+    too_deep = invalid(f"{field} is nested too deeply; the limit is {MAX_JSON_DEPTH} levels.")
+    try:
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise invalid(
+            f"{field} is not JSON ({error.msg.removesuffix(' at')} at {place})."
+        ) from None
+    except RecursionError:
+        raise too_deep from None
+    except ValueError:
+        raise invalid(f"{field} has a number out of range, or half a surrogate pair.") from None
+    if not isinstance(value, dict):
+        raise invalid(f"{field} must be a JSON object.")
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        members = (m for node in level for m in (node.values() if type(node) is dict else node))
+        if not (level := [member for member in members if type(member) in (dict, list)]):
+            return value
+    raise too_deep

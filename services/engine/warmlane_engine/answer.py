@@ -4,7 +4,9 @@ from typing import Protocol
 
 from warmlane.internal.v1.engine_pb2 import Progress, Submission
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.requests import MAX_ALTERNATIVES
 from warmlane_engine.detokenizer import Detokenizer
+from warmlane_engine.logprobs import likeliest, log_softmax
 from warmlane_engine.sampling import Logits, Sampler
 from warmlane_engine.scheduling.origins import Origin
 from warmlane_engine.scheduling.plan import Sequence
@@ -13,7 +15,9 @@ _MOST_BYTES_PER_TOKEN = 32
 
 
 class OutputVocabulary(Protocol):
+    size: int
     end_ids: list[int]
+    control_texts: dict[int, str]
 
     def piece(self, token_id: int) -> bytes: ...
 
@@ -33,26 +37,29 @@ class Answer:
         self.sequence.origin = _origin(request, len(prompt_ids))
         self._vocabulary = vocabulary
         self._prompt_tokens = len(prompt_ids)
-        limits = filter(None, (request.max_new_tokens, submission.max_new_tokens))
+        self._alternatives = request.logprobs if request.HasField("logprobs") else None
+        room = request.logprobs and MAX_ALTERNATIVES // request.logprobs
+        limits = filter(None, (request.max_new_tokens, submission.max_new_tokens, room))
         self.sequence.max_tokens = min([max_total_tokens, *(len(prompt_ids) + n for n in limits)])
         self.shown = False  # Whether the router has had a token of it.
         self._unsent: list[api.Token] = []
         self._reason = api.FINISH_REASON_UNSPECIFIED
-        banned_ids = vocabulary.end_ids if request.ignore_eos else []
-        self._sampler = Sampler(request.sampling, prompt_ids, banned_ids)
+        least = max_total_tokens if request.ignore_eos else request.min_new_tokens
+        self._min_tokens = len(prompt_ids) + least
+        self._sampler = Sampler(request.sampling, prompt_ids)
         self._detokenizer = Detokenizer(request.stop)
         for token_id in submission.generated_ids:
-            self._append(token_id)
+            self._append(api.Token(id=token_id))
             self.sequence.paid = len(self.sequence.tokens) - 1
         self._detokenizer.flush()  # The caller has these already.
 
     def advance(self, rows: Logits, draft: list[int]) -> None:
         """Samples a token from each row, for as long as the draft foresaw the one before."""
         for logits, drafted in zip(rows, [*draft, None], strict=True):
-            token_id = self._sampler.choose(logits)
-            self._unsent += self._append(token_id)
-            self._reason = self._reason_to_end(token_id)
-            if self._reason or token_id != drafted:
+            token = self._choose(logits)
+            self._unsent += self._append(token)
+            self._reason = self._reason_to_end(token.id)
+            if self._reason or token.id != drafted:
                 return
 
     def progress(self) -> Progress:
@@ -70,6 +77,18 @@ class Answer:
         end.usage.prompt_tokens = min(self._prompt_tokens, self.sequence.paid)  # What was read.
         return end
 
+    def _choose(self, logits: Logits) -> api.Token:
+        logprobs = None if self._alternatives is None else log_softmax(logits)
+        too_soon = len(self.sequence.tokens) < self._min_tokens
+        token_id = self._sampler.choose(logits, self._vocabulary.end_ids if too_soon else ())
+        token = api.Token(id=token_id)
+        if logprobs is not None:
+            token.logprob = logprobs[token_id]
+            for other in likeliest(logprobs, self._alternatives or 0):
+                text = self._vocabulary.piece(other).decode(errors="ignore")
+                token.alternatives.add(id=other, text=text, logprob=logprobs[other])
+        return token
+
     def _reason_to_end(self, token_id: int) -> "api.FinishReason.ValueType":
         if token_id in self._vocabulary.end_ids:
             return api.FINISH_REASON_END_OF_TEXT
@@ -79,12 +98,12 @@ class Answer:
             return api.FINISH_REASON_MAX_TOKENS
         return api.FINISH_REASON_UNSPECIFIED
 
-    def _append(self, token_id: int) -> list[api.Token]:
-        self._sampler.accept(token_id)
-        self.sequence.tokens.append(token_id)
-        ends_text = token_id in self._vocabulary.end_ids
-        piece = b"" if ends_text else self._vocabulary.piece(token_id)
-        return self._detokenizer.push(token_id, piece)
+    def _append(self, token: api.Token) -> list[api.Token]:
+        self._sampler.accept(token.id)
+        self.sequence.tokens.append(token.id)
+        vocabulary = self._vocabulary
+        token.control = token.id in vocabulary.control_texts or token.id in vocabulary.end_ids
+        return self._detokenizer.push(token, b"" if token.control else vocabulary.piece(token.id))
 
     def _usage(self) -> api.Usage:
         return api.Usage(

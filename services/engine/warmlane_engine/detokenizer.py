@@ -16,9 +16,10 @@ class Detokenizer:
         self._held: list[Token] = []
         self.stopped = False
 
-    def push(self, token_id: int, piece: bytes) -> list[Token]:
-        """Returns the tokens that this one releases. After a stop string, sets `stopped`."""
-        self._held.append(Token(id=token_id, text=self._decoder.decode(piece)))
+    def push(self, token: Token, piece: bytes) -> list[Token]:
+        """Gives it its text, and returns the tokens that it releases. A stop sets `stopped`."""
+        token.text = self._decoder.decode(piece)
+        self._held.append(token)
         if not self._stops:
             return self.flush()
         text = "".join(token.text for token in self._held)

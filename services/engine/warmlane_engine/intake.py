@@ -1,6 +1,7 @@
 """Turns submissions into answers that the step loop can take, without holding that loop up."""
 
 import asyncio
+import codecs
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +10,13 @@ from typing import TypeVar
 import structlog
 
 from warmlane.internal.v1.engine_pb2 import Submission
-from warmlane.v1.inference_pb2 import GenerateRequest, Model, TokenizeRequest
-from warmlane_common.errors import Reason, RequestError
+from warmlane.v1.inference_pb2 import GenerateRequest, Model, TokenizeRequest, TokenizeResponse
+from warmlane_common.errors import Reason, RequestError, invalid
 from warmlane_engine.answer import Answer, OutputVocabulary
 from warmlane_engine.prompts import Prompts
 
 Request = TypeVar("Request", GenerateRequest, TokenizeRequest)
+Result = TypeVar("Result")
 log = structlog.get_logger()
 
 _SMALL_REQUEST_BYTES = 8192
@@ -29,6 +31,7 @@ class Intake:
         self._tokenizer_thread = ThreadPoolExecutor(1, "tokenizer")
 
     async def prepare(self, submission: Submission) -> Answer:
+        self._check_biases(submission.request)
         fit = functools.partial(self._prompts.fit, tenant_limit=submission.max_input_length)
         ids = await self._run(fit, submission.request)
         if len(ids) + len(submission.generated_ids) >= self.model.max_total_tokens:
@@ -39,11 +42,31 @@ class Intake:
     async def tokenize(self, request: TokenizeRequest) -> list[int]:
         return await self._run(self._prompts.tokenize, request)
 
+    async def spell(self, request: TokenizeRequest) -> TokenizeResponse:
+        """Tokenizes, and gives each token's text too."""
+        return await self._run(self._spell, request)
+
     def close(self) -> None:
         """Waits until no thread uses the vocabulary, so that the model can be freed."""
         self._tokenizer_thread.shutdown(cancel_futures=True)
 
-    async def _run(self, tokenize: Callable[[Request], list[int]], request: Request) -> list[int]:
+    def _check_biases(self, request: GenerateRequest) -> None:
+        for token_id in request.sampling.logit_bias:
+            if not 0 <= token_id < self._vocabulary.size:
+                raise invalid(
+                    f"sampling.logit_bias has the token id {token_id}; model "
+                    f'"{self.model.name}" has ids from 0 to {self._vocabulary.size - 1}.'
+                )
+
+    def _spell(self, request: TokenizeRequest) -> TokenizeResponse:
+        ids, vocabulary = self._prompts.tokenize(request), self._vocabulary
+        pieces = {
+            i: vocabulary.control_texts.get(i, "").encode() or vocabulary.piece(i) for i in set(ids)
+        }
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+        return TokenizeResponse(token_ids=ids, token_texts=[decoder.decode(pieces[i]) for i in ids])
+
+    async def _run(self, tokenize: Callable[[Request], Result], request: Request) -> Result:
         """A small request is done on the spot, so that it never waits behind a huge one."""
         try:
             if request.ByteSize() <= _SMALL_REQUEST_BYTES:

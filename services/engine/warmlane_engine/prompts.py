@@ -31,7 +31,7 @@ class Prompts:
                 f'max_new_tokens is {request.max_new_tokens:,}; model "{model.name}" accepts '
                 f"{model.max_total_tokens:,} tokens with the prompt (max_total_tokens). Lower it.",
             )
-        limit = min(model.max_input_length, tenant_limit or model.max_input_length)
+        limit = min(filter(None, (model.max_input_length, tenant_limit, request.max_input_length)))
         room = min(limit, model.max_total_tokens - request.max_new_tokens)
         if not request.truncate and (seen := self._count_past(request, 2 * limit)):
             message = self._explain_excess(request, seen, limit, about="at least ")
@@ -92,7 +92,10 @@ class Prompts:
     ) -> str:
         model = self._model
         if prompt_tokens > limit:
-            whose = f'model "{model.name}"' if limit == model.max_input_length else "your tenant"
+            whose = {
+                request.max_input_length: "this request",
+                model.max_input_length: f'model "{model.name}"',
+            }.get(limit, "your tenant")
             excess = f"; {whose} accepts {limit:,} (max_input_length)"
         else:
             excess = (

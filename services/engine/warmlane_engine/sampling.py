@@ -7,6 +7,7 @@ after a preemption or on another engine goes on as it would have.
 import hashlib
 import struct
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +19,11 @@ _Ids = NDArray[np.intp]
 
 DEFAULT_TEMPERATURE = 0.7
 _GREEDY_BELOW = 1e-5
+_BAN = -100
 
 
 class Sampler:
-    def __init__(self, sampling: Sampling, prompt_ids: list[int], banned_ids: list[int]) -> None:
+    def __init__(self, sampling: Sampling, prompt_ids: list[int]) -> None:
         def optional(name: str, default: float) -> float:
             return getattr(sampling, name) if sampling.HasField(name) else default  # type: ignore[arg-type]
 
@@ -30,15 +32,24 @@ class Sampler:
         self._top_p = optional("top_p", 1)
         self._typical_p = optional("typical_p", 1)
         self._repetition_penalty = optional("repetition_penalty", 1)
-        self._banned_ids = np.array(banned_ids, dtype=np.intp)
+        biases = {i: bias for i, bias in sampling.logit_bias.items() if bias > _BAN}
+        self._biased_ids = np.fromiter(biases, np.intp)
+        self._biases = np.fromiter(biases.values(), np.float32)
+        self._banned_ids = [i for i in sampling.logit_bias if i not in biases]
         self._seen = set(prompt_ids) if self._repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
         self._position = 0
 
-    def choose(self, logits: Logits) -> int:
-        """Returns the next token, overwriting `logits`. Pass it to `accept` before the next."""
-        logits[self._banned_ids] = -np.inf
+    def choose(self, logits: Logits, banned_ids: Sequence[int] = ()) -> int:
+        """Returns the next token, overwriting `logits`. Pass it to `accept` before the next.
+
+        A token whose logit is minus infinity is never chosen. Bans give way if they leave no other.
+        """
+        if len(self._biases):
+            logits[self._biased_ids] += self._biases
         self._penalize(logits)
+        _ban(logits, self._banned_ids)
+        _ban(logits, list(banned_ids))
         if self._temperature < _GREEDY_BELOW:
             return int(logits.argmax())
         logits -= logits.max()
@@ -88,6 +99,13 @@ class Sampler:
         key = struct.pack("<QQ", self._sampling.seed, self._position)
         bits = int.from_bytes(hashlib.blake2b(key, digest_size=6).digest())
         return (bits + 1) / 2**48
+
+
+def _ban(logits: Logits, ids: list[int]) -> None:
+    if ids:
+        before, logits[ids] = logits[ids], -np.inf
+        if logits.max() == -np.inf:
+            logits[ids] = before
 
 
 def _heaviest(weights: Logits, count: int = 1, mass: float = 0) -> _Ids:

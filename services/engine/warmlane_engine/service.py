@@ -7,12 +7,10 @@ import grpc
 
 from warmlane.internal.v1 import engine_pb2 as wire
 from warmlane.internal.v1.engine_pb2_grpc import EngineServiceServicer
-from warmlane.v1.inference_pb2 import TokenizeResponse
 from warmlane_common import engine_key
 from warmlane_common.errors import RequestError
 from warmlane_engine.engine import Engine
-from warmlane_engine.intake import Intake
-from warmlane_engine.link import Link
+from warmlane_engine.link import Intake, Link
 from warmlane_engine.presence import Presence
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -37,8 +35,7 @@ class EngineService(EngineServiceServicer):
     ) -> wire.TokenizeResponse:
         await engine_key.demand(context)
         try:
-            ids = await self._intake.tokenize(request.request)
-            return wire.TokenizeResponse(tokens=TokenizeResponse(token_ids=ids))
+            return wire.TokenizeResponse(tokens=await self._intake.spell(request.request))
         except RequestError as error:
             refusal = wire.Refusal(reason=error.reason, message=str(error))
             return wire.TokenizeResponse(refused=refusal)

@@ -1,12 +1,20 @@
 """Refuses requests that can never succeed, so that nothing unchecked reaches an engine."""
 
-from warmlane.v1.inference_pb2 import GenerateRequest, TokenizeRequest
-from warmlane_common.errors import Reason, RequestError, quote
-from warmlane_common.requests import MAX_MESSAGES, MAX_REQUEST_BYTES, ROLES
+from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest, Sampling, TokenizeRequest
+from warmlane_common.errors import invalid
+from warmlane_common.requests import (
+    MAX_ALTERNATIVES,
+    check_constraints,
+    check_input,
+    check_request_size,
+)
 
 MAX_ROUTING_KEY_BYTES = 256
 MAX_STOPS = 16
 MAX_STOP_BYTES = 256
+MAX_LOGPROBS = 20
+MAX_BIASES = 1024
+MAX_INPUTS = 2048
 
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
@@ -23,42 +31,64 @@ _SAMPLING_RANGES = {
 
 def validate_generate(request: GenerateRequest) -> None:
     """What `validate_input` does not cover."""
-    if request.HasField("max_new_tokens") and request.max_new_tokens < 1:
-        raise _invalid(
-            f"max_new_tokens is {request.max_new_tokens}; it must be 1 or more, or unset."
-        )
+    _check_lengths(request)
+    _check_sampling(request.sampling)
     if len(request.stop) > MAX_STOPS:
-        raise _invalid(f"stop has {len(request.stop):,} strings; the limit is {MAX_STOPS}.")
+        raise invalid(f"stop has {len(request.stop):,} strings; the limit is {MAX_STOPS}.")
     for index, stop in enumerate(request.stop):
         if not 1 <= (size := len(stop.encode())) <= MAX_STOP_BYTES:
-            raise _invalid(f"stop[{index}] has {size:,} bytes; it must have 1 to {MAX_STOP_BYTES}.")
-    for field, value in request.sampling.ListFields():
-        low, high = _SAMPLING_RANGES[field.name]
-        if not low <= value <= high:  # NaN fails this too.
-            raise _invalid(f"sampling.{field.name} is {value}; it must be from {low} to {high:,}.")
+            raise invalid(f"stop[{index}] has {size:,} bytes; it must have 1 to {MAX_STOP_BYTES}.")
+    check_constraints(request)
 
 
 def validate_input(request: GenerateRequest | TokenizeRequest, memory_limit_bytes: int) -> None:
-    if (size := request.ByteSize()) > (limit := min(MAX_REQUEST_BYTES, memory_limit_bytes)):
-        raise RequestError(
-            Reason.REQUEST_TOO_LARGE,
-            f"the request has {size:,} bytes; the limit is {limit:,}. Shorten it.",
+    check_input(request, memory_limit_bytes)
+    _check_routing_key(request.routing_key)
+
+
+def validate_embed(request: EmbedRequest, memory_limit_bytes: int) -> None:
+    check_request_size(request, memory_limit_bytes)
+    _check_routing_key(request.routing_key)
+    if not 1 <= (count := len(request.inputs)) <= MAX_INPUTS:
+        raise invalid(f"inputs has {count:,} texts; it must have 1 to {MAX_INPUTS:,}.")
+    for index, text in enumerate(request.inputs):
+        if not text:
+            raise invalid(f"inputs[{index}] is empty.")
+
+
+def _check_routing_key(key: str) -> None:
+    if (size := len(key.encode())) > MAX_ROUTING_KEY_BYTES:
+        raise invalid(f"routing_key has {size:,} bytes; the limit is {MAX_ROUTING_KEY_BYTES}.")
+
+
+def _check_lengths(request: GenerateRequest) -> None:
+    most, least, logprobs = request.max_new_tokens, request.min_new_tokens, request.logprobs
+    if request.HasField("max_new_tokens") and most < 1:
+        raise invalid(f"max_new_tokens is {most}; it must be 1 or more, or unset.")
+    for name in ("min_new_tokens", "max_input_length"):
+        if (value := getattr(request, name)) < 0:
+            raise invalid(f"{name} is {value}; it must be 0 or more.")
+    if 0 < most < least:
+        raise invalid(f"min_new_tokens is {least:,}, which is above max_new_tokens, {most:,}.")
+    if not 0 <= logprobs <= MAX_LOGPROBS:
+        raise invalid(f"logprobs is {logprobs}; it must be from 0 to {MAX_LOGPROBS}.")
+    if most * logprobs > MAX_ALTERNATIVES:
+        raise invalid(
+            f"max_new_tokens is {most:,}; with logprobs of {logprobs} the limit is "
+            f"{MAX_ALTERNATIVES // logprobs:,}. Lower one of them."
         )
-    if (size := len(request.routing_key.encode())) > MAX_ROUTING_KEY_BYTES:
-        raise _invalid(f"routing_key has {size:,} bytes; the limit is {MAX_ROUTING_KEY_BYTES}.")
-    if request.prompt and request.messages:
-        raise _invalid("prompt and messages are both set. Set one of them.")
-    if not request.prompt and not request.messages:
-        raise _invalid("prompt and messages are both empty. Set one of them.")
-    if (count := len(request.messages)) > MAX_MESSAGES:
-        raise _invalid(f"messages has {count:,} entries; the limit is {MAX_MESSAGES:,}.")
-    for index, message in enumerate(request.messages):
-        if message.role not in ROLES:
-            raise _invalid(
-                f"messages[{index}].role is {quote(message.role)}; "
-                f"it must be one of {', '.join(ROLES)}."
-            )
 
 
-def _invalid(message: str) -> RequestError:
-    return RequestError(Reason.INVALID_FIELD, message)
+def _check_sampling(sampling: Sampling) -> None:
+    for field, value in sampling.ListFields():
+        if field.name != "logit_bias":
+            _check_range(field.name, value, *_SAMPLING_RANGES[field.name])
+    if (count := len(sampling.logit_bias)) > MAX_BIASES:
+        raise invalid(f"sampling.logit_bias has {count:,} entries; the limit is {MAX_BIASES:,}.")
+    for token_id, bias in sampling.logit_bias.items():
+        _check_range(f"logit_bias[{token_id}]", bias, -100, 100)
+
+
+def _check_range(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # NaN fails this too.
+        raise invalid(f"sampling.{name} is {value}; it must be from {low} to {high:,}.")

@@ -1,6 +1,7 @@
 """Reads `warming.requests_file`. No message about it quotes a prompt."""
 
 import difflib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,15 +10,25 @@ from google.protobuf import json_format
 
 from warmlane.v1.inference_pb2 import GenerateRequest
 from warmlane_common.config import Config
-from warmlane_common.errors import UserError, quote
+from warmlane_common.errors import RequestError, UserError, quote
 from warmlane_common.json_lines import parse_object
-from warmlane_common.requests import MAX_MESSAGES, MAX_REQUEST_BYTES, ROLES, add_system_prompt
+from warmlane_common.requests import CONSTRAINTS, add_system_prompt, check_constraints, check_input
 from warmlane_common.text_files import read_text
 from warmlane_warmer.tenants import models_behind
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_REQUESTS = 1000
 _LISTED_PROBLEMS = 10
+# The fields that shape a prompt or a grammar. The others are not checked, and reach no engine.
+_WARMING = (
+    "prompt",
+    "messages",
+    "truncate",
+    "max_input_length",
+    "tools",
+    "tool_choice",
+    *CONSTRAINTS,
+)
 _FIELDS = {
     name: field.name
     for field in GenerateRequest.DESCRIPTOR.fields
@@ -32,10 +43,8 @@ class Line(NamedTuple):
 
     def request_of(self, system_prompt: str) -> GenerateRequest:
         """As the router would pass it on."""
-        given = self.request
-        request = GenerateRequest(
-            prompt=given.prompt, messages=given.messages, truncate=given.truncate
-        )
+        given = self.request.ListFields()
+        request = GenerateRequest(**{f.name: value for f, value in given if f.name in _WARMING})
         add_system_prompt(request, system_prompt)
         return request
 
@@ -86,7 +95,7 @@ def _to_request(fields: dict[str, Any]) -> GenerateRequest:
             hint = f" Did you mean {nearest[0]}?" if nearest else ""
             raise UserError(f"{quote(name, 40)} is not a field of a request.{hint}")
         try:
-            json_format.ParseDict({name: value}, request)
+            json_format.ParseDict({name: _with_schemas_as_text(_FIELDS[name], value)}, request)
         # Lone surrogates and huge numbers get past protobuf's own checks.
         except (json_format.ParseError, ValueError, TypeError, OverflowError, SystemError):
             if name == "messages":
@@ -95,16 +104,22 @@ def _to_request(fields: dict[str, Any]) -> GenerateRequest:
     return request
 
 
+def _with_schemas_as_text(name: str, value: Any) -> Any:
+    """In a JSON file, people write a schema as an object."""
+    if name == "tools" and isinstance(value, list) and all(type(tool) is dict for tool in value):
+        return [{key: _with_schemas_as_text(key, v) for key, v in tool.items()} for tool in value]
+    is_schema = name in ("json_schema", "parameters") and isinstance(value, dict)
+    return json.dumps(value, ensure_ascii=False) if is_schema else value
+
+
 def _check(request: GenerateRequest) -> None:
-    if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
-        raise UserError(f"the request has {size:,} bytes; the limit is {MAX_REQUEST_BYTES:,}.")
-    if bool(request.prompt) == bool(request.messages):
-        raise UserError("set either prompt or messages.")
-    if (count := len(request.messages)) > MAX_MESSAGES:
-        raise UserError(f"messages has {count:,} entries; the limit is {MAX_MESSAGES:,}.")
-    for index, message in enumerate(request.messages):
-        if message.role not in ROLES:
-            raise UserError(f"messages[{index}].role must be one of {', '.join(ROLES)}.")
+    try:
+        check_input(request, show=lambda _: "wrong")
+        check_constraints(request, show=lambda _: "wrong")
+    except RequestError as error:
+        raise UserError(str(error)) from None
+    if request.max_input_length < 0:
+        raise UserError("max_input_length must be 0 or more.")
 
 
 def _audience(config: Config, tenant: object, name: str) -> dict[str, list[str]]:

@@ -30,6 +30,7 @@ class Vocabulary:
             if (attributes := llama_cpp.llama_vocab_get_attr(vocab, i)) & _CONTROL
             and (text := self._text(i))
         }
+        self.control_texts = {token.id: text for text, token in self.control_tokens.items()}
         self.space_scheme = _space_scheme(model)
         template = llama_cpp.llama_model_chat_template(model, None)
         self.chat_template = template.decode(errors="replace") if template else None
