@@ -13,6 +13,10 @@ from warmlane_common.keys import ADMIN_VARIABLE
 from warmlane_common.lifecycle import READY
 
 
+def seen_from_here(address: str) -> str:
+    return address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+
+
 class RouterProcess(ConfiguredProcess):
     def __init__(
         self,
@@ -46,7 +50,7 @@ class RouterProcess(ConfiguredProcess):
     async def local_address(self) -> str:
         """Where this machine can call it, once it listens."""
         await self._listening.wait()
-        return self.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+        return seen_from_here(self.address)
 
     def _inheritance(self) -> list[Config]:
         # Port 0 means any port only the first time. After that, callers know where to find us.

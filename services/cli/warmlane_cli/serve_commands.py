@@ -1,13 +1,19 @@
 """Commands that run services."""
 
 import os
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from warmlane_common.addresses import DEFAULT_ADDRESS, check_address, dns_target
+from warmlane_common.addresses import (
+    DEFAULT_ADDRESS,
+    check_address,
+    dns_target,
+    socket_path,
+    split_address,
+)
 from warmlane_common.errors import UserError, quote
 
 ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A TOML config.")]
@@ -54,6 +60,10 @@ Limit = Annotated[int | None, Option(metavar="N", help="As in a config's model t
 def up(
     model: DefaultModel = None,
     listen: Listen = None,
+    http: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Also serve the HTTP APIs of TGI and OpenAI there."),
+    ] = None,
     config: ConfigFile = None,
     state_dir: Annotated[
         Path | None,
@@ -80,8 +90,9 @@ def up(
     from warmlane_cli.stack import run_stack
     from warmlane_common.config_file import ConfigSource
 
+    check_flag("--http", http, split_address)
     source = ConfigSource(config, model, listen, allow_anonymous)
-    _run("up", run_stack(source, state_dir, engines, sample))
+    run_service("up", run_stack(source, state_dir, engines, http, sample))
 
 
 def router(
@@ -103,7 +114,10 @@ def router(
     allow_anonymous: AllowAnonymous = False,
     internal_tls: InternalTls = None,
     health_listen: HealthListen = None,
-    local_listen: Annotated[str | None, Option(hidden=True)] = None,
+    local_listen: Annotated[
+        str | None,
+        Option(metavar="unix:PATH", help="A socket with the same API and keys, and no TLS."),
+    ] = None,
     inherit_config: InheritConfig = False,
 ) -> None:
     """Run a router alone, in front of engines that you start."""
@@ -112,12 +126,13 @@ def router(
     from warmlane_router.main import Network, serve
 
     _require_engine("router", engine)
-    _check_address("--warmer", warmer)
-    _check_address("--health-listen", health_listen)
+    check_flag("--warmer", warmer)
+    check_flag("--local-listen", local_listen, _check_socket)
+    check_flag("--health-listen", health_listen)
     source = ConfigSource(config, model, listen, allow_anonymous)
     source, earlier = inherit(source) if inherit_config else (source, [])
     network = Network(engine or [], warmer, valkey, internal_tls, health_listen, local_listen)
-    _run("router", serve(source, network, earlier))
+    run_service("router", serve(source, network, earlier))
 
 
 def warmer(
@@ -136,12 +151,14 @@ def warmer(
     from warmlane_warmer.main import serve
 
     _require_engine("warmer", engine)
-    _check_address("--listen", listen)
-    _check_address("--health-listen", health_listen)
+    check_flag("--listen", listen)
+    check_flag("--health-listen", health_listen)
     source = ConfigSource(config, model, allow_anonymous=True)  # That is for the router to judge.
     if inherit_config:
         source, _ = inherit(source)
-    _run("warmer", serve(source, state_dir, listen, engine or [], internal_tls, health_listen))
+    run_service(
+        "warmer", serve(source, state_dir, listen, engine or [], internal_tls, health_listen)
+    )
 
 
 def engine(
@@ -179,7 +196,7 @@ def engine(
     from warmlane_engine.main import serve
 
     tell_supervisor(PINNABLE)
-    _run("engine", serve(validate(EngineSettings, flags)))
+    run_service("engine", serve(validate(EngineSettings, flags)))
 
 
 def _require_engine(service: str, addresses: list[str] | None) -> None:
@@ -190,20 +207,27 @@ def _require_engine(service: str, addresses: list[str] | None) -> None:
             f"a {service} needs an engine. Pass --engine ADDRESS, or use `warmlane up`."
         )
     for address in addresses or []:
-        _check_address("--engine", address)
+        check_flag("--engine", address)
 
 
-def _check_address(flag: str, address: str | None) -> None:
+def _check_socket(address: str) -> None:
+    if not socket_path(address):
+        raise ValueError("should be unix:PATH")
+
+
+def check_flag(
+    flag: str, address: str | None, check: Callable[[str], object] = check_address
+) -> None:
     if address is None:
         return
     try:
         if not (flag == "--engine" and dns_target(address)):
-            check_address(address)
+            check(address)
     except ValueError as error:
         raise UserError(f"{flag} is {quote(address)}, but {error}.") from None
 
 
-def _run(service: str, main: Coroutine[None, None, None]) -> None:
+def run_service(service: str, main: Coroutine[None, None, None]) -> None:
     import asyncio
     import contextlib
 

@@ -1,34 +1,34 @@
 """`warmlane up`: a router, its engines and their warmer on one machine."""
 
 import asyncio
-import json
 from pathlib import Path
 
 import structlog
 
-from warmlane_cli import state_folder
+from warmlane_cli import greeting, state_folder
 from warmlane_cli.children import spawn
 from warmlane_cli.fleet import Fleet
+from warmlane_cli.gateway_process import GatewayProcess
 from warmlane_cli.rollout import Entry
-from warmlane_cli.router_process import RouterProcess
+from warmlane_cli.router_process import RouterProcess, seen_from_here
 from warmlane_cli.warmer_process import WarmerProcess
 from warmlane_common import lifecycle
-from warmlane_common.addresses import socket_path
 from warmlane_common.config import Config, check_replacement
 from warmlane_common.config_file import ConfigSource
 from warmlane_common.config_watch import watch
 from warmlane_common.errors import UserError
+from warmlane_gateway.access import Access
 from warmlane_warmer import LAST_SAVE_SECONDS
 
 log = structlog.get_logger()
 
-_QUESTION = "Why is the sky blue?"
-
 
 async def run_stack(
-    source: ConfigSource, folder: Path | None, engines: int | None, sample: bool
+    source: ConfigSource, folder: Path | None, engines: int | None, http: str | None, sample: bool
 ) -> None:
     config = source.load()
+    if http and not config.tenants and (fault := Access(http, config.allow_anonymous).exposure):
+        raise UserError(fault)
     folder = folder or state_folder.default_state_folder(config.listen)
     stop, changed = lifecycle.stop_on_signal(), asyncio.Event()
     with state_folder.claim(folder) as sockets:
@@ -41,8 +41,12 @@ async def run_stack(
                     source, config, admin_key, warmer.address, sockets, changed.set
                 )
                 fleet = Fleet(config, engines, sockets, tasks, changed.set)
-                stack = _Stack(config, router, warmer, fleet, changed)
-                routing = tasks.create_task(router.run())
+                gateway = None
+                if http:
+                    gateway = GatewayProcess(http, router.socket_address, config, changed.set)
+                stack = _Stack(config, router, warmer, gateway, fleet, changed)
+                doors = [gateway, router] if gateway else [router]
+                serving = [tasks.create_task(door.run()) for door in doors]
                 warming = tasks.create_task(warmer.run())
                 chores = [
                     tasks.create_task(stack.follow(source)),
@@ -54,8 +58,9 @@ async def run_stack(
                 for chore in chores:
                     chore.cancel()
                 # The engines stop last: open streams and the last snapshots need them.
-                router.stop(stack.config.drain_timeout)
-                await routing
+                for door in doors:
+                    door.stop(stack.config.drain_timeout)
+                await asyncio.gather(*serving)
                 warmer.stop(LAST_SAVE_SECONDS)
                 await warming
                 fleet.stop()
@@ -71,12 +76,14 @@ class _Stack:
         config: Config,
         router: RouterProcess,
         warmer: WarmerProcess,
+        gateway: GatewayProcess | None,
         fleet: Fleet,
         changed: asyncio.Event,
     ) -> None:
         self.config = config
         self._router = router
         self._warmer = warmer
+        self._gateway = gateway
         self._fleet = fleet
         self._changed = changed
         self._serving = asyncio.Event()
@@ -95,6 +102,8 @@ class _Stack:
             self.config = update
             self._router.accept(update)
             self._warmer.accept(update)
+            if self._gateway:
+                self._gateway.accept(update)
             self._fleet.accept(update)
             self._changed.set()
 
@@ -103,7 +112,8 @@ class _Stack:
         reported: set[Entry] = set()
         while await self._changed.wait():
             self._changed.clear()
-            if not router.started:  # A taken port should be found before a long download.
+            # A taken port should be found before a long download.
+            if not router.started or (self._gateway and not self._gateway.started):
                 continue
             for entry, cause in fleet.failures.items():
                 if not self._serving.is_set():
@@ -130,19 +140,10 @@ class _Stack:
         await self._serving.wait()
         address = await self._router.local_address()
         if sample:
-            print(f"\n> {_QUESTION}", flush=True)
+            print(f"\n> {greeting.QUESTION}", flush=True)
             flags = [f"--address={self._router.socket_address}", "--temperature=0"]
             flags.append("--max-new-tokens=96")
-            async with spawn("generate", *flags, _QUESTION, stdout=None) as child:
+            async with spawn("generate", *flags, greeting.QUESTION, stdout=None) as child:
                 await child.process.wait()
-        request = {"messages": [{"role": "user", "content": _QUESTION}], "max_new_tokens": 64}
-        key = '-H "authorization: Bearer $KEY" ' if self.config.tenants else ""
-        # We know neither who signed the certificate nor a name in it that leads here.
-        secure = self.config.tls and not socket_path(address)
-        over, mode = (" with TLS", "-insecure") if secure else ("", "-plaintext")
-        print(
-            f"\nServing on {address}{over}. Try:\n\n"
-            f"  grpcurl {mode} {key}-d '{json.dumps(request)}' "
-            f"{address} warmlane.v1.InferenceService/GenerateStream\n",
-            flush=True,
-        )
+        http = seen_from_here(self._gateway.address) if self._gateway else None
+        print(greeting.compose(self.config, address, http), flush=True)

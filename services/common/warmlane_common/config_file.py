@@ -47,6 +47,18 @@ class ConfigSource:
             raise UserError(f"{self.path}: {error}" if self.path else str(error)) from error
         return config
 
+    def load_for_gateway(self) -> Config:
+        """Leaves out the rest, so that a gateway can share a router's file without its keys."""
+        table = _read_table(self.path) if self.path else {}
+        for name in Config.model_fields.keys() - {"tls", "allow_anonymous", "drain_timeout"}:
+            table.pop(name, None)
+        if self.allow_anonymous:
+            table["allow_anonymous"] = True
+        try:
+            return validate(Config, table, folder=self.path.parent if self.path else Path())
+        except UserError as error:
+            raise UserError(f"{self.path}: {error}") from error
+
     def flags(self) -> list[str]:
         given = {"config": self.path, "model": self.model, "listen": self.listen}
         flags = [f"--{name}={value}" for name, value in given.items() if value is not None]

@@ -1,0 +1,36 @@
+"""Keeps the gateway from opening a router with no tenants to callers that it would not have had."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from warmlane_common.addresses import is_local
+
+
+@dataclass(frozen=True)
+class Access:
+    listen: str
+    allow_anonymous: bool
+
+    @property
+    def exposure(self) -> str:
+        """Why this address needs a router that demands keys, or "" if it does not."""
+        if self.allow_anonymous or is_local(self.listen):
+            return ""
+        return (
+            f"anyone who can reach {self.listen} could use it, since there are no tenants. "
+            "Add a [tenants.NAME] table, or set allow_anonymous."
+        )
+
+    def objection(self, headers: Mapping[str, str]) -> str:
+        """Why this request needs a router that demands keys, or "" if it does not."""
+        # Any page can have its visitor's browser post to a port of the visitor's own machine.
+        if "Origin" in headers:
+            return "requests from web pages are refused, since there are no tenants."
+        # A page whose own name resolves to 127.0.0.1 sends no Origin with a GET.
+        host = headers.get("Host", "localhost")
+        if not (self.allow_anonymous or self.exposure or is_local(host) or is_local(f"{host}:80")):
+            return (
+                "the Host header must name a loopback address, since there are no tenants. "
+                "Add a [tenants.NAME] table, or set allow_anonymous."
+            )
+        return self.exposure

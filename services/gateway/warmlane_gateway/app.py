@@ -1,0 +1,144 @@
+"""The routes, and the scope of one request: however it ends, it gets one status and one span."""
+
+import functools
+from http import HTTPStatus
+
+import structlog
+from aiohttp import hdrs, web
+from opentelemetry.trace import Span, SpanKind
+
+from warmlane.client import WarmlaneError
+from warmlane_common import tracing
+from warmlane_common.errors import Reason, quote
+from warmlane_gateway import errors
+from warmlane_gateway.access import Access
+from warmlane_gateway.errors import HttpError
+from warmlane_gateway.exchange import MAX_BODY_BYTES, Exchange, Handler
+from warmlane_gateway.openai import routes as openai
+from warmlane_gateway.router import Calls, Router
+from warmlane_gateway.tgi import routes as tgi
+
+log = structlog.get_logger()
+
+_ROUTES: dict[str, tuple[str, Handler]] = {
+    "/": ("POST", tgi.generate_either_way),
+    "/generate": ("POST", tgi.generate),
+    "/generate_stream": ("POST", tgi.generate_stream),
+    "/tokenize": ("POST", tgi.tokenize),
+    "/embed": ("POST", tgi.embed),
+    "/info": ("GET", tgi.info),
+    "/v1/chat/completions": ("POST", openai.chat),
+    "/v1/completions": ("POST", openai.complete),
+    "/v1/embeddings": ("POST", openai.embed),
+    "/v1/models": ("GET", openai.list_models),
+    "/v1/models/{name:.+}": ("GET", openai.describe_model),  # A name may have slashes.
+}
+_LONGEST_METADATA = 1024  # gRPC drops calls at random once all of it passes 8 KB.
+
+
+def create_app(router: Router, access: Access) -> web.Application:
+    gateway = _Gateway(router, access)
+    app = web.Application(client_max_size=MAX_BODY_BYTES)
+    app.router.add_get("/health", gateway.health)
+    for path, (method, handler) in _ROUTES.items():
+        app.router.add_route(hdrs.METH_ANY, path, functools.partial(gateway.serve, method, handler))
+    app.router.add_route(hdrs.METH_ANY, "/{path:.*}", functools.partial(gateway.serve, "", _absent))
+    return app
+
+
+class _Gateway:
+    def __init__(self, router: Router, access: Access) -> None:
+        self._router = router
+        self._access = access
+
+    async def health(self, _: web.Request) -> web.Response:
+        if await self._router.is_serving():
+            return web.json_response({"status": "ok"})
+        body = {"error": "unhealthy", "error_type": "healthcheck"}
+        return web.json_response(body, status=HTTPStatus.SERVICE_UNAVAILABLE)
+
+    async def serve(
+        self, method: str, handler: Handler, request: web.Request
+    ) -> web.StreamResponse:
+        with tracing.scope(_start_span(request)) as span:
+            exchange = Exchange(request, Calls(self._router, _metadata(request, span)))
+            try:
+                response = await self._answer(method, handler, exchange)
+            except ConnectionError:  # The caller hung up as we wrote, so nobody reads this.
+                span.set_attribute("error.type", tracing.CANCELLED)
+                return web.Response(status=HTTPStatus.BAD_REQUEST)
+            except Exception as error:
+                response = await self._fail(exchange, span, error, method)
+            finally:
+                span.set_attribute("warmlane.request_id", exchange.request_id)
+            span.set_attribute("http.response.status_code", response.status)
+            return response
+
+    async def _answer(
+        self, method: str, handler: Handler, exchange: Exchange
+    ) -> web.StreamResponse:
+        objection = self._access.objection(exchange.request.headers)
+        if objection and not await self._router.demands_keys():
+            raise HttpError(HTTPStatus.FORBIDDEN, "ANONYMOUS_REFUSED", objection)
+        if method and method != exchange.request.method:
+            message = f"this path takes only {method}."
+            raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, "WRONG_METHOD", message)
+        return await handler(exchange)
+
+    async def _fail(
+        self, exchange: Exchange, span: Span, cause: Exception, method: str
+    ) -> web.StreamResponse:
+        fields = {"route": _route(exchange.request)}
+        if isinstance(cause, HttpError):
+            error = cause
+        elif isinstance(cause, WarmlaneError):
+            error = errors.from_router(cause)
+            if not cause.reason:
+                fields["cause"] = self._router.address.tls_fault(cause.message) or cause.code.name
+        else:
+            log.exception("request failed", request_id=exchange.request_id)
+            message = "a bug in warmlane failed this request."
+            error = HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, Reason.INTERNAL_ERROR, message)
+        is_openai = exchange.request.path.startswith("/v1/")
+        status, body = (errors.as_openai if is_openai else errors.as_tgi)(error)
+        if error.request_id:
+            exchange.calls.request_id = error.request_id
+        else:
+            fields |= {"reason": error.reason, "request_id": exchange.request_id}
+            log.info("request refused", status=int(status), **fields)
+        tracing.fail(span, str(error.reason), our_fault=status >= 500)
+        allow = {"Allow": method} if status == HTTPStatus.METHOD_NOT_ALLOWED else {}
+        return await exchange.fail(status, body, error.headers | allow)
+
+
+async def _absent(exchange: Exchange) -> web.StreamResponse:
+    paths = ", ".join(path for path in _ROUTES if "{" not in path)
+    message = f"there is no path {quote(exchange.request.path)}. There are: {paths}, /health."
+    raise HttpError(HTTPStatus.NOT_FOUND, "PATH_NOT_FOUND", message)
+
+
+def _route(request: web.Request) -> str:
+    """The path's pattern, since the path itself is the caller's own text."""
+    resource = request.match_info.route.resource
+    return resource.canonical if resource else ""
+
+
+def _start_span(request: web.Request) -> Span:
+    method = request.method if request.method in hdrs.METH_ALL else "_OTHER"
+    sent = {name: request.headers.get(name, "") for name in ("traceparent", "tracestate")}
+    route = _route(request)
+    attributes = {"http.request.method": method, "http.route": route, "url.scheme": request.scheme}
+    parent = tracing.extract(sent)
+    return tracing.tracer.start_span(f"{method} {route}", parent, SpanKind.SERVER, attributes)
+
+
+def _metadata(request: web.Request, span: Span) -> list[tuple[str, str]]:
+    metadata = [pair for pair in tracing.carrier(span).items() if _is_sendable(pair[1])]
+    if key := request.headers.get("Authorization"):
+        # No key has a space, so the router treats this one as it would have treated the caller's.
+        metadata.append(("authorization", key if _is_sendable(key) else "Bearer not a key"))
+    return metadata
+
+
+def _is_sendable(value: str) -> bool:
+    return len(value) <= _LONGEST_METADATA and value.isascii() and value.isprintable()

@@ -1,0 +1,56 @@
+"""TGI's `grammar` and OpenAI's `response_format`. Clients send either in the other's form."""
+
+from typing import Any, Literal, Self, TypedDict
+
+from pydantic import Field, model_validator
+
+from warmlane_gateway.bodies import Fields, JsonText, Refused
+
+
+class Constraint(TypedDict, total=False):
+    """Fields of a GenerateRequest."""
+
+    json_schema: str
+    regex: str
+
+
+class _NamedSchema(Fields):
+    harmless = ("name", "description", "strict")  # Every schema is enforced.
+
+    text: JsonText | None = Field(default=None, alias="schema")
+
+
+class AnswerFormat(Fields):
+    type: Literal["text", "json", "json_object", "json_schema", "regex"]
+    json_schema: _NamedSchema = _NamedSchema()  # As OpenAI has it.
+    value: JsonText | None = None  # As TGI has it.
+    text: JsonText | None = Field(default=None, alias="schema")  # As llama-server has it.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unwrap(cls, given: Any) -> Any:
+        match given:
+            case {"type": "json_schema", "value": {"schema": schema}}:
+                return given | {"value": schema}
+        return given
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.type == "text" and self._source:
+            raise Refused("type", 'is "text", which takes no schema')
+        if self.type in ("json", "json_schema", "regex") and not self._source:
+            name = "json_schema.schema" if self.type == "json_schema" else "value"
+            raise Refused(name, "is required")
+        return self
+
+    @property
+    def _source(self) -> str:
+        return self.json_schema.text or self.value or self.text or ""
+
+    def constraint(self) -> Constraint:
+        if self.type == "regex":
+            return {"regex": self._source}
+        return {} if self.type == "text" else {"json_schema": self._source or '{"type": "object"}'}
+
+
+ANY_TEXT = AnswerFormat(type="text")

@@ -1,0 +1,100 @@
+"""A failed HTTP request: its status, and its body as TGI and as OpenAI would write it."""
+
+import math
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+
+import grpc
+
+from warmlane.client import WarmlaneError
+from warmlane_common.errors import Reason
+
+Json = dict[str, Any]
+
+_STATUSES = {
+    grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.UNPROCESSABLE_ENTITY,
+    grpc.StatusCode.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
+    grpc.StatusCode.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
+    grpc.StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
+    grpc.StatusCode.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
+    grpc.StatusCode.ABORTED: HTTPStatus.BAD_GATEWAY,
+    grpc.StatusCode.DEADLINE_EXCEEDED: HTTPStatus.GATEWAY_TIMEOUT,
+}
+_TGI_TYPES = {
+    401: "authentication",
+    403: "permission",
+    404: "not_found",
+    429: "overloaded",
+    502: "incomplete_generation",
+    503: "overloaded",
+}
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# Where OpenAI has a code that its callers match on. Others are our reason, in lower case.
+_OPENAI_CODES: dict[str, str] = {
+    Reason.INVALID_KEY: "invalid_api_key",
+    Reason.PROMPT_TOO_LONG: "context_length_exceeded",
+    Reason.REQUEST_RATE_LIMIT: "rate_limit_exceeded",
+    Reason.TOKEN_RATE_LIMIT: "rate_limit_exceeded",
+}
+
+
+@dataclass(eq=False)
+class HttpError(Exception):
+    status: int
+    reason: str  # The router's, or else one of the gateway's own. Logs and spans get only this.
+    message: str
+    parameter: str | None = None
+    retry_seconds: float | None = None
+    request_id: str = ""  # Set if the router has seen the request, and so has logged it.
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status == HTTPStatus.UNAUTHORIZED:
+            return {"WWW-Authenticate": "Bearer"}
+        if self.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
+            return {"Retry-After": str(math.ceil(self.retry_seconds or 1))}
+        return {}
+
+
+def invalid(parameter: str, fault: str) -> HttpError:
+    message = f"{parameter or 'the body'} {fault}."
+    return HttpError(
+        HTTPStatus.UNPROCESSABLE_ENTITY, Reason.INVALID_FIELD, message, parameter or None
+    )
+
+
+def too_large(message: str) -> HttpError:
+    return HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, Reason.REQUEST_TOO_LARGE, message)
+
+
+def from_router(error: WarmlaneError) -> HttpError:
+    if not error.reason:  # gRPC's own message would tell the caller our addresses.
+        message = "the gateway cannot reach its router. Retry."
+        return HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "NO_ROUTER", message)
+    status = _STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
+    return HttpError(
+        HTTPStatus.REQUEST_ENTITY_TOO_LARGE if error.reason == Reason.REQUEST_TOO_LARGE else status,
+        error.reason,
+        error.message.replace("ListModels", "GET /v1/models"),
+        retry_seconds=error.retry_after_seconds,
+        request_id=error.request_id,
+    )
+
+
+def as_tgi(error: HttpError) -> tuple[int, Json]:
+    kind = _TGI_TYPES.get(error.status, "validation" if error.status < 500 else "generation")
+    return error.status, {"error": error.message, "error_type": kind}
+
+
+def as_openai(error: HttpError) -> tuple[int, Json]:
+    usual = "invalid_request_error" if error.status < 500 else "server_error"
+    details = {
+        "message": error.message,
+        "type": _OPENAI_TYPES.get(error.status, usual),
+        "param": error.parameter,
+        "code": _OPENAI_CODES.get(error.reason, error.reason.lower()),
+    }
+    is_invalid = error.status == HTTPStatus.UNPROCESSABLE_ENTITY
+    return HTTPStatus.BAD_REQUEST if is_invalid else error.status, {"error": details}

@@ -1,0 +1,73 @@
+"""A chat completion's choices."""
+
+from collections.abc import Sequence
+
+from warmlane.v1 import inference_pb2 as api
+from warmlane_gateway.errors import Json
+from warmlane_gateway.logprobs import logprob
+from warmlane_gateway.openai.chat_request import ChatRequest
+from warmlane_gateway.openai.choices import Choices, finish_reason
+
+
+class ChatChoices(Choices):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    event_object = "chat.completion.chunk"
+
+    def __init__(self, asked: ChatRequest, created: int) -> None:
+        super().__init__(asked, asked.requests(), created)
+        self._asked = asked
+
+    def _choice(self, index: int, answer: api.GenerateResponse) -> Json:
+        message: Json = {"role": "assistant", "content": answer.text, "refusal": None}
+        if calls := self._calls(answer.tool_calls):
+            message |= {"content": answer.text or None, "tool_calls": calls}
+        return {
+            "index": index,
+            "message": message,
+            "logprobs": self._logprobs(answer.tokens),
+            "finish_reason": finish_reason(answer.finish),
+        }
+
+    def _opening(self) -> list[Json]:
+        """The official client fails unless it meets the choices in order."""
+        return [_part(n, {"role": "assistant", "content": ""}) for n in range(len(self.requests))]
+
+    def _parts(self, index: int, chunk: api.GenerateStreamResponse) -> list[Json]:
+        parts = []
+        logprobs = self._logprobs(chunk.tokens)
+        if chunk.text or (logprobs and logprobs["content"]):
+            parts.append(_part(index, {"content": chunk.text}, logprobs))
+        if chunk.HasField("finish"):
+            for number, call in enumerate(self._calls(chunk.tool_calls)):
+                parts.append(_part(index, {"tool_calls": [{"index": number, **call}]}))
+            parts.append(_part(index, {}, reason=finish_reason(chunk.finish)))
+        return parts
+
+    def _calls(self, calls: Sequence[api.ToolCall]) -> list[Json]:
+        return [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for call in (calls if self._asked.parallel_tool_calls else calls[:1])
+        ]
+
+    def _logprobs(self, tokens: Sequence[api.Token]) -> Json | None:
+        if not self._asked.logprobs:
+            return None
+        content = [
+            _scored(token) | {"top_logprobs": [_scored(other) for other in token.alternatives]}
+            for token in tokens
+            if not token.control
+        ]
+        return {"content": content, "refusal": None}
+
+
+def _part(index: int, delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _scored(token: api.Token | api.Alternative) -> Json:
+    return {"token": token.text, "logprob": logprob(token), "bytes": list(token.text.encode())}

@@ -1,0 +1,145 @@
+"""A chat completion's request."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from warmlane.v1 import inference_pb2 as api
+from warmlane_common.errors import quote
+from warmlane_gateway.bodies import Count, Fields, Items, JsonText, Neutral, Refused
+from warmlane_gateway.openai.options import UNLIMITED, Options
+
+
+def _require_type(expected: str) -> BeforeValidator:
+    """An object of another type would otherwise be refused for a field that it lacks."""
+
+    def check(given: Any) -> Any:
+        if isinstance(given, dict) and (kind := given.get("type") or expected) != expected:
+            raise Refused("type", f'is {quote(str(kind))}, but only "{expected}" is supported')
+        return given
+
+    return BeforeValidator(check)
+
+
+def _as_parts(content: Any) -> Any:
+    if not isinstance(content, str | list):
+        raise ValueError("should be a string or an array of parts")
+    return [{"text": content}] if isinstance(content, str) else content
+
+
+def _as_name(choice: Any) -> Any:
+    match choice:
+        case str(name) | {"function": {"name": str(name)}}:
+            return name
+    raise ValueError('should be "auto", "none", "required" or one function')
+
+
+class _Part(Fields):
+    harmless = ("type", "cache_control", "prompt_cache_breakpoint")
+
+    text: str
+
+
+class _Invocation(Fields):
+    harmless = ("parsed_arguments", "description")  # Clients add these to what they send back.
+
+    name: str
+    arguments: Annotated[JsonText, BeforeValidator(lambda given: given or {})] = "{}"
+
+
+class _Call(Fields):
+    harmless = ("type", "index")
+
+    id: str = ""
+    function: _Invocation
+
+
+class _Message(Fields):
+    harmless = ("annotations", "parsed")
+    unsupported: ClassVar[Neutral] = {
+        "audio": [],
+        "function_call": [],
+        "refusal": [""],
+        "reasoning_content": [""],
+    }
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        Items[Annotated[_Part, _require_type("text")]], BeforeValidator(_as_parts)
+    ] = Field(default=[])
+    name: str = ""
+    tool_calls: Items[Annotated[_Call, _require_type("function")]] = Field(default=[])
+    tool_call_id: str = ""
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        if self.name and self.role != "tool":  # There it only repeats the name in the call.
+            raise Refused("name", "is not supported. Put it in the content")
+        if "content" not in self.model_fields_set and self.role != "assistant":
+            raise Refused("content", "is required")
+        return self
+
+    def message(self) -> api.Message:
+        return api.Message(
+            role="system" if self.role == "developer" else self.role,
+            content="\n".join(part.text for part in self.content),
+            tool_calls=[
+                api.ToolCall(id=call.id, name=call.function.name, arguments=call.function.arguments)
+                for call in self.tool_calls
+            ],
+            tool_call_id=self.tool_call_id,
+        )
+
+
+class _Function(Fields):
+    harmless = ("strict",)
+
+    name: str
+    description: str = ""
+    parameters: JsonText | None = None
+
+
+class _Tool(Fields):
+    harmless = ("type",)
+
+    function: _Function
+
+
+class ChatRequest(Options):
+    harmless = (*Options.harmless, "prediction")  # It only makes an answer come sooner.
+    unsupported: ClassVar[Neutral] = {
+        **Options.unsupported,
+        **{name: [] for name in ("audio", "function_call", "moderation", "web_search_options")},
+        "chat_template_kwargs": [{}],
+        "functions": [[]],
+        "modalities": [["text"]],
+        "reasoning_effort": [],
+        "tool_prompt": [""],
+        "verbosity": ["medium"],
+    }
+
+    messages: Annotated[Items[_Message], Field(min_length=1)]
+    tools: Items[Annotated[_Tool, _require_type("function")]] = Field(default=[])
+    tool_choice: Annotated[str, BeforeValidator(_as_name)] = ""
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: Count = 0
+
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise Refused("top_logprobs", "needs logprobs to be true")
+        return self
+
+    def requests(self) -> list[api.GenerateRequest]:
+        functions = [tool.function for tool in self.tools]
+        chat = api.GenerateRequest(
+            messages=[each.message() for each in self.messages],
+            tools=[
+                api.Tool(name=f.name, description=f.description, parameters=f.parameters or "")
+                for f in functions
+            ],
+            tool_choice=self.tool_choice,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
+        return self.fan_out([chat], usual_tokens=UNLIMITED)

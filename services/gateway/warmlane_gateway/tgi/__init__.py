@@ -1,0 +1,1 @@
+"""The HTTP API of Hugging Face's Text Generation Inference."""

@@ -1,0 +1,88 @@
+"""TGI's requests, with TGI's defaults."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from warmlane.v1 import inference_pb2 as api
+from warmlane_gateway.bodies import Count, Fields, Neutral, Positive, Texts
+from warmlane_gateway.constraints import ANY_TEXT, AnswerFormat
+
+
+class Parameters(Fields):
+    unsupported: ClassVar[Neutral] = {
+        "adapter_id": [],
+        "best_of": [1],
+        "decoder_input_details": [False],
+        "watermark": [False],
+    }
+
+    max_new_tokens: Positive = 100
+    do_sample: bool = False
+    sample: bool = False
+    temperature: float = 1
+    top_k: Count = 0
+    top_p: float = 1
+    typical_p: float = 1
+    repetition_penalty: float = 1
+    frequency_penalty: float = 0
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    stop: Texts = Field(default=[])
+    truncate: Positive | None = None
+    grammar: AnswerFormat = ANY_TEXT
+    return_full_text: bool | None = None
+    details: bool = False
+    top_n_tokens: Count = 0
+
+    @property
+    def samples(self) -> bool:
+        """As in TGI, a filter or a temperature turns sampling on, whatever do_sample says."""
+        shaped = (self.temperature, self.top_k, self.top_p, self.typical_p) != (1, 0, 1, 1)
+        return self.temperature != 0 and (self.do_sample or self.sample or shaped)
+
+
+class Generation(Fields):
+    harmless = ("options",)  # Those of Hugging Face's hosted API, such as wait_for_model.
+
+    inputs: Annotated[str, Field(min_length=1)]
+    parameters: Parameters = Parameters()
+    stream: bool = False
+
+    def request(self, streamed: bool) -> api.GenerateRequest:
+        given = self.parameters
+        return api.GenerateRequest(
+            prompt=self.inputs,
+            max_new_tokens=given.max_new_tokens,
+            stop=given.stop,
+            truncate=given.truncate is not None,
+            max_input_length=given.truncate or 0,
+            logprobs=given.top_n_tokens if streamed or given.details else None,
+            sampling=api.Sampling(
+                temperature=given.temperature if given.samples else 0,
+                top_k=given.top_k,
+                top_p=given.top_p,
+                typical_p=given.typical_p,
+                repetition_penalty=given.repetition_penalty,
+                frequency_penalty=given.frequency_penalty,
+                seed=given.seed,
+            ),
+            **given.grammar.constraint(),
+        )
+
+
+class Embedding(Fields):
+    """As Text Embeddings Inference takes it, and huggingface_hub's feature_extraction sends it."""
+
+    unsupported: ClassVar[Neutral] = {
+        "dimensions": [],
+        "encoding_format": ["float"],
+        "normalize": [True],
+        "prompt_name": [],
+        "truncation_direction": ["right", "Right"],
+    }
+
+    inputs: Texts
+    truncate: bool = False
+
+    def request(self) -> api.EmbedRequest:
+        return api.EmbedRequest(inputs=self.inputs, truncate=self.truncate)

@@ -1,0 +1,51 @@
+"""TGI's endpoints."""
+
+import importlib.metadata
+
+from aiohttp import web
+
+from warmlane.v1 import inference_pb2 as api
+from warmlane_gateway.exchange import Exchange
+from warmlane_gateway.tgi import responses
+from warmlane_gateway.tgi.requests import Embedding, Generation
+
+_VERSION = importlib.metadata.version("warmlane")
+
+
+async def generate_either_way(exchange: Exchange) -> web.StreamResponse:
+    """TGI's root mimics Hugging Face's hosted API: it repeats the prompt, and answers in a list."""
+    asked = await exchange.read(Generation)
+    answer = responses.Answer(asked, full_text=True)
+    if asked.stream:
+        return await exchange.stream([asked.request(streamed=True)], answer.events)
+    (whole,) = await exchange.calls.generate([asked.request(streamed=False)])
+    return exchange.reply([answer.whole(whole)], responses.headers(asked.inputs, whole.finish))
+
+
+async def generate(exchange: Exchange) -> web.StreamResponse:
+    asked = await exchange.read(Generation)
+    (whole,) = await exchange.calls.generate([asked.request(streamed=False)])
+    body = responses.Answer(asked, full_text=False).whole(whole)
+    return exchange.reply(body, responses.headers(asked.inputs, whole.finish))
+
+
+async def generate_stream(exchange: Exchange) -> web.StreamResponse:
+    asked = await exchange.read(Generation)
+    answer = responses.Answer(asked, full_text=False)
+    return await exchange.stream([asked.request(streamed=True)], answer.events)
+
+
+async def tokenize(exchange: Exchange) -> web.StreamResponse:
+    asked = await exchange.read(Generation)
+    tokenized = await exchange.calls.tokenize(api.TokenizeRequest(prompt=asked.inputs))
+    tokens = list(responses.token_spans(asked.inputs, tokenized))
+    return exchange.reply(tokens[-(asked.parameters.truncate or 0) :])
+
+
+async def embed(exchange: Exchange) -> web.StreamResponse:
+    embedded = await exchange.calls.embed((await exchange.read(Embedding)).request())
+    return exchange.reply([responses.unit_vector(each.values[:]) for each in embedded.embeddings])
+
+
+async def info(exchange: Exchange) -> web.StreamResponse:
+    return exchange.reply(responses.info(await exchange.calls.models(), _VERSION))
