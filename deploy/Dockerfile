@@ -35,6 +35,6 @@ ENV PATH=/opt/warmlane/bin:$PATH
 
 # By number, or Kubernetes cannot tell that it is not root.
 USER 10001:10001
-EXPOSE 50051
+EXPOSE 50051 8080
 ENTRYPOINT ["warmlane"]
 CMD ["--help"]

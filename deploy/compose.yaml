@@ -10,14 +10,14 @@ services:
       dockerfile: deploy/Dockerfile
       args:
         CPU_TARGET: ${CPU_TARGET:-portable}
-    command: [up, --config=/etc/warmlane/warmlane.toml, --listen=0.0.0.0:50051]
+    command: [up, --config=/etc/warmlane/warmlane.toml, --listen=0.0.0.0:50051, --http=0.0.0.0:8080]
     environment:
       WARMLANE_API_KEY: ${WARMLANE_API_KEY:?set it to a key of your choice}
       OTEL_EXPORTER_OTLP_TRACES_ENDPOINT: http://jaeger:4318/v1/traces
       OTEL_METRICS_EXPORTER: prometheus
       OTEL_EXPORTER_PROMETHEUS_HOST: 0.0.0.0
       OTEL_EXPORTER_PROMETHEUS_PORT: "9464"
-    ports: ["127.0.0.1:50051:50051"]
+    ports: ["127.0.0.1:50051:50051", "127.0.0.1:8080:8080"]
     volumes:
       # The folder, since a mount of one file would miss an editor's rename.
       - ./compose:/etc/warmlane:ro

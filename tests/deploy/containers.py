@@ -22,6 +22,8 @@ class Container(Service):
         self._versions = itertools.count()
 
     def localize(self, text):
+        # A pod's containers share /tmp, and a socket's path must be short.
+        text = text.replace("unix:/tmp/", "unix:../")
         text = re.sub(r"(?<![\w/])/(etc|var|tmp)/", lambda m: f"{self.folder}{m[0]}", text)
         text = re.sub(r"HuggingFaceTB/[\w.@-]+", str(self._model_path), text)
         text = re.sub(r"\b[a-z]+(?=:\d{4})", "localhost", text).replace("0.0.0.0", "127.0.0.1")
@@ -58,9 +60,9 @@ class Container(Service):
 
 
 class Pod(Container):
-    def __init__(self, folder, model_path, ports, objects, template):
-        """`objects` has the ConfigMaps and Secrets, by kind and name."""
-        (self.spec,) = template["spec"]["containers"]
+    def __init__(self, folder, model_path, ports, objects, template, index=0):
+        """One container of a pod. `objects` has the ConfigMaps and Secrets, by kind and name."""
+        self.spec = template["spec"]["containers"][index]
         own = stand_ins(p["containerPort"] for p in self.spec["ports"])
         super().__init__(folder, model_path, own | ports)
         self._objects = objects

@@ -13,6 +13,7 @@ from tests.deploy.containers import Container, stand_ins
 from tests.deploy.files import DEPLOY, DOCKERFILE, ROOT, pod_templates, read, run
 from tests.observability import Jaeger, get
 from tests.processes import tool, wait_until, warmlane
+from tests.web import send
 
 
 @pytest.fixture(scope="module")
@@ -35,16 +36,16 @@ def test_the_builder_is_sent_what_the_dockerfile_copies():
 
 def test_images_are_tagged_with_this_version(service):
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    (router,) = pod_templates()["router"]["spec"]["containers"]
-    assert service["image"] == router["image"] == f"warmlane:{version}"
+    router, gateway = pod_templates()["router"]["spec"]["containers"]
+    assert service["image"] == router["image"] == gateway["image"] == f"warmlane:{version}"
 
 
 def test_the_service_answers_and_reports_to_jaeger_and_prometheus(service, tmp_path, model_path):
     (job,) = read(DEPLOY / "compose/prometheus.yaml")["scrape_configs"]
     (scraped,) = (int(target.partition(":")[2]) for target in job["static_configs"][0]["targets"])
-    (public,) = (port["target"] for port in service["ports"])
+    public, http = (port["target"] for port in service["ports"])
     with Jaeger(tmp_path / "jaeger") as jaeger:
-        ports = stand_ins([public, scraped]) | {4318: jaeger.otlp_http.rpartition(":")[2]}
+        ports = stand_ins([public, http, scraped]) | {4318: jaeger.otlp_http.rpartition(":")[2]}
         container = Container(tmp_path / "container", model_path, ports)
         for volume in service["volumes"]:
             files = Path(volume["source"]).iterdir() if volume["type"] == "bind" else []
@@ -53,7 +54,16 @@ def test_the_service_answers_and_reports_to_jaeger_and_prometheus(service, tmp_p
             container.wait_for(lambda: "Serving on" in container.stdout)
             inside = {"env": container.env | {"WARMLANE_ADDRESS": container.at(public)}}
             assert warmlane("generate", "--max-new-tokens=4", "Hi", **inside).returncode == 0
+            body = {"inputs": "private", "parameters": {"max_new_tokens": 2}}
+            reply = send(container.at(http), "/generate", body, {"Authorization": "Bearer a-key"})
+            assert reply.status == 200
             assert "first" in warmlane("status", **inside).stdout
             assert 'tenant="first"' in get(container.at(scraped), "/metrics")[1]
         assert container.process.returncode == 0
         assert wait_until(lambda: jaeger.traces("warmlane-router"))
+        (spans,) = wait_until(lambda: jaeger.traces("warmlane-gateway"))
+        (root,) = (span for span in spans if span.service == "warmlane-gateway")
+        (call,) = (span for span in spans if span.parent_id == root.span_id)
+        assert (root.name, call.service) == ("POST /generate", "warmlane-router")
+        assert root.tags["warmlane.request_id"] == reply.headers["x-request-id"]
+        assert "private" not in repr(spans) and "a-key" not in repr(spans)

@@ -17,6 +17,7 @@ from tests.deploy.containers import Pod, stand_ins
 from tests.deploy.files import DEPLOY, MONITORING, built, flags, manifests, pod_templates, read, run
 from tests.observability import Prometheus
 from tests.processes import health, tool, wait_until
+from tests.web import send
 from warmlane.client import Client, WarmlaneError
 
 PUBLIC_PORT = 50051
@@ -47,11 +48,13 @@ def pods(api, tmp_path_factory, model_path):
     ports = stand_ins(p["port"] for s in built("Service").values() for p in s["spec"]["ports"])
     with contextlib.ExitStack() as scope:
 
-        def start(kind, name):
+        def start(kind, name, index=0):
             template = objects[kind, name]["spec"]["template"]
-            return scope.enter_context(Pod(folder / name, model_path, ports, objects, template))
+            pod = Pod(folder / f"{name}-{index}", model_path, ports, objects, template, index)
+            return scope.enter_context(pod)
 
         pods = {name: start("Deployment", name) for name in ("valkey", "router")}
+        pods["gateway"] = start("Deployment", "router", 1)
         pods["warmer"] = start("StatefulSet", "warmer")
         for pod in pods["router"], pods["warmer"]:  # Neither needs an engine to be ready.
             pod.wait_for(lambda pod=pod: pod.passes("readiness"))
@@ -146,6 +149,16 @@ def test_the_pods_pass_their_probes_and_answer_a_request(pods, prometheus):
         assert "4" in client.generate(prompt="1, 2, 3,", max_new_tokens=4, temperature=0).text
     with Client(router.at(PUBLIC_PORT), router.env["WARMLANE_ADMIN_KEY"]) as admin:
         assert router.wait_for(lambda: admin.status().limits_shared)
+
+
+def test_the_gateway_serves_its_routers_tenants_without_holding_a_key(pods):
+    gateway, key = pods["gateway"], pods["router"].env["WARMLANE_API_KEY"]
+    address = gateway.at(gateway.spec["readinessProbe"]["tcpSocket"]["port"])
+    gateway.wait_for(lambda: gateway.logs("gateway listening"))
+    gateway.wait_for(lambda: send(address, "/health").status == 200)
+    assert key not in gateway.env.values()
+    assert send(address, "/v1/models").status == 401
+    assert send(address, "/v1/models", None, {"Authorization": f"Bearer {key}"}).status == 200
 
 
 def test_an_edit_of_the_config_map_applies_without_a_restart(refusal):

@@ -1,5 +1,6 @@
 """What must agree between the manifests, and which no API server checks."""
 
+import itertools
 import re
 import tomllib
 
@@ -45,10 +46,11 @@ def is_allowed(direction, pod, peer, port):
 
 def test_a_pod_can_reach_the_services_in_its_flags_and_no_other_internal_one(pods):
     for name, service in built("Service").items():
-        (port,) = (each["port"] for each in service["spec"]["ports"])
         (server,) = (pod for pod in pods.values() if selects(service["spec"]["selector"], pod))
-        assert port in [each["containerPort"] for each in server["spec"]["containers"][0]["ports"]]
-        for client in pods.values():
+        ports = {each["port"] for each in service["spec"]["ports"]}
+        containers = server["spec"]["containers"]
+        assert ports <= {each["containerPort"] for c in containers for each in c["ports"]}
+        for client, port in itertools.product(pods.values(), ports):
             dials = any(re.search(rf"\b{name}:{port}$", value) for value in flags(client).values())
             reaches = is_allowed("egress", client, server, port)
             reaches &= is_allowed("ingress", server, client, port)
@@ -58,7 +60,7 @@ def test_a_pod_can_reach_the_services_in_its_flags_and_no_other_internal_one(pod
 def test_a_stopping_pod_has_time_for_the_longest_answer(pods, config):
     longest = max(tenant.max_runtime for tenant in config.tenants.values())
     router, engine = pods["router"]["spec"], pods["engine"]["spec"]
-    pre_stop = router["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
+    (pre_stop,) = {c["lifecycle"]["preStop"]["sleep"]["seconds"] for c in router["containers"]}
     assert longest < config.drain_timeout < router["terminationGracePeriodSeconds"] - pre_stop
     drain_seconds = parse_seconds(flags(pods["engine"])["drain-timeout"])
     assert longest < drain_seconds < engine["terminationGracePeriodSeconds"]

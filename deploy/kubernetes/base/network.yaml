@@ -25,7 +25,7 @@ spec:
   podSelector:
     matchLabels: {app.kubernetes.io/component: router}
   ingress:
-    - ports: [{port: 50051}]
+    - ports: [{port: 50051}, {port: 8080}]
     - from: # Prometheus.
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: monitoring}

@@ -12,6 +12,7 @@ spec:
   template:
     metadata:
       labels: *router
+      annotations: {kubectl.kubernetes.io/default-container: router}
     spec:
       terminationGracePeriodSeconds: 630 # preStop, then the config's drain_timeout.
       topologySpreadConstraints:
@@ -27,6 +28,7 @@ spec:
             - router
             - --config=/etc/warmlane/warmlane.toml
             - --listen=0.0.0.0:50051
+            - --local-listen=unix:/tmp/router.sock
             - --health-listen=0.0.0.0:8081
             - --internal-tls=/etc/internal-tls
             - --engine=dns:engines:50052
@@ -65,6 +67,36 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/warmlane, readOnly: true}
             - {name: public-tls, mountPath: /etc/public-tls, readOnly: true}
+        # In the router's pod, so that it needs no certificate to call it, and stops with it.
+        - name: gateway
+          image: warmlane
+          args:
+            - gateway
+            - --config=/etc/warmlane/warmlane.toml
+            - --listen=0.0.0.0:8080
+            - --router=unix:/tmp/router.sock
+          envFrom:
+            - configMapRef: {name: telemetry}
+          ports:
+            - {name: http, containerPort: 8080}
+          resources:
+            requests: {cpu: 500m, memory: 1Gi}
+            limits: {memory: 1Gi}
+          # Not /health, which fails while there is no engine, and would take the router out too.
+          readinessProbe:
+            tcpSocket: {port: 8080}
+            periodSeconds: 3
+          lifecycle:
+            preStop:
+              sleep: {seconds: 10}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /etc/warmlane, readOnly: true}
+            - {name: public-tls, mountPath: /etc/public-tls, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
       volumes:
         - name: config
           configMap: {name: config}
@@ -80,6 +112,7 @@ spec:
   selector: *router
   ports:
     - {name: grpc, port: 50051}
+    - {name: http, port: 8080}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
