@@ -114,6 +114,11 @@ class Warmlane(Server):
         lines = self.log.read_text().split("\n")[:-1]
         return [record for record in map(json.loads, lines) if record["event"] == event]
 
+    def over_http(self, session: aiohttp.ClientSession) -> Target:
+        """The same tenants, through the gateway of a stack that has one."""
+        url = f"http://{self.logged('gateway listening')[-1]['address']}"
+        return OpenAITarget(session, url, {name: _key(name) for name in self._tenants})
+
     def child(self, command: str) -> psutil.Process:
         return next(child for child in self.process.children() if command in child.cmdline())
 
@@ -163,12 +168,14 @@ async def warmlane(
     engines: int = 1,
     settings: str = "",
     env: Mapping[str, str] | None = None,
+    http: bool = False,
 ) -> AsyncIterator[Warmlane]:
     """`tenants` holds each one's settings, as TOML. By default "a" and "b" have none.
 
     `settings` is the TOML above them. With no `model`, it must name the models.
     """
     flags = [f"--engines={engines}", *([f"--model={model}"] if model else [])]
+    flags += ["--http=127.0.0.1:0"] * http
     tenants = tenants or {"a": "", "b": ""}
     with tempfile.TemporaryDirectory() as folder:
         async with Warmlane(Path(folder), flags, tenants, settings, env) as server:
