@@ -100,6 +100,11 @@ def test_memory_goes_to_weights_first_and_then_in_equal_parts():
     assert divide_memory(100, [10, 10, 50]) == [20, 20, 60]
 
 
+def test_memory_that_an_embedding_engine_cannot_use_goes_to_the_others():
+    assert divide_memory(100, [10, 10, 20], [14, None, None]) == [14, 38, 48]
+    assert divide_memory(100, [10, 70], [40, None]) == [20, 80]
+
+
 def test_check_prints_the_division(machines, model_path, monkeypatch):
     monkeypatch.setattr("warmlane_common.machine.read_topology", lambda: machines["epyc"])
     config = Config(memory_budget="2GiB", models={"chat": {"source": str(model_path)}})

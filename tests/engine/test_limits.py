@@ -33,3 +33,17 @@ def test_the_default_cache_grows_to_hold_one_longest_request():
 def test_what_cannot_fit_is_refused(settings, budget, message):
     with pytest.raises(UserError, match=message):
         resolve_limits(LimitSettings(**settings), SEVEN_B, budget)
+
+
+def test_an_embedding_model_reads_what_its_makers_say_or_else_what_fits():
+    def longest(budget, input_tokens=0, **settings):
+        shape = Shape(32_768, GIB, 2**20, embedding_dimensions=8, input_tokens=input_tokens)
+        return resolve_limits(LimitSettings(**settings), shape, budget).max_input_length
+
+    assert longest(99 * GIB, input_tokens=256) == 256
+    assert longest(99 * GIB, input_tokens=256, max_input_length=32_768) == 32_768
+    assert (longest(99 * GIB), longest(2 * GIB)) == (8192, 512)
+    with pytest.raises(UserError, match="reads at most 32,768"):
+        longest(99 * GIB, max_input_length=32_769)
+    with pytest.raises(UserError, match="an input of 1,024 tokens"):
+        longest(2 * GIB, max_input_length=1024)

@@ -114,3 +114,22 @@ def test_a_refused_config_changes_nothing(new, message):
         switch.begin(new, ready={"chat"})
     switch.advance(ready={"chat"})
     assert switch.policy is before
+
+
+def test_an_empty_model_is_the_first_that_is_not_known_to_be_of_the_other_kind():
+    rules = policy({"web": {"default_model": "b"}}, models=("e1", "e2", "a", "b"))
+
+    def defaults(**kinds):
+        return [rules.default_for(rules.tenants["web"], embeds, kinds) for embeds in (False, True)]
+
+    assert defaults(e1=True, e2=True, a=False, b=False) == ["b", "e1"]
+    assert defaults(e1=True, e2=True, a=False, b=True) == ["a", "b"]
+    assert defaults(e2=True, a=False, b=False) == ["b", "e1"]  # Never e2 while e1 loads.
+    assert defaults(e1=False, e2=False, a=False, b=False) == ["b", "b"]
+
+
+def test_a_model_that_is_added_takes_no_embeddings_while_it_loads():
+    switch = Switch(config({"web": {}}, models=("chat", "old")))
+    switch.begin(config({"web": {}}, models=("chat", "new", "old")), ready={"chat", "old"})
+    rules, kinds = switch.policy, {"chat": False, "old": True}
+    assert rules.default_for(rules.tenants["web"], True, kinds) == "old"

@@ -42,6 +42,7 @@ class Fleet:
         self._topology = machine.read_topology()
         self._drain_seconds = 0.0
         self._pulls: dict[str, asyncio.Task[ModelFile | None]] = {}
+        self._embeds: dict[str, bool] = {}
         self.engines: dict[str, EngineProcess] = {}
         self.accept(config)
 
@@ -61,6 +62,10 @@ class Fleet:
     def serves_every_model(self) -> bool:
         serving = {e.entry.name for e in self.engines.values() if e.state.phase is Phase.SERVING}
         return all(entry.name in serving for entry in self._wanted)
+
+    @property
+    def only_embeds(self) -> bool:
+        return all(self._embeds.get(entry.name) for entry in self._wanted)
 
     @property
     def problem(self) -> str:
@@ -156,6 +161,7 @@ class Fleet:
         self, entry: Entry, file: ModelFile, part_bytes: int, address: str
     ) -> EngineProcess:
         cells = resolve_limits(entry.limits, file.shape, part_bytes).max_batch_total_tokens
+        self._embeds[entry.name] = file.shape.embedding_dimensions > 0
         settings = EngineSettings.model_construct(
             name=entry.name,
             model=file.path,

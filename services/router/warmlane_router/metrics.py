@@ -124,7 +124,7 @@ def _observe_engines(pool: Pool) -> None:
         return lambda: [
             (getattr(load.totals if total else load, field), labels)
             for link, labels in engines()
-            if (load := link.load).total_cells
+            if (load := link.load).threads
         ]
 
     def cells() -> Series:

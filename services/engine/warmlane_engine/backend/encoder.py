@@ -39,6 +39,7 @@ class Encoder:
         self._batch = llama_cpp.llama_batch_init(self._batch_tokens, 0, 1)
         self._dimensions = llama_cpp.llama_model_n_embd_out(model.handle)
         self._normalizes = model.metadata(NORMALIZE_KEY) != "false"
+        self._warm_up_input = [0] * min(_WARM_UP_TOKENS, limits.max_input_length)
         self.decode_seconds = 0.0
 
     def __enter__(self) -> Self:
@@ -64,12 +65,11 @@ class Encoder:
 
     def calibrate(self) -> float:
         """Pages the weights in, then returns the seconds that a token takes."""
-        inputs = [[0] * min(_WARM_UP_TOKENS, self._batch_tokens)]
         for _ in range(2):
             self.decode_seconds = 0
-            self.embed(inputs)
+            self.embed([self._warm_up_input])
         seconds, self.decode_seconds = self.decode_seconds, 0
-        return seconds / len(inputs[0])
+        return seconds / len(self._warm_up_input)
 
     def embed(self, inputs: list[list[int]]) -> NDArray[np.float32]:
         self._fill_batch(inputs)
