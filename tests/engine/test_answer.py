@@ -74,3 +74,17 @@ def test_a_prompt_that_is_cut_short_is_charged_as_far_as_it_was_read():
     answer = Answer(Submission(), [0] * 50, Vocabulary(), 100)
     answer.sequence.paid = 20
     assert answer.cut_short(timed_out=True).usage.prompt_tokens == 20
+
+
+def test_logprobs_are_those_before_temperature_and_bias():
+    sampling = Sampling(temperature=0.1, logit_bias={0: 100})
+    answer = answer_to(GenerateRequest(logprobs=2, sampling=sampling))
+    answer.advance(7 + np.log([[0.1, 0.2, 0.4, 0.1, 0.1, 0.1]], dtype=np.float32), draft=[])
+    (token,) = answer.progress().tokens
+    found = [(each.text, round(np.exp(each.logprob), 5)) for each in (token, *token.alternatives)]
+    assert found == [("a", 0.1), ("ab", 0.4), ("b", 0.2)]
+
+
+def test_alternatives_shorten_an_answer_that_has_no_limit_of_its_own():
+    answer = Answer(Submission(request=GenerateRequest(logprobs=20)), [0], Vocabulary(), 9999)
+    assert answer.sequence.max_tokens == 1 + 1024

@@ -55,6 +55,16 @@ def test_a_chat_gets_its_tenants_system_prompt_unless_it_has_its_own(tmp_path):
     assert contents == [["tenant's", "mine"], ["mine"]]
 
 
+def test_tools_and_constraints_are_replayed_and_a_schema_may_be_an_object(tmp_path):
+    schema = {"type": "object"}
+    fields = {"tools": [{"name": "a", "parameters": schema}], "tool_choice": "none"}
+    fields |= {"messages": [{"role": "user"}], "jsonSchema": schema, "logprobs": 999}
+    (line,), _ = read(tmp_path, json.dumps(fields))
+    request = line.request_of("")
+    assert request.json_schema == request.tools[0].parameters == json.dumps(schema)
+    assert request.tool_choice == "none" and not request.HasField("logprobs")
+
+
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
@@ -69,6 +79,8 @@ def test_a_chat_gets_its_tenants_system_prompt_unless_it_has_its_own(tmp_path):
         ('{"prompt": "secret", "sampling": {"top_p": 1' + "0" * 400 + "}}", "sampling has a value"),
         ('{"messages": ["secret"]}', "messages should be"),
         ('{"messages": [{"role": "secret"}]}', "messages[0].role is wrong; it must be"),
+        ('{"prompt": "a", "json_schema": "{secret"}', "json_schema is not JSON"),
+        ('{"prompt": "a", "tool_choice": "secret"}', "tool_choice is wrong"),
         ("{}", "either prompt or messages"),
         (json.dumps({"prompt": "secret" * 200_000}), "the limit is 1,048,576"),
         (json.dumps({"messages": [{"role": "user"}] * 1025}), "the limit is 1,024"),

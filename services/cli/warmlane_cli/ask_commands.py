@@ -39,11 +39,19 @@ def generate(
     temperature: Temperature = None,
     seed: Seed = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="Repeatable.")] = None,
+    json_schema: Annotated[
+        Path | None, Option(metavar="FILE", help="Hold the answer to a JSON Schema.")
+    ] = None,
+    regex: Annotated[str, Option(metavar="PATTERN", help="Hold the answer to a regex.")] = "",
+    grammar: Annotated[
+        Path | None, Option(metavar="FILE", help="Hold the answer to a Lark or GBNF grammar.")
+    ] = None,
 ) -> None:
     """Stream one answer, then show its speed. The key is WARMLANE_API_KEY."""
     from warmlane_cli.terminal import connect, opening, print_answer, read_stdin
     from warmlane_common.router_address import RouterAddress
 
+    schema_text, grammar_text = _read_constraint(json_schema), _read_constraint(grammar)
     text = read_stdin() if text == "-" else text
     with connect(RouterAddress(address, tls, ca_file)) as client:
         print_answer(
@@ -55,8 +63,21 @@ def generate(
                 temperature=temperature,
                 seed=seed,
                 stop=stop or [],
+                json_schema=schema_text,
+                regex=regex,
+                grammar=grammar_text,
             )
         )
+
+
+def _read_constraint(path: Path | None) -> str:
+    from warmlane_common.errors import UserError
+    from warmlane_common.text_files import read_text
+
+    text = read_text(path) if path else ""
+    if path and not text.strip():  # It would pass for no constraint at all.
+        raise UserError(f"{path} is empty.")
+    return text
 
 
 def chat(

@@ -1,15 +1,15 @@
 """The part of each hot prefix that may leave the engine, and so reach a disk."""
 
 from warmlane.internal.v1 import warming_pb2 as wire
-from warmlane.v1.inference_pb2 import GenerateRequest, Message, TokenizeRequest
+from warmlane.v1.inference_pb2 import GenerateRequest, Message, TokenizeRequest, Tool
 from warmlane_common.errors import RequestError
 from warmlane_engine.intake import Intake
-from warmlane_engine.scheduling.origins import Turn, common_length, shared_turns
+from warmlane_engine.scheduling.origins import Turn, common_length, shared_tools, shared_turns
 from warmlane_engine.scheduling.prefixes import MIN_TOKENS, Prefix
 
 
 class HotSet:
-    """Of a chat, that is its system message alone: one person can ask three things of a letter."""
+    """Of a chat, only its system message and tools: one person can ask three things of a letter."""
 
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
@@ -20,11 +20,13 @@ class HotSet:
         described = []
         for prefix in prefixes:
             turns, length = shared_turns(prefix.origins), len(prefix.tokens)
+            system = [turn for turn in turns[:1] if turn[0] == "system"]
+            tools = shared_tools(prefix.origins)
             if turns and not turns[0][0]:
                 request = GenerateRequest(prompt=turns[0][1])
-            elif turns and turns[0][0] == "system":
-                request = GenerateRequest(messages=_opening(turns[0]))
-                key = hash((turns[0], *prefix.tokens))
+            elif system or tools:
+                request = _opening(system, tools)
+                key = hash((*system, *tools, *prefix.tokens))
                 length = earlier.get(key) or await self._opening_length(request, prefix.tokens)
                 self._lengths[key] = length
             else:
@@ -37,13 +39,15 @@ class HotSet:
         return described
 
     async def _opening_length(self, request: GenerateRequest, tokens: list[int]) -> int:
+        chat = TokenizeRequest(messages=request.messages, tools=request.tools)
         try:
-            opening = await self._intake.tokenize(TokenizeRequest(messages=request.messages))
+            opening = await self._intake.tokenize(chat)
         except RequestError:
             return 0
         return common_length(opening, tokens)
 
 
-def _opening(system: Turn) -> list[Message]:
+def _opening(system: list[Turn], tools: tuple[bytes, ...]) -> GenerateRequest:
     """Many templates insist on a user's turn."""
-    return [Message(role="system", content=system[1]), Message(role="user")]
+    messages = [Message(role=role, content=text) for role, text in [*system, ("user", "")]]
+    return GenerateRequest(messages=messages, tools=map(Tool.FromString, tools))

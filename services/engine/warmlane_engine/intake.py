@@ -2,18 +2,24 @@
 
 import asyncio
 import codecs
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import structlog
+from llguidance import LLTokenizer
 
 from warmlane.internal.v1.engine_pb2 import Submission
 from warmlane.v1.inference_pb2 import GenerateRequest, Model, TokenizeRequest, TokenizeResponse
 from warmlane_common.errors import Reason, RequestError, invalid
 from warmlane_engine.answer import Answer, OutputVocabulary
+from warmlane_engine.constraints.constraint import Constraint
+from warmlane_engine.constraints.grammars import Grammars
+from warmlane_engine.constraints.sources import source_of
 from warmlane_engine.prompts import Prompts
+from warmlane_engine.tools.calls import CallReader
 
 Request = TypeVar("Request", GenerateRequest, TokenizeRequest)
 Result = TypeVar("Result")
@@ -22,22 +28,37 @@ log = structlog.get_logger()
 _SMALL_REQUEST_BYTES = 8192
 
 
+class Vocabulary(OutputVocabulary, Protocol):
+    def encode(self, text: str) -> list[int]: ...
+    def for_grammars(self) -> LLTokenizer: ...
+
+
 class Intake:
-    def __init__(self, prompts: Prompts, vocabulary: OutputVocabulary, model: Model) -> None:
+    def __init__(self, prompts: Prompts, vocabulary: Vocabulary, model: Model) -> None:
         self.model = model
         self._prompts = prompts
         self._vocabulary = vocabulary
+        self.grammars = Grammars(vocabulary.for_grammars)
+        marker = prompts.call_format.marker
+        self._marker_controls = [
+            i for i, text in vocabulary.control_texts.items() if text == marker
+        ]
+        self._marker_ids = self._marker_controls or vocabulary.encode(marker)
         # One thread only: whatever it computes is taken from the cores that run the model.
         self._tokenizer_thread = ThreadPoolExecutor(1, "tokenizer")
 
     async def prepare(self, submission: Submission) -> Answer:
-        self._check_biases(submission.request)
+        request = submission.request
+        self._check_biases(request)
         fit = functools.partial(self._prompts.fit, tenant_limit=submission.max_input_length)
-        ids = await self._run(fit, submission.request)
+        ids = await self._run(fit, request)
         if len(ids) + len(submission.generated_ids) >= self.model.max_total_tokens:
             message = "the answer broke off, and is too long for the engine that took over."
             raise RequestError(Reason.ENGINE_LOST, message)
-        return Answer(submission, ids, self._vocabulary, self.model.max_total_tokens)
+        constraint, calls = await self._constraint(submission), self._call_reader(request)
+        return Answer(
+            submission, ids, self._vocabulary, self.model.max_total_tokens, constraint, calls
+        )
 
     async def tokenize(self, request: TokenizeRequest) -> list[int]:
         return await self._run(self._prompts.tokenize, request)
@@ -49,6 +70,24 @@ class Intake:
     def close(self) -> None:
         """Waits until no thread uses the vocabulary, so that the model can be freed."""
         self._tokenizer_thread.shutdown(cancel_futures=True)
+        self.grammars.close()
+
+    async def _constraint(self, submission: Submission) -> Constraint | None:
+        write = functools.partial(
+            source_of, calls=self._prompts.call_format, marker_ids=self._marker_ids
+        )
+        if not (source := await self._run(write, submission.request)):
+            return None
+        with _our_fault("compile a grammar"):
+            return await self.grammars.constraint(
+                submission.tenant, source, not submission.uncached
+            )
+
+    def _call_reader(self, request: GenerateRequest) -> CallReader | None:
+        if not request.tools or request.tool_choice == "none":
+            return None
+        names = [tool.name for tool in request.tools]
+        return CallReader(self._prompts.call_format.marker, self._marker_controls, names)
 
     def _check_biases(self, request: GenerateRequest) -> None:
         for token_id in request.sampling.logit_bias:
@@ -68,12 +107,18 @@ class Intake:
 
     async def _run(self, tokenize: Callable[[Request], Result], request: Request) -> Result:
         """A small request is done on the spot, so that it never waits behind a huge one."""
-        try:
+        with _our_fault("tokenize"):
             if request.ByteSize() <= _SMALL_REQUEST_BYTES:
                 return tokenize(request)
             return await asyncio.wrap_future(self._tokenizer_thread.submit(tokenize, request))
-        except RequestError:
-            raise
-        except Exception as error:
-            log.exception("tokenizing failed")
-            raise RequestError(Reason.INTERNAL_ERROR, "the engine failed to tokenize.") from error
+
+
+@contextlib.contextmanager
+def _our_fault(job: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError:
+        raise
+    except Exception as error:
+        log.exception("intake failed", job=job)
+        raise RequestError(Reason.INTERNAL_ERROR, f"the engine failed to {job}.") from error

@@ -3,10 +3,11 @@
 import bisect
 from collections.abc import Sequence
 
-from warmlane.v1.inference_pb2 import GenerateRequest, Message, Model, TokenizeRequest
+from warmlane.v1.inference_pb2 import GenerateRequest, Message, Model, TokenizeRequest, Tool
 from warmlane_common.errors import Reason, RequestError
 from warmlane_engine.template import ChatTemplate
 from warmlane_engine.tokenizer import Tokenizer
+from warmlane_engine.tools.chat import dialect_of
 
 _SAMPLE_CHARACTERS = 16_384
 
@@ -16,10 +17,12 @@ class Prompts:
         self._tokenizer = tokenizer
         self._template = template
         self._model = model
+        self._dialect = dialect_of(template)
+        self.call_format = self._dialect.calls
 
     def tokenize(self, request: GenerateRequest | TokenizeRequest) -> list[int]:
         if request.messages:
-            return self._tokenize_chat(request.messages)
+            return self._tokenize_chat(request.messages, request.tools)
         return self._tokenizer.encode_raw(request.prompt)
 
     def fit(self, request: GenerateRequest, tenant_limit: int = 0) -> list[int]:
@@ -38,7 +41,7 @@ class Prompts:
             raise RequestError(Reason.PROMPT_TOO_LONG, message)
         ids = self.tokenize(request)
         if len(ids) > room and request.truncate:
-            ids = self._drop_turns(request.messages, room) or self._drop_text(request, ids, room)
+            ids = self._drop_turns(request, room) or self._drop_text(request, ids, room)
         if len(ids) > room:
             message = self._explain_excess(request, len(ids), limit)
             raise RequestError(Reason.PROMPT_TOO_LONG, message)
@@ -59,12 +62,9 @@ class Prompts:
                     return count
         return 0
 
-    def _tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
-        def render(contents: list[str]) -> str:
-            turns = zip(messages, contents, strict=True)
-            return self._template.render([{"role": m.role, "content": text} for m, text in turns])
-
-        return self._tokenizer.encode_rendered(render, [m.content for m in messages])
+    def _tokenize_chat(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
+        variables = self._dialect.variables(messages, tools)
+        return self._tokenizer.encode_rendered(self._template.render, variables)
 
     def _drop_text(self, request: GenerateRequest, ids: list[int], room: int) -> list[int]:
         leading = self._tokenizer.encode_raw("")
@@ -72,12 +72,13 @@ class Prompts:
             return ids
         return leading + ids[len(leading) - room :]
 
-    def _drop_turns(self, messages: Sequence[Message], room: int) -> list[int]:
+    def _drop_turns(self, request: GenerateRequest, room: int) -> list[int]:
         """Keeps the most turns that fit, from a user's turn on, or else the last such turn."""
+        messages = request.messages
 
         def keep_from(start: int) -> list[int]:
             system = [message for message in messages[:start] if message.role == "system"]
-            return self._tokenize_chat([*system, *messages[start:]])
+            return self._tokenize_chat([*system, *messages[start:]], request.tools)
 
         starts = [index for index, message in enumerate(messages) if message.role == "user"]
         if not starts:

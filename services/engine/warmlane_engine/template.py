@@ -12,6 +12,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from warmlane_common.errors import Reason, RequestError, quote
 
+Json = dict[str, Any]
+
 
 class ChatTemplate:
     """A model whose template is missing or broken still serves raw prompts."""
@@ -35,11 +37,11 @@ class ChatTemplate:
             except jinja2.TemplateSyntaxError as error:
                 self._problem = f"this model's chat template is broken ({quote(str(error))})"
 
-    def render(self, messages: list[dict[str, str]]) -> str:
+    def render(self, messages: list[Json], tools: list[Json] | None = None) -> str:
         if self._template is None:
             raise RequestError(Reason.TEMPLATE_REFUSED, f"{self._problem}. Send a prompt instead.")
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None)
+            return self._template.render(messages=messages, add_generation_prompt=True, tools=tools)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(
                 Reason.TEMPLATE_REFUSED,

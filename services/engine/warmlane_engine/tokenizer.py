@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 _ASCII_SPACE = " \t\n\r\v\f"
 # A lone surrogate cannot arrive in a protobuf string, so this mark is never a caller's.
@@ -38,12 +38,19 @@ class Tokenizer:
         leading = self._vocabulary.leading_ids
         return ids if ids[: len(leading)] == leading else leading + ids
 
-    def encode_rendered(self, render: Callable[[list[str]], str], texts: list[str]) -> list[int]:
-        """Tokenizes `render(texts)`, where control tokens count only if `render` wrote them.
+    def encode_rendered(self, render: Callable[..., str], variables: dict[str, Any]) -> list[int]:
+        """Tokenizes `render(**variables)`, where control tokens count only if `render` wrote them.
 
-        Look-alikes in `texts` are broken by a mark while they pass through `render`.
+        Look-alikes in any text of `variables` are broken by a mark while they pass through it.
         """
-        return self._encode(render([self._break_controls(text) for text in texts]))
+        return self._encode(render(**{name: self._break_all(v) for name, v in variables.items()}))
+
+    def _break_all(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._break_controls(key): self._break_all(v) for key, v in value.items()}
+        if isinstance(value, list):
+            return [self._break_all(item) for item in value]
+        return self._break_controls(value) if isinstance(value, str) else value
 
     def _break_controls(self, text: str) -> str:
         while self._control_pattern.search(text):  # Again, in case two of them overlap.

@@ -42,6 +42,7 @@ class WarmingService(WarmingServiceServicer):
         self._cache = cache
         self._snapshots = snapshots
         self._hot_set = HotSet(intake)
+        intake.grammars.warm_up()  # Any earlier, it would disturb the cost model's calibration.
 
     async def Watch(self, request: wire.WatchRequest, context: Context) -> None:  # type: ignore[override]
         await engine_key.demand(context)
@@ -128,6 +129,7 @@ class WarmingService(WarmingServiceServicer):
 
     async def Forget(self, request: wire.ForgetRequest, context: Context) -> wire.ForgetResponse:
         await engine_key.demand(context)
+        self._intake.grammars.forget(request.tenant)
         await self._engine.forget(request.tenant)
         return wire.ForgetResponse()
 

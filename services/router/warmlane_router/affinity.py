@@ -21,14 +21,25 @@ class Block(NamedTuple):
 
 def leading_blocks(model: str, request: GenerateRequest) -> list[Block]:
     """Blocks grow with the text, so a megabyte has under 70 and a match is short by 1/9 at most."""
-    turns = "".join(f"\0{message.role}\0{message.content}" for message in request.messages)
-    text = memoryview((request.prompt or turns).encode())
+    text = memoryview((request.prompt or _chat_text(request)).encode())
     hashed, blocks, start = hashlib.blake2b(f"{model}\0".encode(), digest_size=8), [], 0
     while (end := start + max(_SHORTEST_BLOCK_BYTES, start // 8)) <= len(text):
         hashed.update(text[start:end])
         blocks.append(Block(hashed.digest(), end // BYTES_PER_TOKEN))
         start = end
     return blocks
+
+
+def _chat_text(request: GenerateRequest) -> str:
+    """With the tools where most templates put them: after the system message."""
+    parts = [
+        f"\0{message.role}\0{message.content}"
+        + "".join(f"\0{call.name}\0{call.arguments}" for call in message.tool_calls)
+        for message in request.messages
+    ]
+    tools = "".join(f"\0{t.name}\0{t.description}\0{t.parameters}" for t in request.tools)
+    parts.insert(sum(message.role == "system" for message in request.messages[:1]), tools)
+    return "".join(parts)
 
 
 class Affinity(Generic[Engine]):

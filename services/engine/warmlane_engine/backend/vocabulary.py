@@ -3,6 +3,8 @@
 import ctypes
 
 import llama_cpp
+from llguidance import LLTokenizer
+from llguidance.llamacpp import lltokenizer_from_vocab
 
 from warmlane_engine.tokenizer import ControlToken
 
@@ -57,6 +59,10 @@ class Vocabulary:
             )
             if count >= 0:
                 return buffer.raw[:count]
+
+    def for_grammars(self) -> LLTokenizer:
+        """Slow to build, and must not be used once the model is freed."""
+        return lltokenizer_from_vocab(self._vocab, eos_token=self.end_ids or None)
 
     def _text(self, token_id: int) -> str:
         if token_id < 0:

@@ -11,6 +11,7 @@ Turn = tuple[str, str]
 class Origin(NamedTuple):
     turns: tuple[Turn, ...]
     prompt_tokens: int
+    tools: tuple[bytes, ...] = ()  # Serialized.
 
     def continues(self, earlier: "Origin") -> bool:
         """Whether this is the same request again, or a later turn of its conversation."""
@@ -29,6 +30,12 @@ def shared_turns(origins: list[Origin]) -> tuple[Turn, ...]:
             return *shared, (roles[0], first[: common_length(first, last)])
         shared.append(turns[0])
     return tuple(shared)
+
+
+def shared_tools(origins: list[Origin]) -> tuple[bytes, ...]:
+    """The tools that all list first."""
+    first, last = min(o.tools for o in origins), max(o.tools for o in origins)
+    return first[: common_length(first, last)]
 
 
 def common_length(a: Sequence[object], b: Sequence[object]) -> int:

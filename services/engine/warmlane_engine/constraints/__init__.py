@@ -1,0 +1,1 @@
+"""Holds answers to a JSON Schema, a regex or a grammar, through llguidance."""

@@ -1,0 +1,109 @@
+"""Compiles grammars, and keeps them for the tenant that sent them."""
+
+import asyncio
+import functools
+import re
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from llguidance import LLMatcher, LLTokenizer
+
+from warmlane_common.errors import RequestError
+from warmlane_engine.constraints.constraint import Constraint, Grammar, check, unusable
+from warmlane_engine.constraints.sources import Source
+from warmlane_engine.constraints.trial import LIMITS, try_grammar
+
+_CACHE_BYTES = 64 * 2**20
+_LEAST_ENTRY_BYTES = 2**18
+_MASK_THREADS = 256  # Started only as needed. No mask should queue behind a slow one.
+
+_Shelf = OrderedDict[Source, tuple[Grammar, int]]
+"""One tenant's grammars and their bytes, least recently used first."""
+
+
+class Grammars:
+    """Each tenant has its own cache and its own thread, so no other can time or delay it."""
+
+    def __init__(
+        self, build_tokenizer: Callable[[], LLTokenizer], cache_bytes: int = _CACHE_BYTES
+    ) -> None:
+        self._cache_bytes = cache_bytes
+        self._mask_threads = ThreadPoolExecutor(_MASK_THREADS, "masks")
+        self._tokenizer = functools.cache(lambda: self._mask_threads.submit(build_tokenizer))
+        self._lock = threading.Lock()
+        self._shelves = defaultdict[str, _Shelf](OrderedDict)
+        self._runaways = defaultdict[str, set[Future[bytes]]](set)
+        self._compilers = defaultdict[str, ThreadPoolExecutor](
+            lambda: ThreadPoolExecutor(1, "grammars")
+        )
+
+    def warm_up(self) -> None:
+        """Begins to build llguidance's tokenizer, which takes 0.3 s for 50,000 tokens."""
+        self._tokenizer()
+
+    async def constraint(self, tenant: str, source: Source, cached: bool = True) -> Constraint:
+        while runaways := list(self._runaways[tenant]):  # Or it could start one after another.
+            await asyncio.wrap_future(runaways[0])
+        with self._lock:
+            shelf = self._shelves[tenant] if cached else OrderedDict()
+        if not (grammar := self._find(shelf, source)):
+            job = functools.partial(self._find_or_compile, shelf, source, self._tokenizer())
+            grammar = await asyncio.wrap_future(self._compilers[tenant].submit(job))
+        return Constraint(grammar, self._mask_threads, self._runaways[tenant])
+
+    def forget(self, tenant: str) -> None:
+        """What is being compiled lands on the old shelf, which nobody looks at again."""
+        with self._lock:
+            self._shelves.pop(tenant, OrderedDict()).clear()
+
+    def close(self) -> None:
+        for threads in (*self._compilers.values(), self._mask_threads):
+            threads.shutdown(cancel_futures=True)
+
+    def _find(self, shelf: _Shelf, source: Source) -> Grammar | None:
+        with self._lock:
+            if source not in shelf:
+                return None
+            shelf.move_to_end(source)
+            return shelf[source][0]
+
+    def _find_or_compile(
+        self, shelf: _Shelf, source: Source, tokenizer: Future[LLTokenizer]
+    ) -> Grammar:
+        if grammar := self._find(shelf, source):  # It came with a request just ahead of this one.
+            return grammar
+        grammar, size_bytes = _compile(source, tokenizer.result())
+        with self._lock:
+            shelf[source] = grammar, max(size_bytes, _LEAST_ENTRY_BYTES)
+            # The tenant with the most gives way, so that a flood pushes out only its own.
+            while sum(map(_bytes_on, self._shelves.values())) > self._cache_bytes:
+                max(self._shelves.values(), key=_bytes_on).popitem(last=False)
+        return grammar
+
+
+def _explain(source: Source, fault: str) -> RequestError:
+    """In the request's terms: llguidance speaks of its options, and of lines that we wrote."""
+    field = source.field
+    if source.fields_by_line and (at := re.match(r"at (\d+)\(\d+\): [^:]*schema: ", fault)):
+        field, fault = source.fields_by_line[int(at[1]) - 1], fault[at.end() :]
+    if source.syntax == "regex":
+        fault = re.sub(r"(?s)^at 1.*\nerror: ", "", fault)
+    return unusable(field, re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf", fault))
+
+
+def _bytes_on(shelf: _Shelf) -> int:
+    return sum(size_bytes for _, size_bytes in shelf.values())
+
+
+def _compile(source: Source, tokenizer: LLTokenizer) -> tuple[Grammar, int]:
+    verdict = try_grammar(source.syntax, source.text, tokenizer.vocab_size)
+    if verdict.fault:
+        raise _explain(source, verdict.fault)
+    matcher = LLMatcher(tokenizer, verdict.grammar, log_level=0, limits=LIMITS)
+    if warnings := matcher.get_grammar_warnings():  # Each tells of something that it would ignore.
+        raise unusable(source.field, warnings[0])
+    first_mask = matcher.compute_bitmask()
+    check(source.field, matcher)
+    return Grammar(source.field, matcher, first_mask), verdict.size_bytes

@@ -1,0 +1,1 @@
+"""Shows a model its tools, and reads its calls."""

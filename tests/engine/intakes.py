@@ -1,0 +1,41 @@
+"""Answers from a real vocabulary, with no model behind them."""
+
+import numpy as np
+import pytest
+
+from warmlane.internal.v1.engine_pb2 import Submission
+from warmlane.v1 import inference_pb2 as api
+from warmlane_engine.intake import Intake
+from warmlane_engine.prompts import Prompts
+from warmlane_engine.template import ChatTemplate
+from warmlane_engine.tokenizer import Tokenizer
+
+END_ID, VOCABULARY_SIZE = 2, 49_152
+# llguidance calls it for every token.
+QUIET = pytest.mark.filterwarnings("ignore:llama_token_get_attr is deprecated")
+
+
+def intake_of(vocabulary, template=None):
+    chat = ChatTemplate(template or vocabulary.chat_template, "", "")
+    model = api.Model(name="chat", max_input_length=1000, max_total_tokens=1200)
+    return Intake(Prompts(Tokenizer(vocabulary), chat, model), vocabulary, model)
+
+
+async def prepare(intake, request, **submission):
+    request = request if "messages" in request else {"prompt": "a"} | request
+    return await intake.prepare(Submission(request=request, **submission))
+
+
+def run(answer, steps=1200, script=()):
+    """Returns the tokens sent, and the last progress. The model writes `script`, and then noise."""
+    tokens = []
+    for step in range(steps):
+        position = len(answer.sequence.tokens)
+        logits = np.random.default_rng(position).random((1, VOCABULARY_SIZE), np.float32)
+        logits[0, list(script[step : step + 1])] = 100
+        answer.advance(logits, draft=[])
+        progress = answer.progress()
+        tokens += progress.tokens
+        if progress.HasField("end"):
+            break
+    return tokens, progress

@@ -1,0 +1,182 @@
+"""The real vocabulary and llguidance, with made-up logits."""
+
+import asyncio
+import contextlib
+import json
+import re
+import socket
+import threading
+
+import jsonschema
+import numpy as np
+import pytest
+
+from tests.engine.intakes import END_ID, QUIET, intake_of, prepare, run
+from warmlane.v1 import inference_pb2 as api
+from warmlane_common.errors import RequestError
+from warmlane_engine.backend.model import Model
+from warmlane_engine.constraints import grammars, trial
+from warmlane_engine.constraints.sources import Source
+
+pytestmark = QUIET
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 20},
+        "tags": {"type": "array", "items": {"enum": ["é", "🦊"]}, "maxItems": 3},
+    },
+    "required": ["name", "tags"],
+    "additionalProperties": False,
+}
+# Any split of the text is a parse of it, in each of twelve ways.
+AMBIGUOUS = 'start: /[0-9]/ "-" e0 "!"\n' + "".join(
+    f"e{i}: {' | '.join(f'e{j} e{(i + j) % 12}' for j in range(12))} | /[a-z ]/\n"
+    for i in range(12)
+)
+
+
+@pytest.fixture(scope="module")
+def vocabulary(model_path):
+    with Model(model_path, load="vocabulary") as model:
+        yield model.vocabulary()
+
+
+@pytest.fixture(scope="module")
+def intake(vocabulary):
+    with contextlib.closing(intake_of(vocabulary)) as intake:
+        yield intake
+
+
+@pytest.fixture
+def tried(monkeypatch):
+    """The texts that are compiled from now on. They are harmless, so none needs a process."""
+    texts = []
+
+    def try_grammar(syntax, text, size):
+        texts.append(text)
+        return trial.Verdict(trial.grammar_from(syntax, text))
+
+    monkeypatch.setattr(grammars, "try_grammar", try_grammar)
+    return texts
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_noise_becomes_valid_json_and_the_same_when_resumed(intake, seed):
+    request = {"json_schema": json.dumps(SCHEMA), "sampling": {"seed": seed}, "stop": ['"x']}
+    whole, end = run(await prepare(intake, request))
+    jsonschema.validate(json.loads(text := "".join(token.text for token in whole)), SCHEMA)
+    assert end.finished == api.FINISH_REASON_END_OF_TEXT
+    assert whole[-1].text.endswith("}") and "\n" not in text, "no step for an end token"
+    before, _ = run(await prepare(intake, request), steps=1 + 2 * seed)
+    after, _ = run(await prepare(intake, request, generated_ids=[t.id for t in before]))
+    assert before + after == whole
+
+
+async def test_a_draft_is_kept_only_as_far_as_the_grammar_allows(intake, vocabulary):
+    answer = await prepare(intake, {"regex": "[0-9]{2}[a-z]+"})
+    digit = vocabulary.encode("7")
+    rows = np.zeros((5, vocabulary.size), np.float32)
+    rows[:, digit] = 50
+    answer.advance(rows, digit * 4)
+    assert re.fullmatch("77[a-z]+", "".join(token.text for token in answer.progress().tokens))
+
+
+async def test_the_grammar_outranks_bans_but_they_hold_where_it_leaves_a_choice(intake, vocabulary):
+    one, two = vocabulary.encode("12")
+    for field in ({"ignore_eos": True}, {"min_new_tokens": 50}):
+        biases = {one: -100, two: -100, END_ID: 100}
+        request = {"regex": "1[23]{1,3}", "sampling": {"logit_bias": biases}} | field
+        tokens, end = run(await prepare(intake, request))
+        assert "".join(token.text for token in tokens) == "1333"
+        assert end.finished == api.FINISH_REASON_END_OF_TEXT
+
+
+async def test_a_stop_string_that_cuts_a_constrained_answer_says_so(intake):
+    tokens, end = run(await prepare(intake, {"grammar": 'root ::= "a" "b"', "stop": ["b"]}))
+    assert "".join(token.text for token in tokens) == "a"
+    assert end.finished == api.FINISH_REASON_STOP_SEQUENCE
+
+
+@pytest.mark.parametrize(
+    ("field", "text", "cause"),
+    [
+        ("json_schema", '{"items": {"uniqueItems": true}}', "uniqueItems"),
+        ("json_schema", '{"oneOf": [{"type": "integer"}, {"type": "number"}]}', "Use anyOf"),
+        ("json_schema", '{"format": "colour"}', "Unknown format: colour"),
+        ("json_schema", '{"not": {}, "x-guidance": {"lenient": true}}', "x-guidance"),
+        ("json_schema", '{"$ref": "#"}', "no token fits"),
+        ("regex", "(?=a)" + "b" * 999, "look-around"),
+        ("regex", "a?" * 30_000, "128 MiB"),
+        ("grammar", 'start: %json {"not": {}, "x-guidance": {"lenient": true}}', '"not"'),
+        ("grammar", "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(4500)), "deeply"),
+        ("grammar", "root = a", "not GBNF"),
+    ],
+    ids=lambda value: value[:20],
+)
+async def test_what_cannot_be_enforced_is_refused_with_its_cause(intake, field, text, cause):
+    with pytest.raises(RequestError, match=f"^{field} .*{cause}") as error:
+        await prepare(intake, {field: text})
+    assert error.value.reason == "INVALID_FIELD" and "\n" not in str(error.value)
+
+
+async def test_a_remote_reference_is_not_fetched(intake):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        schema = {"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"}
+        with pytest.raises(RequestError, match="does not fetch"):
+            await prepare(intake, {"json_schema": json.dumps(schema)})
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+@pytest.mark.parametrize(
+    ("field", "text", "cause"),
+    [
+        ("regex", "(.*[a-m].{200})+!", "too many expressions"),
+        ("grammar", 'start: "a" <|im_end|> "b"', "goes on after"),
+        ("grammar", AMBIGUOUS, "takes too long"),
+    ],
+    ids=["lexer", "end", "parser"],
+)
+async def test_a_grammar_that_fails_on_the_way_ends_in_a_refusal(intake, tried, field, text, cause):
+    _, end = run(await prepare(intake, {field: text}, tenant=cause))
+    assert re.match(f"{field} cannot be enforced: .*{cause}", end.refused.message)
+
+
+async def test_a_grammar_is_compiled_once_for_each_tenant_until_it_is_forgotten(intake, tried):
+    async def compilations(tenant, **submission):
+        tried.clear()
+        await asyncio.gather(
+            *(prepare(intake, {"regex": "a"}, tenant=tenant, **submission) for _ in "12")
+        )
+        return len(tried)
+
+    assert [await compilations(tenant) for tenant in "aab"] == [1, 0, 1]
+    intake.grammars.forget("a")
+    assert [await compilations(tenant) for tenant in "ab"] == [1, 0]
+    assert [await compilations("c", uncached=True), await compilations("c")] == [2, 1]
+
+
+async def test_a_flood_of_grammars_pushes_out_only_its_own(intake, tried):
+    await prepare(intake, {"regex": "kept"}, tenant="quiet")
+    for number in [*range(300), 0]:
+        await intake.grammars.constraint("flood", Source("regex", "regex", str(number)))
+    await prepare(intake, {"regex": "kept"}, tenant="quiet")
+    assert (tried.count("kept"), tried.count("0")) == (1, 2)
+
+
+async def test_a_slow_compilation_holds_up_no_other_tenant(intake, tried, monkeypatch):
+    release, try_grammar = threading.Event(), grammars.try_grammar
+
+    def slowly(syntax, text, size):
+        assert text != "slow" or release.wait(60)
+        return try_grammar(syntax, text, size)
+
+    monkeypatch.setattr(grammars, "try_grammar", slowly)
+    slow = asyncio.create_task(prepare(intake, {"regex": "slow"}, tenant="a"))
+    await asyncio.sleep(0)
+    await prepare(intake, {"regex": "quick"}, tenant="b")
+    assert not slow.done()
+    release.set()
+    await slow
