@@ -31,8 +31,11 @@ class Valkey:
         self.process = subprocess.Popen(self._command)
         wait_until(self._listens)
 
+    def client(self):
+        return valkey.Valkey.from_url(self.url, **self._options)
+
     def leases(self):
-        with valkey.Valkey.from_url(self.url, **self._options) as client:
+        with self.client() as client:
             return sum(client.zcard(key) for key in client.keys("warmlane:v1:*:streams"))
 
     def __enter__(self):

@@ -49,7 +49,7 @@ async def test_engines_come_and_go_and_outlast_a_failing_resolver(zone):
         assert await zone.engines(pods=["127.0.0.3"]) == both
         zone.broken = False
         assert await zone.engines() == ["127.0.0.3:7"]
-        assert await zone.engines(pods=[]) == []
+        assert await zone.engines(pods=[]) == ["127.0.0.3:7"]
     assert len(zone.reports) == 4
     assert [line["event"] for line in logs].count("DNS failed, so engines stay") == 1
 

@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 from tests.router.configs import policy
 from tests.valkey import Valkey
 from warmlane.v1.inference_pb2 import Usage
-from warmlane_common.errors import RequestError, UserError
+from warmlane_common.errors import Reason, RequestError, UserError
 from warmlane_router import ledger, quotas
 from warmlane_router.admission import Admission
 from warmlane_router.forecast import Estimate
@@ -129,6 +129,38 @@ async def test_without_valkey_limits_are_local_until_it_is_back(routers, valkey,
     valkey.start()
     await until(lambda: b.quotas.shared and valkey.leases() == 1)
     assert await b.enter() == "STREAM_LIMIT"
+
+
+async def test_streams_that_end_while_valkey_is_frozen_are_free_once_it_thaws(
+    routers, valkey, monkeypatch
+):
+    monkeypatch.setattr(ledger, "LEASE_SECONDS", 600)
+    a, _ = await routers(max_streams=2)
+    assert [await a.enter() for _ in range(2)] == ["OK", "OK"]
+    valkey.process.send_signal(signal.SIGSTOP)
+    await a.aclose()
+    valkey.process.send_signal(signal.SIGCONT)
+    await until(lambda: a.quotas.shared)
+    assert valkey.leases() == 0
+
+
+async def test_a_valkey_that_refuses_writes_counts_as_lost(routers, valkey):
+    a, _ = await routers(max_streams=1)
+    with valkey.client() as client:
+        client.config_set("min-replicas-to-write", 1)
+    await until(lambda: not a.quotas.shared)
+    with capture_logs() as logs:
+        await asyncio.sleep(1.2)  # It tries again after a second.
+    assert not any("connected" in record["event"] for record in logs)
+
+
+async def test_requests_that_find_no_engine_use_up_no_rate(routers):
+    a, b = await routers(requests_per_minute=1)
+    for router in a, b, a:
+        with pytest.raises(RequestError, match="no engine"):
+            async with router.request():
+                raise RequestError(Reason.NO_ENGINE, "no engine")
+    assert [await a.enter(), await b.enter()] == ["OK", "REQUEST_RATE_LIMIT"]
 
 
 @pytest.mark.parametrize("url", ["host:6379", "valkey://:secret@host:port", "valkey://h?secret=1"])

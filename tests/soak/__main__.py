@@ -19,6 +19,7 @@ from tests.soak.faults import Faults
 from warmlane_engine.models.pull import pull
 
 WARM_UP_PART = 0.2
+KILLING_PART = 0.6  # After it our own processes are only frozen, so that a leak has time to show.
 MOST_GROWTH = 0.05
 
 
@@ -27,7 +28,7 @@ def main(minutes: float = 20, seed: int = 1):
     print(f"Logs are in {folder}.", flush=True)
     with Jaeger(folder / "jaeger") as jaeger:
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": jaeger.otlp_http}
-        env |= {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf", "OTEL_METRICS_EXPORTER": "none"}
+        env["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/protobuf"
         with Cluster(folder, pull(MODEL), TENANTS, cells=2048, env=env) as cluster:
             problems = asyncio.run(soak(cluster, jaeger, 60 * minutes, random.Random(seed)))
     for problem, count in Counter(problems).items():
@@ -40,11 +41,13 @@ async def soak(cluster, jaeger, seconds, draws):
     callers = Callers([cluster.addresses[router] for router in ROUTERS], draws)
     end = time.monotonic() + seconds
     calling = asyncio.create_task(callers.run_until(end))
-    await asyncio.to_thread(faults.run_until, end - (1 - WARM_UP_PART) * seconds)
-    warm = resident_bytes(cluster)
-    await asyncio.to_thread(faults.run_until, end - 30)
+    samples = []
+    for part in WARM_UP_PART, KILLING_PART, KILLING_PART + WARM_UP_PART / 2:
+        await asyncio.to_thread(faults.run_until, end - (1 - part) * seconds, part <= KILLING_PART)
+        samples.append(resident_bytes(cluster))
+    await asyncio.to_thread(faults.run_until, end - 30, False)
     await calling
-    await asyncio.sleep(12)  # A lease that was taken just as Valkey froze has expired by then.
+    await asyncio.sleep(2)  # For the engines' next report of their load.
 
     print_counts("Requests", Counter(f"{r.kind}: {r.outcome}" for r in callers.requests))
     print_counts("Faults", faults.counts)
@@ -55,8 +58,9 @@ async def soak(cluster, jaeger, seconds, draws):
         *(problem for request in callers.requests for problem in request.problems),
         *check_ends(callers.requests, Counter(end.get("trace_id") for end in ends)),
         *check_budgets(cluster),
-        *check_memory(warm, resident_bytes(cluster)),
+        *check_memory(samples[0], samples[-1], resident_bytes(cluster)),
         *check_logs(cluster),
+        *check_telemetry(jaeger),
     ]
 
 
@@ -84,11 +88,12 @@ def resident_bytes(cluster):
     return {name: (p.pid, p.memory_info().rss) for name, p in processes.items()}
 
 
-def check_memory(warm, last):
+def check_memory(warm, warm_again, last):
     print("Resident memory, after warm-up and at the end")
-    for name, (pid, before) in warm.items():
-        last_pid, after = last[name]
-        note = "" if pid == last_pid else ", restarted between"
+    for name, (pid, after) in last.items():
+        restarted = pid != warm[name][0]
+        _, before = (warm_again if restarted else warm)[name]
+        note = ", since its last restart" * restarted
         print(
             f"  {name}: {before / 1e6:.1f}, {after / 1e6:.1f} MB, {after / before - 1:+.1%}{note}"
         )
@@ -101,6 +106,19 @@ def check_logs(cluster):
         for text, what in (SECRET, "a prompt or a key"), ("Traceback", "a traceback"):
             if text in service.stderr:
                 yield f"the log of {service.folder.name} holds {what}"
+
+
+def check_telemetry(jaeger):
+    exports = {
+        "traces": [
+            t for service in ("router", "warmer") for t in jaeger.traces(f"warmlane-{service}")
+        ],
+        "exports of metrics": jaeger.metrics(),
+    }
+    for name, items in exports.items():
+        print(f"Searched {len(items):,} {name} for prompts and keys.")
+        if not items or SECRET in repr(items):
+            yield f"the {name} are missing, or hold a prompt or a key"
 
 
 def print_counts(title, counts):

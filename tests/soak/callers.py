@@ -31,12 +31,13 @@ requests_per_minute = 30
 tokens_per_minute = 3000
 """
 USERS = ["chat"] * 4 + ["bulk"] * 2 + ["narrow"] * 3
-KINDS = {"stream": 5, "unary": 2, "cancel": 2, "deadline": 1, "slow": 1, "bad": 2}
+KINDS = {"stream": 4, "unary": 2, "regex": 1, "cancel": 2, "deadline": 1, "slow": 1, "bad": 2}
 BAD = [
     ("INVALID_FIELD", {"messages": []}),
     ("INVALID_FIELD", {"sampling": {"temperature": math.nan}}),
     ("INVALID_FIELD", {"messages": [{"role": SECRET, "content": SECRET}]}),
     ("PROMPT_TOO_LONG", {"messages": [{"role": "user", "content": f"{SECRET} " * 5000}]}),
+    ("INVALID_FIELD", {"regex": f"({SECRET}", "ignore_eos": False}),
     ("MODEL_NOT_FOUND", {"model": SECRET}),
     ("INVALID_KEY", {}),
 ]
@@ -47,6 +48,8 @@ REFUSALS = {
     "narrow": {"STREAM_LIMIT", "REQUEST_RATE_LIMIT", "TOKEN_RATE_LIMIT"},
 }
 PATIENCE_SECONDS = 180
+# With gRPC's own window, a whole answer would fit in a slow reader's buffer.
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
 
 @dataclass
@@ -64,7 +67,7 @@ class Callers:
 
     async def run_until(self, end):
         async with contextlib.AsyncExitStack() as scope:
-            channels = map(grpc.aio.insecure_channel, self._addresses)
+            channels = (grpc.aio.insecure_channel(a, SMALL_WINDOW) for a in self._addresses)
             stubs = [InferenceServiceStub(await scope.enter_async_context(c)) for c in channels]
             await asyncio.gather(*(self._keep_calling(tenant, stubs, end) for tenant in USERS))
 
@@ -87,6 +90,10 @@ class Callers:
             reason, damage = draws.choice(BAD)
             expected, fields = {reason}, fields | damage
             key += "-wrong" * (reason == "INVALID_KEY")
+        elif kind == "slow":
+            fields["logprobs"] = 20  # About 400 bytes a token.
+        elif kind == "regex":
+            fields |= {"regex": f"[a-z ]{{2000}}{SECRET}", "ignore_eos": False}
         elif kind == "deadline":
             expected |= {"DEADLINE_EXCEEDED", "DEADLINE_PASSED"}
             timeout = draws.uniform(0.01, 1)

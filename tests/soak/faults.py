@@ -20,13 +20,15 @@ class Faults:
         self._cluster, self._draws = cluster, draws
         self._others = {"valkey": cluster.valkey, "collector": collector}
 
-    def run_until(self, end):
+    def run_until(self, end, kills_services):
         """Each round strikes one or two processes, but never both engines."""
         while time.monotonic() < end:
             time.sleep(self._draws.uniform(2, 10))
             names = self._draws.sample(list(FAULTS), self._draws.randint(1, 2))
             names = names[:1] if set(names) == {"engine-a", "engine-b"} else names
             struck = {name: self._draws.choice(FAULTS[name]) for name in names}
+            if not kills_services:
+                struck |= dict.fromkeys(struck.keys() - self._others.keys(), "freeze")
             try:
                 for name, fault in struck.items():
                     self._strike(name, fault)

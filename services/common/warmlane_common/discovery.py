@@ -45,7 +45,8 @@ async def follow_engines(
                 if addresses != logged:
                     note = log.info if addresses else log.warning
                     note("engines resolved", name=name, addresses=addresses)
-                    found[target] = logged = addresses
+                    # An empty answer may be a fault of DNS, and to retire every engine an outage.
+                    found[target], logged = addresses or found[target], addresses
                     report()
             await asyncio.sleep(_RESOLVE_SECONDS)
 

@@ -83,7 +83,7 @@ class Ticket:
         return usage.prompt_tokens - usage.cached_prompt_tokens + usage.generated_tokens
 
     def refund(self) -> None:
-        """For a request that another router's traffic keeps out: it does not count as one."""
+        """For a request that a shared limit or the lack of an engine keeps out."""
         self.account.requests.take(-1, self._clock())
 
     def record(self, usage: Usage) -> None:

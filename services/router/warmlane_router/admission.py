@@ -59,6 +59,10 @@ class Admission:
             ticket = Ticket(lane, model, estimate, self._clock)
             try:
                 yield ticket
+            except RequestError as error:
+                if error.reason is Reason.NO_ENGINE:
+                    ticket.refund()
+                raise
             finally:
                 ticket.release()
                 self._close_if_removed(account)

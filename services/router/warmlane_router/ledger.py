@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import json
+from collections import deque
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -20,6 +21,7 @@ log = structlog.get_logger()
 LEASE_SECONDS = 10
 _ANSWER_SECONDS = 0.5  # The most that a frozen Valkey adds to a request.
 _CHECK_SECONDS = 1.0
+_MOST_LATE_RELEASES = 4096  # Any more are left to expire.
 _SCRIPT = (files(__package__) / "quotas.lua").read_text()
 
 
@@ -37,6 +39,10 @@ class Change:
     release: Sequence[str] = ()
 
 
+# A write, which a read-only replica refuses too. No tenant can have this name.
+_PROBE = Change("(probe)", 0, 0, 0)
+
+
 class Shortfall(NamedTuple):
     """All zero if the change was made."""
 
@@ -52,21 +58,23 @@ class Ledger:
         self._tls_folder = tls_folder
         self._unsent: list[tuple[Change, asyncio.Future[Shortfall | None]]] = []
         self._has_unsent = asyncio.Event()
+        self._late_releases: deque[Change] = deque(maxlen=_MOST_LATE_RELEASES)
         try:
             self._new_pool().make_connection()  # type: ignore[no-untyped-call]
         except (ValueError, TypeError, ValkeyError):  # Their text could quote a password.
             raise UserError(
-                "--valkey should be a URL such as valkey://HOST:6379, or valkeys:// for TLS."
+                "--valkey should be a URL such as valkey://HOST:6379, or valkeys:// for TLS. "
+                "A password goes before HOST as :PASSWORD@, percent-encoded."
             ) from None
 
     def send(self, change: Change) -> asyncio.Future[Shortfall | None]:
         """The result is None if Valkey is out of reach."""
         answer: asyncio.Future[Shortfall | None] = asyncio.get_running_loop().create_future()
+        self._unsent.append((change, answer))
         if self.connected:
-            self._unsent.append((change, answer))
             self._has_unsent.set()
         else:
-            answer.set_result(None)
+            self._answer([None])
         return answer
 
     async def run(self) -> None:
@@ -87,23 +95,36 @@ class Ledger:
     async def _serve(self) -> None:
         async with Valkey.from_pool(self._new_pool()) as valkey:
             digest = await asyncio.wait_for(valkey.script_load(_SCRIPT), 4 * _ANSWER_SECONDS)
+
+            async def apply(changes: Sequence[Change]) -> list[Shortfall | None]:
+                pipeline = valkey.pipeline(transaction=False)
+                for change in changes:
+                    text = json.dumps(dataclasses.asdict(change))
+                    pipeline.evalsha(digest, 2, *_keys(change.tenant), text, str(LEASE_SECONDS))
+                replies = await asyncio.wait_for(pipeline.execute(), _ANSWER_SECONDS)
+                return [Shortfall(*map(float, reply)) for reply in replies]
+
+            await apply([_PROBE])
+            # Streams that ended meanwhile would count against their tenants until they expire.
+            while releases := list(self._late_releases):
+                self._late_releases.clear()
+                await apply(releases)
             self.connected = True
             log.info("valkey connected, so limits are shared")
             while True:
                 self._has_unsent.clear()
-                pipeline = valkey.pipeline(transaction=False)
-                for change, _ in self._unsent:
-                    text = json.dumps(dataclasses.asdict(change))
-                    pipeline.evalsha(digest, 2, *_keys(change.tenant), text, str(LEASE_SECONDS))
-                pipeline.ping()  # So that an idle router notices an outage too.
-                *replies, _ = await asyncio.wait_for(pipeline.execute(), _ANSWER_SECONDS)
-                self._answer([Shortfall(*map(float, reply)) for reply in replies])
+                if self._unsent:
+                    self._answer(await apply([change for change, _ in self._unsent]))
+                else:
+                    await apply([_PROBE])  # So that an idle router notices an outage too.
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_CHECK_SECONDS):
                         await self._has_unsent.wait()
 
     def _answer(self, results: list[Shortfall | None]) -> None:
-        for (_, answer), result in zip(self._unsent, results, strict=False):
+        for (change, answer), result in zip(self._unsent, results, strict=False):
+            if result is None and change.release:
+                self._late_releases.append(dataclasses.replace(change, requests=0, tokens=0))
             if not answer.cancelled():
                 answer.set_result(result)
         del self._unsent[: len(results)]

@@ -6,6 +6,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import AsyncIterator
 
+from warmlane_common.errors import Reason, RequestError
 from warmlane_router.accounts import Account, Ticket
 from warmlane_router.admission import too_fast, too_many_streams
 from warmlane_router.ledger import LEASE_SECONDS, Change, Ledger, Shortfall
@@ -33,18 +34,25 @@ class Quotas:
         opening = self._ledger.send(
             dataclasses.replace(limits, requests=1, tokens=estimate, hold=[lease])
         )
+        requests = 0
         try:
             if (shortfall := await asyncio.shield(opening)) and any(shortfall):
                 ticket.refund()
                 _refuse(account, shortfall)
             self._leases[lease] = account
             yield
+        except RequestError as error:
+            requests = -(error.reason is Reason.NO_ENGINE)
+            raise
         finally:
             self._leases.pop(lease, None)
             if not any((shortfall := await opening) or ()):
-                owed = ticket.paid_tokens - (estimate if shortfall else 0)
+                closing = dataclasses.replace(limits, tokens=ticket.paid_tokens, release=[lease])
+                if shortfall:  # The opening was charged.
+                    owed = ticket.paid_tokens - estimate
+                    closing = dataclasses.replace(closing, requests=requests, tokens=owed)
                 # Awaited, so that the caller's next request finds the stream free on any router.
-                await self._ledger.send(dataclasses.replace(limits, tokens=owed, release=[lease]))
+                await self._ledger.send(closing)
 
     async def run(self) -> None:
         """Renewing also brings the open streams back into a Valkey that has lost them."""
