@@ -12,7 +12,8 @@ def run(governor, busy_cores, seconds, start=0):
 
 
 def test_it_leaves_a_busy_neighbour_its_cores():
-    assert set(run(Governor(64), busy_cores=3, seconds=120)[1:]) == {61}
+    assert set(run(Governor(64), busy_cores=3, seconds=120)) == {61}
+    assert run(Governor(64), busy_cores=1, seconds=120) == [64] + [63] * 479
 
 
 def test_cores_that_look_free_but_are_not_are_tried_ever_more_rarely():

@@ -15,6 +15,7 @@ import psutil
 _WINDOW_SECONDS = 0.25
 # A thread that shares its core with one busy process waits half of the time.
 _CROWDED_CORES = 0.3
+_BURST_CORES = 0.75
 _FREE_CORES = 0.5
 _FIRST_HOLD_SECONDS, _LONGEST_HOLD_SECONDS = 0.5, 16.0
 
@@ -40,7 +41,8 @@ class Governor:
 
     def observe(self, cores: Cores, now: float) -> None:
         if self.threads > 1 and cores.waiting > _CROWDED_CORES:
-            if not self._wary:  # Once may be a burst that is over, such as a snapshot being saved.
+            # A little, once, may be a burst that is over, such as a snapshot being saved.
+            if not self._wary and cores.waiting < _BURST_CORES:
                 self._wary = True
                 return
             self.threads = max(1, self.threads - round(2 * cores.waiting))
