@@ -60,7 +60,7 @@ async def test_constraints_survive_preemption(cramped):
 
 
 async def test_a_constraint_and_a_call_survive_the_death_of_their_engine(cramped):
-    note = {"properties": {"n": {"const": counted(14)}}, "required": ["n"]}
+    note = {"properties": {"n": {"const": counted(22)}}, "required": ["n"]}
     tools = [{"name": "save", "parameters": note | {"additionalProperties": False}}]
     async with AsyncClient(cramped.address) as client:
         saving = client.generate(messages=ask("Go."), tools=tools, tool_choice="required")
@@ -68,11 +68,11 @@ async def test_a_constraint_and_a_call_survive_the_death_of_their_engine(cramped
         await client.tokenize(prompt="a")
         stream = client.stream(**SPELLING)
         chunks = [await anext(stream)]
-        while len(text_of(chunks)) < 6:  # The call is ahead of this answer, and far from its end.
+        while len(text_of(chunks)) < 6:  # The call is open too by now, and far from its end.
             chunks.append(await anext(stream))
         cramped.engines("default")[0].kill()
         assert text_of(chunks + [chunk async for chunk in stream]) == SPELLED
-        assert json.loads((await call).tool_calls[0].arguments) == {"n": counted(14)}
+        assert json.loads((await call).tool_calls[0].arguments) == {"n": counted(22)}
     wait_until(lambda: len(cramped.logs("request finished", failovers=1)) == 2)
 
 

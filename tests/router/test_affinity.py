@@ -106,3 +106,12 @@ def test_a_hit_wins_until_its_queue_costs_more_than_it_saves():
     assert chosen() == chosen(sequences=9) == chosen(sequences=1, unread_tokens=1020) == "warm"
     assert chosen(sequences=11) == chosen(sequences=1, unread_tokens=4000) == "cold"
     assert chosen(sequences=4, token_thread_seconds=0.006) == "cold"
+
+
+def test_tools_are_part_of_a_chats_prefix():
+    def digests(tool, question):
+        tools = [{"name": tool, "description": "Does something. " * 20}]
+        request = GenerateRequest(messages=[{"role": "user", "content": question}], tools=tools)
+        return [block.digest for block in leading_blocks("chat", request)]
+
+    assert digests("a", "Why?") == digests("a", "How?") != digests("b", "Why?")

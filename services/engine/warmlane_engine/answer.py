@@ -157,8 +157,6 @@ def _origin(request: api.GenerateRequest, prompt_tokens: int) -> Origin | None:
     turns = tuple((m.role, m.content) for m in request.messages) or (("", request.prompt),)
     tools = tuple(tool.SerializeToString() for tool in request.tools)
     size = sum(len(text.encode()) for _, text in turns) + sum(map(len, tools))
-    return (
-        Origin(turns, prompt_tokens, tools)
-        if size <= _MOST_BYTES_PER_TOKEN * prompt_tokens
-        else None
-    )
+    if size > _MOST_BYTES_PER_TOKEN * prompt_tokens:
+        return None
+    return Origin(turns, prompt_tokens, tools)

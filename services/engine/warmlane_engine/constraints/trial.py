@@ -27,7 +27,7 @@ from llguidance import (
 
 CPU_SECONDS = 2
 MEMORY_BYTES = 128 * 2**20
-LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+LIMITS = LLParserLimits(verbose_errors=False)
 
 _STACK_BYTES = 2 * 2**20  # Well below that of an engine's threads.
 _REHEARSED_BYTES = 200
