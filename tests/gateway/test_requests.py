@@ -111,6 +111,7 @@ def test_a_conversation_with_parts_and_calls_arrives_whole():
     assert request.tool_choice == "f"
 
 
+STRICT = {"type": "function", "function": {"name": "f", "strict": True}}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
 
 
@@ -132,6 +133,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (chats, {"messages": IMAGE}, 'messages[0].content[0].type is "image_url", but only "text"'),
         (chats, {"logit_bias": {"hi": 1}}, "logit_bias should have token ids as its keys."),
         (chats, {"top_logprobs": 2}, "top_logprobs needs logprobs to be true."),
+        (chats, {"tools": [STRICT]}, "tools[0].function.strict needs a tool_choice"),
         (chats, {"n": 33}, "n asks for 33 choices in all; the limit is 32."),
         (completions, {"prompt": [1, 2]}, "prompt should be text. Token ids are not supported."),
         (completions, {"suffix": "end"}, "suffix is not supported"),

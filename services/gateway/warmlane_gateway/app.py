@@ -39,7 +39,7 @@ _LONGEST_METADATA = 1024  # gRPC drops calls at random once all of it passes 8 K
 def create_app(router: Router, access: Access) -> web.Application:
     gateway = _Gateway(router, access)
     app = web.Application(client_max_size=MAX_BODY_BYTES)
-    app.router.add_get("/health", gateway.health)
+    app.router.add_route(hdrs.METH_ANY, "/health", gateway.health)
     for path, (method, handler) in _ROUTES.items():
         app.router.add_route(hdrs.METH_ANY, path, functools.partial(gateway.serve, method, handler))
     app.router.add_route(hdrs.METH_ANY, "/{path:.*}", functools.partial(gateway.serve, "", _absent))

@@ -92,11 +92,10 @@ class _Message(Fields):
 
 
 class _Function(Fields):
-    harmless = ("strict",)
-
     name: str
     description: str = ""
     parameters: JsonText | None = None
+    strict: bool = False
 
 
 class _Tool(Fields):
@@ -126,9 +125,14 @@ class ChatRequest(Options):
     top_logprobs: Count = 0
 
     @model_validator(mode="after")
-    def _check_logprobs(self) -> Self:
+    def _check_support(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise Refused("top_logprobs", "needs logprobs to be true")
+        if self.tool_choice in ("", "auto"):  # Only a call that is demanded is held to its schema.
+            for index, tool in enumerate(self.tools):
+                if tool.function.strict:
+                    fault = 'needs a tool_choice of "required" or one function. Or send false'
+                    raise Refused(f"tools[{index}].function.strict", fault)
         return self
 
     def requests(self) -> list[api.GenerateRequest]:
