@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Awaitable, Iterable
 from pathlib import Path
 
-import jsonschema  # type: ignore[import-untyped]
+import jsonschema
 import typer
 
 from benchmarks import servers

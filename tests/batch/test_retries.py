@@ -49,29 +49,22 @@ async def test_a_router_that_stays_away_stops_the_job(monkeypatch):
             await Caller(client, router, 1).answer(GenerateRequest(prompt="a"))
 
 
-@pytest.mark.parametrize(("max_streams", "kept"), [(2, 1), (8, 6), (19, 14)])
-async def test_a_job_gives_back_a_quarter_of_the_streams_and_loses_no_request(max_streams, kept):
-    streams, held, finish, gave_back = Streams(20), set(), asyncio.Event(), asyncio.Event()
-
-    async def call(number):
-        if len(held) == max_streams:
-            raise WarmlaneError("", StatusCode.RESOURCE_EXHAUSTED, "STREAM_LIMIT")
-        held.add(number)
-        try:
-            await finish.wait()
-            return number
-        finally:
-            held.remove(number)
-            gave_back.set()
+@pytest.mark.parametrize("max_streams", [1, 6, 19])
+async def test_a_job_keeps_to_the_streams_that_it_gets(max_streams):
+    streams, held, refusals = Streams(20), set(), []
 
     async def ask(number):
         try:
-            return await streams.run(lambda: call(number))
+            async with streams.hold():
+                if len(held) == max_streams:
+                    raise WarmlaneError("", StatusCode.RESOURCE_EXHAUSTED, "STREAM_LIMIT")
+                held.add(number)
+                await asyncio.sleep(0)
+                held.remove(number)
+                return number
         except WarmlaneError:
+            refusals.append(number)
             return await ask(number)
 
-    everyone = asyncio.gather(*map(ask, range(20)))
-    await asyncio.wait_for(gave_back.wait(), 60)
-    assert held == set(range(kept))
-    finish.set()
-    assert await everyone == list(range(20))
+    assert await asyncio.gather(*map(ask, range(40))) == list(range(40))
+    assert refusals == [max_streams]

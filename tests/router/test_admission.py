@@ -23,14 +23,14 @@ class Door(contextlib.ExitStack):
         self.clock = Clock()
         self.admission = Admission(policy(tenants, **root), self.clock)
 
-    def enter(self, tenant, cost=SMALL):
-        return self.enter_context(self.admission.admit(tenant, "chat", cost, [ENGINE]))
+    def enter(self, tenant, cost=SMALL, **options):
+        return self.enter_context(self.admission.admit(tenant, "chat", cost, [ENGINE], **options))
 
-    def flood(self, tenant, cost=SMALL):
+    def flood(self, tenant, cost=SMALL, **options):
         """How many get in, and the refusal of the next."""
         for count in range(10_000):
             try:
-                self.enter(tenant, cost)
+                self.enter(tenant, cost, **options)
             except RequestError as refusal:
                 return count, refusal
         raise AssertionError("nothing stopped the flood")
@@ -40,6 +40,12 @@ def test_a_lone_tenant_may_hold_the_whole_pool():
     count, refusal = Door().flood("anonymous", Estimate(30, 128))
     assert (count, refusal.reason) == (1024, "STREAM_LIMIT")
     assert "max_streams" in str(refusal) and refusal.retry_seconds
+
+
+def test_batch_priority_leaves_a_quarter_of_the_streams_to_interactive_callers():
+    door = Door({"web": {"max_streams": 8}})
+    count, refusal = door.flood("web", batch_priority=True)
+    assert (count, door.flood("web")[0]) == (6, 2) and "batch_priority" in str(refusal)
 
 
 def test_two_floods_leave_a_third_tenant_its_reserve():

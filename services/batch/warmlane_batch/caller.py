@@ -51,7 +51,8 @@ class Caller:
         attempts, runtime_limits = itertools.count(), 0
         while True:
             try:
-                response = await self._streams.run(lambda: self._call(request))
+                async with self._streams.hold():
+                    response = await self._call(request)
             except WarmlaneError as error:
                 runtime_limits += error.reason == Reason.RUNTIME_LIMIT
                 if (verdict := retries.judge(error, runtime_limits)) is Verdict.BAD_LINE:

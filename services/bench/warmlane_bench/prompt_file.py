@@ -11,10 +11,10 @@ from warmlane_bench.targets import Messages, Request
 from warmlane_bench.trial import marked
 from warmlane_common.errors import UserError, quote
 from warmlane_common.json_lines import parse_object
-from warmlane_common.requests import ROLES
 from warmlane_common.text_files import read_text
 
 MAX_FILE_BYTES = 64 * 2**20
+ROLES = ("system", "user", "assistant")
 MAX_TOKENS = 1_000_000
 _FIELDS = "prompt", "messages", "max_new_tokens", "max_tokens"
 

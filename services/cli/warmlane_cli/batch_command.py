@@ -9,8 +9,6 @@ from typer import Argument, Exit, Option
 from warmlane_cli.ask_commands import Address, CaFile, Tls
 from warmlane_common.addresses import DEFAULT_ADDRESS
 
-# A job learns max_streams only by passing it, so this is no number that an operator would pick.
-_CONCURRENCY = 57
 _SOME_LINES_FAILED = 3  # 1 is a job that stopped, and 2 a wrong command line.
 
 
@@ -22,7 +20,7 @@ def batch(
     ca_file: CaFile = None,
     concurrency: Annotated[
         int, Option(metavar="N", min=1, max=4096, help="The most requests to keep open.")
-    ] = _CONCURRENCY,
+    ] = 64,
 ) -> None:
     """Answer a file of requests at batch priority. Run it again to resume.
 

@@ -7,8 +7,10 @@ import typer
 
 from warmlane_cli import (
     ask_commands,
+    batch_command,
     bench_command,
     forget_command,
+    gateway_command,
     serve_commands,
     setup_commands,
     status_command,
@@ -27,6 +29,7 @@ for command in (
     serve_commands.up,
     ask_commands.generate,
     ask_commands.chat,
+    batch_command.batch,
     status_command.status,
     bench_command.bench,
     forget_command.forget,
@@ -37,6 +40,7 @@ for command in (
     serve_commands.router,
     serve_commands.engine,
     serve_commands.warmer,
+    gateway_command.gateway,
 ):
     app.command()(command)
 

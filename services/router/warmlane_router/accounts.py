@@ -55,6 +55,10 @@ class Lane(NamedTuple):
     def priority(self) -> str:
         return "batch" if self.lowered else self.account.settings.priority
 
+    def stream_limit(self, max_streams: int) -> int:
+        """Batch work leaves a quarter of the tenant's streams to its interactive callers."""
+        return max(1, 3 * max_streams // 4) if self.lowered and max_streams else max_streams
+
 
 class Ticket:
     """One request's hold on its tenant's budgets, from its creation until `release`."""

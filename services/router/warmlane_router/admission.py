@@ -53,7 +53,7 @@ class Admission:
         account = self.accounts[tenant]
         lane = Lane(account, lowered=batch_priority and account.settings.priority != "batch")
         try:
-            self._check_workers(account)
+            self._check_workers(lane)
             self._check_rates(account, estimate)
             self._check_wait(lane, model, engines)
             ticket = Ticket(lane, model, estimate, self._clock)
@@ -77,9 +77,10 @@ class Admission:
             if not account.streams:
                 del self.accounts[account.name]
 
-    def _check_workers(self, account: Account) -> None:
-        if account.streams >= account.max_streams:
-            raise too_many_streams(account.name, account.streams, account.max_streams)
+    def _check_workers(self, lane: Lane) -> None:
+        account = lane.account
+        if account.streams >= (limit := lane.stream_limit(account.max_streams)):
+            raise too_many_streams(lane, account.streams, limit)
         if account.streams < account.reserved_workers:
             taken = self.used_workers
         else:
@@ -117,11 +118,12 @@ class Admission:
             )
 
 
-def too_many_streams(tenant: str, streams: int, limit: int) -> RequestError:
+def too_many_streams(lane: Lane, streams: int, limit: int) -> RequestError:
+    budget = "3/4 of max_streams, for batch_priority" if lane.lowered else "max_streams"
     return RequestError(
         Reason.STREAM_LIMIT,
-        f'tenant "{tenant}" has {streams:,} requests open; its limit is {limit:,} (max_streams). '
-        "Retry when one ends.",
+        f'tenant "{lane.account.name}" has {streams:,} requests open; its limit is {limit:,} '
+        f"({budget}). Retry when one ends.",
         _RETRY_SECONDS,
     )
 

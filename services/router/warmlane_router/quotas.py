@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from warmlane_common.errors import Reason, RequestError
-from warmlane_router.accounts import Account, Ticket
+from warmlane_router.accounts import Account, Lane, Ticket
 from warmlane_router.admission import too_fast, too_many_streams
 from warmlane_router.ledger import LEASE_SECONDS, Change, Ledger, Shortfall
 
@@ -27,7 +27,7 @@ class Quotas:
     @contextlib.asynccontextmanager
     async def hold(self, ticket: Ticket, lease: str) -> AsyncIterator[None]:
         account, estimate = ticket.account, ticket.estimate.tokens
-        limits = _limits(account)
+        limits = _limits(ticket.lane)
         if not self._ledger or limits == Change(account.name, 0, 0, 0):
             yield
             return
@@ -38,7 +38,7 @@ class Quotas:
         try:
             if (shortfall := await asyncio.shield(opening)) and any(shortfall):
                 ticket.refund()
-                _refuse(account, shortfall)
+                _refuse(ticket.lane, limits, shortfall)
             self._leases[lease] = account
             yield
         except RequestError as error:
@@ -66,20 +66,20 @@ class Quotas:
                 for lease, account in self._leases.items():
                     held[account].append(lease)
                 for account, leases in held.items():
-                    self._ledger.send(dataclasses.replace(_limits(account), hold=leases))
+                    self._ledger.send(dataclasses.replace(_limits(Lane(account)), hold=leases))
 
 
-def _limits(account: Account) -> Change:
-    settings = account.settings
+def _limits(lane: Lane) -> Change:
+    settings = lane.account.settings
     return Change(
-        account.name,
-        settings.max_streams or 0,
+        lane.account.name,
+        lane.stream_limit(settings.max_streams or 0),
         settings.requests_per_minute or 0,
         settings.tokens_per_minute or 0,
     )
 
 
-def _refuse(account: Account, shortfall: Shortfall) -> None:
+def _refuse(lane: Lane, limits: Change, shortfall: Shortfall) -> None:
     if streams := int(shortfall.streams):
-        raise too_many_streams(account.name, streams, account.settings.max_streams or 0)
-    raise too_fast(account, shortfall.request_wait_seconds, shortfall.token_wait_seconds)
+        raise too_many_streams(lane, streams, limits.max_streams)
+    raise too_fast(lane.account, shortfall.request_wait_seconds, shortfall.token_wait_seconds)

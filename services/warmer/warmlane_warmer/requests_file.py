@@ -1,17 +1,13 @@
 """Reads `warming.requests_file`. No message about it quotes a prompt."""
 
-import difflib
-import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from google.protobuf import json_format
+from typing import NamedTuple
 
 from warmlane.v1.inference_pb2 import GenerateRequest
 from warmlane_common.config import Config
 from warmlane_common.errors import RequestError, UserError, quote
-from warmlane_common.json_lines import parse_object
+from warmlane_common.json_lines import fill, parse_object
 from warmlane_common.requests import CONSTRAINTS, add_system_prompt, check_constraints, check_input
 from warmlane_common.text_files import read_text
 from warmlane_warmer.tenants import models_behind
@@ -29,11 +25,6 @@ _WARMING = (
     "tool_choice",
     *CONSTRAINTS,
 )
-_FIELDS = {
-    name: field.name
-    for field in GenerateRequest.DESCRIPTOR.fields
-    for name in (field.name, field.json_name)
-}
 
 
 class Line(NamedTuple):
@@ -82,34 +73,10 @@ def _numbered(text: str) -> Iterator[tuple[int, str]]:
 def _parse(number: int, source: str, config: Config) -> Line:
     fields = parse_object(source)
     tenant = fields.pop("tenant", None)
-    request = _to_request(fields)
+    request = GenerateRequest()
+    fill(request, fields, other_names=["tenant"])
     _check(request)
     return Line(number, request, _audience(config, tenant, request.model))
-
-
-def _to_request(fields: dict[str, Any]) -> GenerateRequest:
-    request = GenerateRequest()
-    for name, value in fields.items():
-        if name not in _FIELDS:
-            nearest = difflib.get_close_matches(name[:40].lower(), ["tenant", *_FIELDS.values()], 1)
-            hint = f" Did you mean {nearest[0]}?" if nearest else ""
-            raise UserError(f"{quote(name, 40)} is not a field of a request.{hint}")
-        try:
-            json_format.ParseDict({name: _with_schemas_as_text(_FIELDS[name], value)}, request)
-        # Lone surrogates and huge numbers get past protobuf's own checks.
-        except (json_format.ParseError, ValueError, TypeError, OverflowError, SystemError):
-            if name == "messages":
-                raise UserError('messages should be a list of {"role", "content"} texts.') from None
-            raise UserError(f"{name} has a value that GenerateRequest cannot hold.") from None
-    return request
-
-
-def _with_schemas_as_text(name: str, value: Any) -> Any:
-    """In a JSON file, people write a schema as an object."""
-    if name == "tools" and isinstance(value, list) and all(type(tool) is dict for tool in value):
-        return [{key: _with_schemas_as_text(key, v) for key, v in tool.items()} for tool in value]
-    is_schema = name in ("json_schema", "parameters") and isinstance(value, dict)
-    return json.dumps(value, ensure_ascii=False) if is_schema else value
 
 
 def _check(request: GenerateRequest) -> None:
