@@ -108,7 +108,11 @@ async def _stream(server: servers.Warmlane, prose: Prose, tenant: str, title: st
 def _job(server: servers.Warmlane, source: Path, output: Path) -> Iterator[subprocess.Popen[bytes]]:
     """Of tenant "a"."""
     command = [sys.executable, "-m", "warmlane_cli", "batch", str(source), str(output)]
-    env = {**os.environ, "WARMLANE_ADDRESS": server.address, "WARMLANE_API_KEY": servers._key("a")}
+    env = {
+        **os.environ,
+        "WARMLANE_ADDRESS": server.address,
+        "WARMLANE_API_KEY": servers.key_of("a"),
+    }
     with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as job:
         try:
             yield job

@@ -85,7 +85,7 @@ def _judge(answer: api.GenerateResponse, subject: str) -> str:
 async def measure(model: Path, pairs: int, callers: int) -> None:
     async with (
         servers.warmlane(model) as server,
-        AsyncClient(server.address, servers._key("a")) as client,
+        AsyncClient(server.address, servers.key_of("a")) as client,
     ):
         rounds = Rounds(client, callers)
         for seed in range(pairs):  # For their lengths. It also compiles each schema.

@@ -64,7 +64,7 @@ async def throughput(embed: Embed, load: Load) -> float:
 async def ours(model: Path) -> AsyncIterator[Embed]:
     async with (
         servers.warmlane(model) as server,
-        AsyncClient(server.address, servers._key("a")) as client,
+        AsyncClient(server.address, servers.key_of("a")) as client,
     ):
 
         async def embed(inputs: list[str]) -> int:

@@ -104,7 +104,9 @@ class Warmlane(Server):
         """Replaces the config in one step. What is left out stays as it was."""
         self._tenants = tenants or self._tenants
         self._settings = self._settings if settings is None else settings
-        tables = [f'[tenants.{n}]\napi_keys = ["{_key(n)}"]\n{s}' for n, s in self._tenants.items()]
+        tables = [
+            f'[tenants.{n}]\napi_keys = ["{key_of(n)}"]\n{s}' for n, s in self._tenants.items()
+        ]
         draft = self._config.with_suffix(".draft")
         draft.write_text("\n".join([self._settings, *tables]))
         draft.replace(self._config)
@@ -117,7 +119,7 @@ class Warmlane(Server):
     def over_http(self, session: aiohttp.ClientSession) -> Target:
         """The same tenants, through the gateway of a stack that has one."""
         url = f"http://{self.logged('gateway listening')[-1]['address']}"
-        return OpenAITarget(session, url, {name: _key(name) for name in self._tenants})
+        return OpenAITarget(session, url, {name: key_of(name) for name in self._tenants})
 
     def child(self, command: str) -> psutil.Process:
         return next(child for child in self.process.children() if command in child.cmdline())
@@ -132,7 +134,7 @@ class Warmlane(Server):
         assert child.stdout
         if not await asyncio.to_thread(_announces_serving, child.stdout):
             raise self._did_not_start()
-        clients = {name: AsyncClient(self.address, _key(name)) for name in self._tenants}
+        clients = {name: AsyncClient(self.address, key_of(name)) for name in self._tenants}
         for client in clients.values():
             await (await scope.enter_async_context(client)).list_models()
         return GrpcTarget(clients)
@@ -193,7 +195,7 @@ def _announces_serving(stdout: IO[bytes]) -> bool:
     return any(line.startswith(b"Serving on") for line in stdout)
 
 
-def _key(tenant: str) -> str:
+def key_of(tenant: str) -> str:
     return f"the-benchmark-key-of-{tenant}"
 
 

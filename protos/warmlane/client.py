@@ -8,9 +8,7 @@ with Client("127.0.0.1:50051") as client:
 """
 
 import os
-import ssl
 from collections.abc import AsyncGenerator, Generator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack, cast
 
 import grpc
@@ -24,6 +22,7 @@ from warmlane._requests import (
     generate_request,
     tokenize_request,
 )
+from warmlane._tls import channel_credentials
 from warmlane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from warmlane.v1 import inference_pb2 as api
 
@@ -55,7 +54,7 @@ class Client:
         ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
         self._metadata = _credentials(api_key)
-        if trust := _trust(address, tls, ca_file):
+        if trust := channel_credentials(address, tls, ca_file):
             self._channel = grpc.secure_channel(address, trust, _CHANNEL_OPTIONS)
         else:
             self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
@@ -152,7 +151,7 @@ class AsyncClient:
         ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
         self._metadata = _credentials(api_key)
-        if trust := _trust(address, tls, ca_file):
+        if trust := channel_credentials(address, tls, ca_file):
             self._channel = grpc.aio.secure_channel(address, trust, _CHANNEL_OPTIONS)
         else:
             self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
@@ -222,20 +221,3 @@ def _credentials(api_key: str | None) -> tuple[tuple[str, str], ...]:
     if not (key.isascii() and key.isprintable()):  # gRPC's own error would quote it.
         raise ValueError("an API key is one line of ASCII characters.")
     return (("authorization", f"Bearer {key}"),) if key else ()
-
-
-def _trust(
-    address: str, tls: bool, ca_file: str | os.PathLike[str] | None
-) -> grpc.ChannelCredentials | None:
-    if address.startswith("unix:") or not (tls or ca_file):
-        return None
-    # By itself gRPC trusts a list that it ships, which lacks a company's own authority.
-    if not (path := ca_file or ssl.get_default_verify_paths().cafile):
-        return grpc.ssl_channel_credentials()
-    try:
-        roots = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}.") from error
-    if b"-----END CERTIFICATE-----" not in roots:
-        raise ValueError(f"{path} holds no certificate in PEM format.")
-    return grpc.ssl_channel_credentials(roots)

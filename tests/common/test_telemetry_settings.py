@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.processes import free_address
 from warmlane_common.errors import UserError
 from warmlane_common.telemetry_settings import GRPC, HTTP, Settings, read
 
@@ -54,6 +55,8 @@ def test_the_variables_choose_what_is_exported(env, settings):
         {ENDPOINT: "http://user:hunter2@localhost:port"},
         {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"},
         {"OTEL_EXPORTER_OTLP_HEADERS": "authorization: hunter2"},
+        {"OTEL_EXPORTER_OTLP_HEADERS": 'authorization=hunter2;"x'},
+        {"OTEL_EXPORTER_OTLP_HEADERS": "authorization=Bearer%20hunter2%0Ax"},
         {"OTEL_TRACES_EXPORTER": "jaeger"},
         {"OTEL_TRACES_SAMPLER": "sometimes"},
         {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "10%"},
@@ -69,6 +72,16 @@ def test_a_slip_names_its_variable_and_no_secret(slip):
 @pytest.mark.parametrize(("service", "env"), [("router", {}), ("up", COLLECTOR)])
 def test_the_sdk_is_imported_only_to_export(service, env):
     assert run(service, env).stdout == "False\n"
+
+
+def test_a_dead_collectors_credentials_stay_out_of_the_log():
+    env = {
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://{free_address()}/v1/traces?token=hunter2",
+        "OTEL_EXPORTER_OTLP_HEADERS": "authorization=Bearer%20hunter2",
+        "OTEL_EXPORTER_OTLP_COMPRESSION": "none",
+    }
+    log = run("router", env).stderr
+    assert "/v1/traces?..." in log and "hunter2" not in log
 
 
 @pytest.mark.parametrize("protocol", [GRPC, HTTP])

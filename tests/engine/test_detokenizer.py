@@ -12,7 +12,7 @@ def released(pieces, stops=()):
     detokenizer, texts = Detokenizer(stops), []
     for piece in pieces:
         texts.append("".join(token.text for token in detokenizer.push(Token(), piece)))
-        if detokenizer.stopped:
+        if detokenizer.stopped_by:
             break
     return texts, detokenizer
 
@@ -46,4 +46,5 @@ def test_however_text_is_split_no_stop_string_leaks_and_nothing_else_is_lost(tex
     answer = "".join(texts) + "".join(token.text for token in detokenizer.flush())
     seen = b"".join(pieces[: len(texts)]).decode(errors="ignore")
     assert answer == text[: min((seen.find(s) for s in stops if s in seen), default=len(text))]
-    assert detokenizer.stopped == any(stop in text for stop in stops)
+    assert bool(detokenizer.stopped_by) == any(stop in text for stop in stops)
+    assert text[len(answer) :].startswith(detokenizer.stopped_by)

@@ -14,7 +14,7 @@ spec:
       labels: *router
       annotations: {kubectl.kubernetes.io/default-container: router}
     spec:
-      terminationGracePeriodSeconds: 630 # preStop, then the config's drain_timeout.
+      terminationGracePeriodSeconds: 660 # preStop, then the config's drain_timeout.
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
@@ -63,7 +63,7 @@ spec:
             timeoutSeconds: 5
           lifecycle:
             preStop:
-              sleep: {seconds: 10} # New connections come until every node has heard that it stops.
+              sleep: {seconds: 45} # It leaves the Service, and then its connections reach their age.
           volumeMounts:
             - {name: config, mountPath: /etc/warmlane, readOnly: true}
             - {name: public-tls, mountPath: /etc/public-tls, readOnly: true}
@@ -88,7 +88,7 @@ spec:
             periodSeconds: 3
           lifecycle:
             preStop:
-              sleep: {seconds: 10}
+              sleep: {seconds: 45}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

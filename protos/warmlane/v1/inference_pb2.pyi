@@ -500,10 +500,13 @@ class Finish(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     TIMINGS_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
     reason: global___FinishReason.ValueType
     """Why it ended."""
     seed: builtins.int
     """The seed that was used."""
+    stop: builtins.str
+    """The stop string that ended it, if one did."""
     @property
     def timings(self) -> global___Timings:
         """Where the time went."""
@@ -519,9 +522,10 @@ class Finish(google.protobuf.message.Message):
         seed: builtins.int = ...,
         timings: global___Timings | None = ...,
         usage: global___Usage | None = ...,
+        stop: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["reason", b"reason", "seed", b"seed", "timings", b"timings", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reason", b"reason", "seed", b"seed", "stop", b"stop", "timings", b"timings", "usage", b"usage"]) -> None: ...
 
 global___Finish = Finish
 

@@ -5,7 +5,7 @@ import grpc
 from warmlane_common import internal_tls
 from warmlane_common.tls import INTERNAL_NAME
 
-_OPTIONS = [
+OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     # gRPC's own backoff grows to two minutes, and a peer that is back would sit unused.
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -22,6 +22,6 @@ _OPTIONS = [
 def internal_channel(address: str) -> grpc.aio.Channel:
     """It keeps the certificates of this moment. To hold one for long, see `RenewingChannel`."""
     if certificates := internal_tls.certificates_for(address):
-        options = [*_OPTIONS, ("grpc.ssl_target_name_override", INTERNAL_NAME)]
+        options = [*OPTIONS, ("grpc.ssl_target_name_override", INTERNAL_NAME)]
         return grpc.aio.secure_channel(address, certificates.channel_credentials(), options)
-    return grpc.aio.insecure_channel(address, options=_OPTIONS)
+    return grpc.aio.insecure_channel(address, options=OPTIONS)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,9 +15,11 @@ from warmlane_common.errors import UserError
 
 log = structlog.get_logger()
 
+_COMPRESSION = "OTEL_EXPORTER_OTLP_COMPRESSION"
 _FLUSH_SECONDS = 1.8
 _SUPERVISED_FLUSH_SECONDS = _FLUSH_SECONDS / 3  # `up` stops three kinds of service in turn.
 _QUIET_SECONDS = 600.0
+_URL_SECRETS = re.compile(r"(?<=\?)\S+|(?<=//)[^/\s]+(?=@)")  # A query, or a user and password.
 
 
 @contextlib.contextmanager
@@ -40,6 +43,8 @@ def _start(service: str, supervised: bool) -> list[Callable[[], None]]:
     try:
         from warmlane_common import exporters  # The SDK takes a while to import.
 
+        if os.environ.get(_COMPRESSION, "").strip() == "none":  # Standard, but the SDK refuses it.
+            del os.environ[_COMPRESSION]
         return exporters.start(settings, service, supervised)
     except (UserError, ImportError):
         raise
@@ -67,7 +72,7 @@ class _Seldom(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (now := time.monotonic()) >= self._quiet_until.get(record.name, 0):
             self._quiet_until[record.name] = now + _QUIET_SECONDS
-            log.warning("telemetry failing", problem=record.getMessage())
+            log.warning("telemetry failing", problem=_URL_SECRETS.sub("...", record.getMessage()))
 
 
 def _quieten_library() -> None:

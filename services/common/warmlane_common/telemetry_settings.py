@@ -1,9 +1,10 @@
 """What the OTEL_* variables ask for. The SDK reads the finer ones itself."""
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from warmlane_common.errors import UserError, quote
 
@@ -11,6 +12,7 @@ GRPC, HTTP = "grpc", "http/protobuf"
 
 _OTLP = "OTEL_EXPORTER_OTLP"
 _HTTP_PORT = 4318
+_HEADER = re.compile(r'[\w!#$%&\'*+.^`|~-]+ *=[^";\\]*', re.ASCII)
 _SAMPLERS = [
     f"{prefix}{name}"
     for prefix in ("", "parentbased_")
@@ -49,8 +51,11 @@ def _exporters(env: Mapping[str, str], signal: str, known: Sequence[str]) -> lis
 def _protocol(env: Mapping[str, str], signal: str) -> str:
     # These messages quote no value, since a header or a URL may hold a password.
     name = _most_specific(env, signal, "HEADERS")
-    if any(header.strip() and "=" not in header for header in env.get(name, "").split(",")):
-        raise UserError(f"{name} must be NAME=VALUE pairs, with commas between them.")
+    if not all(map(_is_header, filter(None, map(str.strip, env.get(name, "").split(","))))):
+        raise UserError(
+            f"{name} must be NAME=VALUE pairs, with commas between them. A value is one line of "
+            "ASCII, with any quote, semicolon or backslash percent-encoded."
+        )
     name = _most_specific(env, signal, "ENDPOINT")
     with contextlib.suppress(ValueError):
         url = urlsplit(env.get(name, "http://localhost"))
@@ -59,6 +64,11 @@ def _protocol(env: Mapping[str, str], signal: str) -> str:
         if url.scheme in ("http", "https") and url.hostname:
             return chosen or (HTTP if looks_like_http else GRPC)
     raise UserError(f"{name} must be an http or https URL, such as http://localhost:4317.")
+
+
+def _is_header(text: str) -> bool:
+    """The SDK logs any other in full, secret and all."""
+    return bool(_HEADER.fullmatch(text)) and all(" " <= c <= "~" for c in unquote(text))
 
 
 def _prometheus(env: Mapping[str, str]) -> tuple[str, int]:

@@ -88,6 +88,7 @@ class Answer:
                 progress.tokens.extend(self._calls.push(self._detokenizer.flush()))
                 progress.tool_calls.extend(self._calls.take_calls())
             progress.tokens.extend(self._flush())
+            progress.stop = self._detokenizer.stopped_by
             progress.finished = (
                 api.FINISH_REASON_TOOL_CALLS if progress.tool_calls else self._reason
             )
@@ -119,7 +120,7 @@ class Answer:
     def _reason_to_end(self, token_id: int) -> "api.FinishReason.ValueType":
         if token_id in self._vocabulary.end_ids:
             return api.FINISH_REASON_END_OF_TEXT
-        if self._detokenizer.stopped:
+        if self._detokenizer.stopped_by:
             return api.FINISH_REASON_STOP_SEQUENCE
         if self._constraint and self._constraint.complete:
             return api.FINISH_REASON_END_OF_TEXT

@@ -14,18 +14,18 @@ class Detokenizer:
         # Bytes that never become a character are dropped: a U+FFFD would be our invention.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
         self._held: list[Token] = []
-        self.stopped = False
+        self.stopped_by = ""
 
     def push(self, token: Token, piece: bytes) -> list[Token]:
-        """Gives it its text, and returns the tokens that it releases. A stop sets `stopped`."""
+        """Gives it its text, and returns the tokens that it releases. A stop sets `stopped_by`."""
         token.text = self._decoder.decode(piece)
         self._held.append(token)
         if not self._stops:
             return self.flush()
         text = "".join(token.text for token in self._held)
-        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.stopped = True
-            self._cut(min(found))
+        if found := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
+            index, self.stopped_by = min(found)
+            self._cut(index)
             return self.flush()
         return self._release(self._safe_length(text))
 

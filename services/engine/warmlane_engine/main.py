@@ -93,19 +93,19 @@ async def _run(
     stop = lifecycle.stop_on_signal()
     steps = asyncio.get_running_loop().run_in_executor(thread, engine.run)
     steps.add_done_callback(lambda _: stop.set())
+    watchdog = asyncio.create_task(exit_if_hung(engine))
     try:
         await server.start()
         opening = asyncio.create_task(_open(server, presence, settings.warming_timeout or 0))
-        watchdog = asyncio.create_task(exit_if_hung(engine))
         await stop.wait()
         opening.cancel()
         await server.begin_drain()
         await presence.drain(0 if steps.done() else settings.drain_timeout)
-        watchdog.cancel()
     finally:
         await server.stop()
         engine.stop()
         await steps
+        watchdog.cancel()
 
 
 async def _open(server: Server, presence: Presence, timeout_seconds: float) -> None:

@@ -9,11 +9,12 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from warmlane._errors import translated_errors
-from warmlane.client import WarmlaneError, _trust
+from warmlane._tls import channel_credentials
+from warmlane.client import WarmlaneError
 from warmlane.v1 import inference_pb2 as api
 from warmlane.v1.inference_pb2_grpc import InferenceServiceStub
 from warmlane_common.errors import Reason, UserError
-from warmlane_common.grpc_channel import _OPTIONS
+from warmlane_common.grpc_channel import OPTIONS
 from warmlane_common.requests import MAX_REQUEST_BYTES
 from warmlane_common.router_address import RouterAddress
 from warmlane_gateway.errors import too_large
@@ -74,13 +75,13 @@ class Router:
 @contextlib.asynccontextmanager
 async def connect(router: RouterAddress) -> AsyncIterator[Router]:
     try:
-        trust = _trust(router.address, router.tls, router.ca_file)
+        trust = channel_credentials(router.address, router.tls, router.ca_file)
     except ValueError as error:
         raise UserError(str(error)) from error
     async with (
-        grpc.aio.secure_channel(router.address, trust, _OPTIONS)
+        grpc.aio.secure_channel(router.address, trust, OPTIONS)
         if trust
-        else grpc.aio.insecure_channel(router.address, _OPTIONS)
+        else grpc.aio.insecure_channel(router.address, OPTIONS)
     ) as channel:
         yield Router(router, channel)
 

@@ -44,6 +44,7 @@ class Generation(Job):
             self._finish(api.FINISH_REASON_TIME_LIMIT)
         else:
             super().end(cause)
+            self._note_speed()  # Callers give up on the slowest answers.
             self._news.set()
 
     async def read(self) -> api.GenerateStreamResponse:
@@ -92,6 +93,14 @@ class Generation(Job):
             self._news.set()
         if progress.finished:
             self._unread.tool_calls.extend(progress.tool_calls)
+            self._unread.finish.stop = progress.stop
+
+    def _note_speed(self) -> None:
+        if tokens := self.ticket.usage.generated_tokens:
+            seconds = time.monotonic() - self.call.arrived
+            first_seconds = self._seconds.get("first_token", seconds)
+            lane, labels = self.ticket.lane, self.call.gen_ai
+            request_metrics.note_answer(lane, labels, first_seconds, seconds, tokens)
 
     def _explain_lateness(self) -> str:
         return (
@@ -102,18 +111,12 @@ class Generation(Job):
     def _finish(self, reason: "api.FinishReason.ValueType") -> None:
         super()._finish(reason)
         self._reason, self._seconds["total"] = reason, time.monotonic() - self.call.arrived
-        request_metrics.note_answer(
-            self.ticket.lane,
-            self.call.gen_ai,
-            first_seconds=self._seconds.get("first_token", self._seconds["total"]),
-            seconds=self._seconds["total"],
-            tokens=self.ticket.usage.generated_tokens,
-        )
+        self._note_speed()
         timings = api.Timings()
         for name, seconds in self._seconds.items():
             getattr(timings, name).FromTimedelta(timedelta(seconds=seconds))
         seed = self.request.sampling.seed
-        self._unread.finish.CopyFrom(
+        self._unread.finish.MergeFrom(
             api.Finish(reason=reason, seed=seed, timings=timings, usage=self.ticket.usage)
         )
         self._news.set()

@@ -124,7 +124,9 @@ class Link:
             if self.state != admin.ENGINE_STATE_KEY_REFUSED:
                 self._enter(admin.ENGINE_STATE_CONNECTING)
             if lost:
-                log.warning("engine lost", model=self.model.name, streams=len(lost))
+                log.warning(
+                    "engine lost", model=self.model.name, engine=self.address, streams=len(lost)
+                )
                 self._listener.lost(lost, drained)
 
     async def _write_all(self, stream: _Stream) -> None:

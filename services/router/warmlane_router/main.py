@@ -31,8 +31,9 @@ from warmlane_router.warmer import Warmer
 
 log = structlog.get_logger()
 
-# A caller holds one connection, so this is how soon it finds a router that has been added.
-_MAX_CONNECTION_AGE_SECONDS = 300.0
+# A caller holds one connection, so this is how soon it finds a router that has been added, or
+# leaves one that has been taken out of a load balancer.
+_MAX_CONNECTION_AGE_SECONDS = 30.0
 _LAST_STATUS_SECONDS = 10.0  # For streams that outlast a drain to hear why they end.
 
 

@@ -55,7 +55,7 @@ def note_queue_wait(lane: Lane, model: str, seconds: float) -> None:
 def note_answer(
     lane: Lane, gen_ai: Mapping[str, str], first_seconds: float, seconds: float, tokens: int
 ) -> None:
-    """For an answer that finished. Both times count from its arrival."""
+    """For an answer that began, however it ended. Both times count from its arrival."""
     labels = {**gen_ai, "tenant": lane.account.name}
     _first_token.record(first_seconds, labels)
     if tokens > 1:

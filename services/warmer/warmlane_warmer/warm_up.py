@@ -153,7 +153,7 @@ async def _replay_configured(state: State, engine: Connection, counts: Counter[s
                 else:
                     refusals[line.number] = (
                         f"{config.warming.requests_file}: line {line.number}: model "
-                        f'"{engine.model}" refuses it, as too long or as unfit for its template.'
+                        f'"{engine.model}" refuses it, for its length, template or constraint.'
                     )
     state.report(f"models.{engine.model}", list(refusals.values())[:10])
 

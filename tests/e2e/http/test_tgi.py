@@ -30,7 +30,7 @@ def test_only_the_root_repeats_the_prompt_unless_told_otherwise(hub, served):
 
 
 def test_details_describe_each_token_and_the_stop_string_stays(hub):
-    ask = {"details": True, "stop": [", 5"], "top_n_tokens": 2, "return_full_text": False}
+    ask = {"details": True, "stop": ["never", ", 5"], "top_n_tokens": 2, "return_full_text": False}
     whole = hub.text_generation(COUNT, **ask)
     details = whole.details
     assert whole.generated_text == "".join(token.text for token in details.tokens) == " 4, 5"

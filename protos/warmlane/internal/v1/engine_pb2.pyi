@@ -329,6 +329,7 @@ class Progress(google.protobuf.message.Message):
     CANCELLED_FIELD_NUMBER: builtins.int
     TIMED_OUT_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
     EMBEDDINGS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id of its Submission."""
@@ -338,6 +339,8 @@ class Progress(google.protobuf.message.Message):
     """It was cancelled. Tokens that were held back for a stop string come with it."""
     timed_out: builtins.bool
     """Its timeout passed."""
+    stop: builtins.str
+    """The stop string that ended the answer. Set only beside finished."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmlane.v1.inference_pb2.Token]:
         """New tokens that are safe to show."""
@@ -369,10 +372,11 @@ class Progress(google.protobuf.message.Message):
         cancelled: builtins.bool = ...,
         timed_out: builtins.bool = ...,
         tool_calls: collections.abc.Iterable[warmlane.v1.inference_pb2.ToolCall] | None = ...,
+        stop: builtins.str = ...,
         embeddings: collections.abc.Iterable[warmlane.v1.inference_pb2.Embedding] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cancelled", b"cancelled", "end", b"end", "finished", b"finished", "refused", b"refused", "timed_out", b"timed_out", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "embeddings", b"embeddings", "end", b"end", "finished", b"finished", "id", b"id", "refused", b"refused", "timed_out", b"timed_out", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "embeddings", b"embeddings", "end", b"end", "finished", b"finished", "id", b"id", "refused", b"refused", "stop", b"stop", "timed_out", b"timed_out", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["end", b"end"]) -> typing.Literal["finished", "refused", "cancelled", "timed_out"] | None: ...
 
 global___Progress = Progress

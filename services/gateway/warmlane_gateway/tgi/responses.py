@@ -24,7 +24,7 @@ class Answer:
         self._streamed_tokens = 0
 
     def whole(self, answer: api.GenerateResponse) -> Json:
-        stop = self._stop_string(answer.finish)
+        stop = answer.finish.stop  # TGI keeps it in the answer.
         body: Json = {"generated_text": "".join([*self._texts, answer.text, stop])}
         if self._given.details:
             tokens = [_token(token) for token in answer.tokens]
@@ -42,7 +42,7 @@ class Answer:
         if chunk.HasField("finish"):
             # A time limit can end an answer whose tokens have all been sent.
             events = events or [self._event(api.Token(control=True))]
-            stop, last = self._stop_string(chunk.finish), events[-1]
+            stop, last = chunk.finish.stop, events[-1]
             last["token"]["text"] += stop
             last["generated_text"] = "".join([*self._texts, stop])
             if self._given.details:
@@ -63,12 +63,6 @@ class Answer:
             "generated_tokens": finish.usage.generated_tokens,
             "seed": finish.seed if self._given.samples else None,
         }
-
-    def _stop_string(self, finish: api.Finish) -> str:
-        """TGI keeps it in the answer. The router drops it, and does not say which it was."""
-        stops = set(self._given.stop)
-        is_known = finish.reason == api.FINISH_REASON_STOP_SEQUENCE and len(stops) == 1
-        return stops.pop() if is_known else ""
 
 
 def _token(token: api.Token) -> Json:
