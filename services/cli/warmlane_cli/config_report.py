@@ -64,6 +64,7 @@ def _describe_model(entry: Entry, file: ModelFile, part_bytes: int) -> Iterator[
         yield "embedding_dimensions", shape.embedding_dimensions
         yield "max_input_length", limits.max_input_length
         yield "max_batch_prefill_tokens", limits.max_batch_prefill_tokens
+        yield "max_batch_total_tokens", cells
     else:
         yield from dataclasses.asdict(limits).items()
     use = "activations" if shape.embedding_dimensions else "KV cache"

@@ -14,6 +14,7 @@ from warmlane_engine.backend.context import LAYOUT, Context
 from warmlane_engine.backend.encoder import Encoder
 from warmlane_engine.backend.input_tokenizers import input_tokenizer
 from warmlane_engine.backend.model import Model
+from warmlane_engine.embedding.engine import EmbeddingEngine
 from warmlane_engine.embedding.intake import EmbeddingIntake
 from warmlane_engine.embedding.warming_service import CachelessWarmingService
 from warmlane_engine.engine import Engine
@@ -63,8 +64,8 @@ async def embedding(
         Encoder(model, limits, settings.threads) as encoder,
         contextlib.closing(EmbeddingIntake(input_tokenizer(model), served)) as intake,
     ):
-        token_seconds = await asyncio.wrap_future(steps.submit(encoder.calibrate))
-        engine = Engine(Packer(limits, token_seconds, settings.threads), encoder)
+        token_cost = await asyncio.wrap_future(steps.submit(encoder.calibrate))
+        engine = EmbeddingEngine(Packer(limits, token_cost, settings.threads), encoder)
         presence = Presence(warming=False)  # Calibration was all the warm-up that it needs.
         yield Parts(engine, encoder, intake, presence, CachelessWarmingService(served, presence))
 

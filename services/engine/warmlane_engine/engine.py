@@ -48,7 +48,8 @@ class Engine:
         self._reports = Reports(time.monotonic)
         self._recorder = Recorder(scheduler)
         self.totals = self._recorder.totals
-        self._governor, self._run_queue = Governor(scheduler.threads), RunQueue()
+        self._governor = Governor(scheduler.threads, scheduler.fewest_threads)
+        self._run_queue = RunQueue()
         self.step_seconds = 0.0
         self.step_began: float | None = None
         self._neighbours = Neighbours()
@@ -67,7 +68,8 @@ class Engine:
         self._inbox.put(lambda: self._scheduler.set_share(lane, share, time.monotonic()))
 
     def set_threads(self, threads: int) -> None:
-        self._inbox.put(lambda: setattr(self, "_governor", Governor(threads)))
+        governor = Governor(threads, self._scheduler.fewest_threads)
+        self._inbox.put(lambda: setattr(self, "_governor", governor))
 
     def share_cores(self, lock_path: str) -> None:
         self._inbox.put(lambda: self._neighbours.meet_at(lock_path))
@@ -104,9 +106,7 @@ class Engine:
                 self._inbox.get()()
 
     def _step(self) -> bool:
-        if (threads := self._governor.threads) != self._scheduler.threads:
-            self._backend.set_threads(threads)
-            self._scheduler.threads = threads
+        self._follow_governor()
         cores_idle = self._neighbours.all_idle(self._scheduler.busy)
         plan = self._scheduler.plan(began := time.monotonic(), cores_idle)
         self._recorder.planned(plan, began, now=time.monotonic())
@@ -115,6 +115,11 @@ class Engine:
         self._commit(plan, logits, call_seconds, began)
         self._reports.publish(next_step_seconds=sum(call_seconds) if plan.calls else None)
         return bool(plan.calls)
+
+    def _follow_governor(self) -> None:
+        if (threads := self._governor.threads) != self._scheduler.threads:
+            self._backend.set_threads(threads)
+            self._scheduler.threads = threads
 
     def _note_step(self, seconds: float) -> None:
         self.step_seconds += seconds

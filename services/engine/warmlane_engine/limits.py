@@ -1,5 +1,6 @@
 """The five limits of an engine, from the operator's settings, the model and the memory budget."""
 
+import math
 from dataclasses import dataclass
 
 from warmlane_common.config import LimitSettings
@@ -7,6 +8,8 @@ from warmlane_common.errors import UserError
 from warmlane_common.units import format_bytes
 
 DEFAULT_CELLS = 32_768
+_DEFAULT_EMBEDDING_CELLS = 16_384
+_MOST_CONTEXTS = 8
 _DEFAULT_INPUT_TOKENS = 8192  # Of an embedding model. A longer input holds everyone up.
 # Python, gRPC, and llama.cpp's buffers for activations and logits.
 OVERHEAD_BYTES = 400 * 10**6
@@ -36,6 +39,17 @@ class Limits:
     max_waiting_tokens: int
     max_sequences: int
     partial_hits: bool = True  # Whether a cached state can be shared and rewound.
+
+    @property
+    def contexts(self) -> int:
+        """Of an embedding model. Each runs one step at a time, and has room for any."""
+        context_tokens = max(self.max_input_length, self.max_batch_prefill_tokens)
+        return self.max_batch_total_tokens // context_tokens
+
+    def divide(self, threads: int) -> tuple[int, int]:
+        """The contexts that an embedding model uses with so many threads, and each one's."""
+        each = math.ceil(threads / self.contexts)
+        return threads // each, each
 
     @property
     def slots(self) -> int:
@@ -90,7 +104,7 @@ def useful_bytes(settings: LimitSettings, shape: Shape) -> int | None:
     if not shape.embedding_dimensions:
         return None
     cells = max(_wanted_input_tokens(settings, shape), settings.max_batch_prefill_tokens)
-    return engine_bytes(shape, cells + _CELL_BLOCK)
+    return engine_bytes(shape, _wanted_contexts(settings, cells) * cells + _CELL_BLOCK)
 
 
 def _embedding_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> Limits:
@@ -112,11 +126,13 @@ def _embedding_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) 
             f"{format_bytes(memory_bytes)}. Raise the budget, or use a smaller model or limit."
         )
     step_tokens = min(settings.max_batch_prefill_tokens, fitting)
+    context_tokens = max(tokens, step_tokens)
+    contexts = min(_wanted_contexts(settings, context_tokens), fitting // context_tokens)
     return Limits(
         max_input_length=tokens,
         max_total_tokens=tokens,
         max_batch_prefill_tokens=step_tokens,
-        max_batch_total_tokens=max(tokens, step_tokens),
+        max_batch_total_tokens=contexts * context_tokens,
         max_waiting_tokens=0,
         max_sequences=min(16 if shape.recurrent else 128, step_tokens),
     )
@@ -125,6 +141,11 @@ def _embedding_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) 
 def _wanted_input_tokens(settings: LimitSettings, shape: Shape) -> int:
     usual_tokens = min(shape.input_tokens or _DEFAULT_INPUT_TOKENS, shape.context_tokens)
     return settings.max_input_length or usual_tokens
+
+
+def _wanted_contexts(settings: LimitSettings, context_tokens: int) -> int:
+    cells = settings.max_batch_total_tokens or _DEFAULT_EMBEDDING_CELLS
+    return max(1, min(_MOST_CONTEXTS, cells // context_tokens))
 
 
 def _fitting_cells(shape: Shape, memory_bytes: int) -> int:

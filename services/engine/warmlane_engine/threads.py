@@ -33,19 +33,20 @@ class Governor:
     A try that fails costs up to a second, so each waits longer than the last.
     """
 
-    def __init__(self, ceiling: int) -> None:
+    def __init__(self, ceiling: int, floor: int = 1) -> None:
+        self._floor = floor
         self.threads = self._ceiling = ceiling
         self._hold_seconds = _FIRST_HOLD_SECONDS
         self._retry_at = 0.0
         self._wary = False
 
     def observe(self, cores: Cores, now: float) -> None:
-        if self.threads > 1 and cores.waiting > _CROWDED_CORES:
+        if self.threads > self._floor and cores.waiting > _CROWDED_CORES:
             # A little, once, may be a burst that is over, such as a snapshot being saved.
             if not self._wary and cores.waiting < _BURST_CORES:
                 self._wary = True
                 return
-            self.threads = max(1, self.threads - round(2 * cores.waiting))
+            self.threads = max(self._floor, self.threads - round(2 * cores.waiting))
             self._retry_at = now + self._hold_seconds
             self._hold_seconds = min(2 * self._hold_seconds, _LONGEST_HOLD_SECONDS)
         elif self.threads == self._ceiling:

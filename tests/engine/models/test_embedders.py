@@ -134,7 +134,7 @@ def embedded(path, texts=TEXTS):
     with Model(path, load="weights") as model:
         limits = resolve_limits(LimitSettings(), model.shape(), 2**30)
         inputs = list(map(input_tokenizer(model).encode, texts))
-        with Encoder(model, limits, threads=1) as encoder:
+        with Encoder(model, limits, threads=2) as encoder:
             encoder.calibrate()
             return inputs, encoder.embed(inputs)
 

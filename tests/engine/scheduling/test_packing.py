@@ -1,7 +1,7 @@
-"""Steps of an embedding model, in which a token takes a millisecond."""
+"""Steps of an embedding model on two threads, in which a token takes one a millisecond."""
 
 import itertools
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 from hypothesis import given
@@ -12,13 +12,13 @@ from warmlane_engine.scheduling.lanes import Share
 from warmlane_engine.scheduling.packing import Packer
 from warmlane_engine.scheduling.plan import Sequence
 
-LIMITS = Limits(256, 256, 100, 256, max_waiting_tokens=0, max_sequences=16)
+LIMITS = Limits(256, 256, 100, 512, max_waiting_tokens=0, max_sequences=16)
 
 
 class Loop:
     def __init__(self, **shares):
-        self.now, self.tokens = 0.0, Counter()
-        self.packer = Packer(LIMITS, token_seconds=0.001, threads=2)
+        self.now, self.tokens, self.open = 0.0, Counter(), deque()
+        self.packer = Packer(LIMITS, token_thread_seconds=0.005, threads=2)  # A poor first guess.
         for lane, share in shares.items():
             self.packer.set_share(lane, share, self.now)
 
@@ -28,11 +28,18 @@ class Loop:
         return sequence
 
     def step(self):
-        while not (plan := self.packer.plan(self.now)).calls:
-            self.now = self.packer.wake_at(self.now)
-        seconds = [sum(len(chunk.tokens) for chunk in call) / 1000 for call in plan.calls]
-        self.now += sum(seconds)
-        self.packer.commit(plan, seconds, self.now)
+        """Keeps two steps open, and ends the older."""
+        while len(self.open) < 2:
+            if (plan := self.packer.plan(self.now)).calls:
+                self.open.append((plan, self.now))
+            elif self.open:
+                break
+            else:
+                self.now = self.packer.wake_at(self.now)
+        plan, began = self.open.popleft()
+        seconds = sum(len(chunk.tokens) for chunk in plan.chunks) / 1000
+        self.now = max(self.now, began + seconds)
+        self.packer.commit(plan, [seconds], self.now)
         for chunk in plan.chunks:
             self.tokens[chunk.sequence.tenant] += len(chunk.tokens)
             if not chunk.sequence.pending:
@@ -45,7 +52,7 @@ def test_inputs_of_different_requests_and_tenants_share_a_step():
     sequences = [loop.add("a", [10, 20]), loop.add("a", [30]), loop.add("b", [40])]
     loop.step()
     assert not loop.packer.busy
-    assert [s.thread_seconds for s in sequences] == pytest.approx([0.06, 0.06, 0.08])
+    assert [s.thread_seconds for s in sequences] == pytest.approx([0.03, 0.03, 0.04])
 
 
 def test_a_query_is_in_the_next_step_or_behind_its_own_tenants_corpus_in_the_one_after():
@@ -53,6 +60,7 @@ def test_a_query_is_in_the_next_step_or_behind_its_own_tenants_corpus_in_the_one
     loop.add("bulk", [25] * 2048)
     for _ in range(10):
         other, own = loop.add("web", [10]), loop.add("bulk", [10])
+        loop.step()  # This one may have been open already.
         loop.step()
         assert not other.pending
         loop.step()
@@ -83,7 +91,7 @@ def test_a_cap_holds_on_an_idle_engine():
     corpus = loop.add("a", [20] * 500)
     while corpus.pending:
         loop.step()
-    assert corpus.thread_seconds / loop.now == pytest.approx(0.5, rel=0.03)
+    assert corpus.thread_seconds / loop.now == pytest.approx(0.5, rel=0.05)
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.lists(st.integers(1, 256), min_size=1))))

@@ -315,8 +315,8 @@ global___Totals = Totals
 
 @typing.final
 class Progress(google.protobuf.message.Message):
-    """The news of one sequence. One is sent before the step that begins to read its prompt, and one
-    after every step that it was part of.
+    """The news of one sequence. One is sent after every step that it was part of, and for an answer one
+    before the step that begins to read its prompt.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

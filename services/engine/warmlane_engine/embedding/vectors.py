@@ -11,7 +11,7 @@ from warmlane_engine.scheduling.plan import Sequence
 
 
 class Vectors:
-    shown = False  # Nobody sees a part of them, so no report is urgent but the last.
+    shown = False  # Nobody sees a part of them.
 
     def __init__(self, submission: Submission, inputs: list[list[int]]) -> None:
         tokens = list(itertools.chain.from_iterable(inputs))

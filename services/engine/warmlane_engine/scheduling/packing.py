@@ -3,6 +3,8 @@
 import bisect
 import heapq
 import itertools
+import math
+from collections import deque
 from collections.abc import Iterator
 
 from warmlane_engine.limits import Limits
@@ -10,85 +12,103 @@ from warmlane_engine.scheduling.lanes import Lane
 from warmlane_engine.scheduling.plan import Call, Chunk, Plan, Sequence
 from warmlane_engine.scheduling.turns import Load, Turns
 
-# llama.cpp attends over all of a step's tokens before it masks most, which costs their square.
-_STEP_TOKENS_PER_THREAD = 96
+# A token costs the same in any step of 64 to 512, and small steps keep queries waiting less.
+_STEP_TOKENS_PER_THREAD = 128
 _LONGEST_STEP_SECONDS = 0.5
 
 
 class Packer(Turns):
-    """A sequence is all the inputs of one request, and runs from the first step that has one."""
+    """A sequence is all the inputs of one request.
 
-    def __init__(self, limits: Limits, token_seconds: float, threads: int) -> None:
+    Several steps may be planned before the first is committed. Commit them in order.
+    """
+
+    def __init__(self, limits: Limits, token_thread_seconds: float, threads: int) -> None:
         super().__init__(threads)
+        self.fewest_threads = limits.contexts
         self._limits = limits
-        self._token_seconds = token_seconds
+        self._token_thread_seconds = token_thread_seconds
+        self._planned: dict[Sequence, int] = {}  # The leading tokens of each that runs.
+        self._advances: deque[float] = deque()  # What each open step has charged for a token.
         self._shortest_next: set[Lane] = set()
         self._batch_sequences = 0
 
     def remove(self, sequence: Sequence) -> None:
         lane = self._lanes[sequence.lane]
-        (lane.running if sequence.last_step else lane.waiting).remove(sequence)
+        (lane.running if self._planned.pop(sequence, 0) else lane.waiting).remove(sequence)
 
     def forget(self, tenant: str) -> None:
         """Nothing outlasts its step."""
 
     def plan(self, now: float, cores_idle: bool = True) -> Plan:
-        ready = [lane for lane in self._busy_lanes() if lane.capped_until <= now]
-        self._batch_sequences = 0
-        if not ready:
+        if not (ready := [lane for lane in self._wanting() if lane.capped_until <= now]):
             return Plan()
         self._line_up(ready)
         call = self._pack(ready)
+        # Lanes pay in advance, or the one whose turn it is would get every open step.
+        self._advances.append(token_seconds := self._token_thread_seconds / self.threads)
+        for sequence, _, start, tokens, *_ in call:
+            lane = self._lanes[sequence.lane]
+            lane.charge(token_seconds * len(tokens), self.threads, now, now)
+            if sequence not in self._planned:
+                lane.waiting.remove(sequence)
+                lane.running.append(sequence)
+            self._planned[sequence] = start + len(tokens)
         self._shortest_next ^= {self._lanes[chunk.sequence.lane] for chunk in call}
-        self._batch_sequences = len(call)
         return Plan(calls=[call])
 
     def commit(self, plan: Plan, call_seconds: list[float], now: float) -> None:
-        if not (chunks := plan.chunks):
-            return
+        (call,), (seconds,) = plan.calls, call_seconds
         self._step += 1
-        step_seconds = sum(call_seconds)
-        token_seconds = step_seconds / sum(len(chunk.tokens) for chunk in chunks)
-        self._token_seconds += (token_seconds - self._token_seconds) / 8
-        for sequence, _, _, tokens, *_ in chunks:
-            lane, seconds = self._lanes[sequence.lane], token_seconds * len(tokens)
-            lane.charge(seconds, self.threads, now - step_seconds, now)
-            if not sequence.last_step:
-                lane.waiting.remove(sequence)
-                lane.running.append(sequence)
+        self._batch_sequences = len(call)
+        _, step_threads = self._limits.divide(self.threads)
+        cost = seconds * step_threads / sum(len(chunk.tokens) for chunk in call)
+        self._token_thread_seconds += (cost - self._token_thread_seconds) / 8
+        owed_seconds = cost / self.threads - self._advances.popleft()
+        for sequence, _, _, tokens, *_ in call:
+            lane = self._lanes[sequence.lane]
+            lane.charge(owed_seconds * len(tokens), self.threads, -math.inf, now)
             sequence.last_step = self._step
             sequence.computed += len(tokens)
-            sequence.engine_seconds += seconds
-            sequence.thread_seconds += seconds * self.threads
+            sequence.thread_seconds += cost * len(tokens)
+            sequence.engine_seconds += cost * len(tokens) / self.threads
 
     def wake_at(self, now: float) -> float | None:
-        return min((lane.capped_until for lane in self._busy_lanes()), default=None)
+        return min((lane.capped_until for lane in self._wanting()), default=None)
 
     def load(self) -> Load:
-        lanes = self._lanes.values()
         return Load(
             threads=self.threads,
-            running_sequences=sum(len(lane.running) for lane in lanes),
-            waiting_sequences=sum(len(lane.waiting) for lane in lanes),
+            running_sequences=len(self._planned),
+            waiting_sequences=sum(len(lane.waiting) for lane in self._lanes.values()),
             max_sequences=self._limits.max_sequences,
-            token_thread_seconds=self.threads * self._token_seconds,
-            batch_sequences=self._batch_sequences,
+            token_thread_seconds=self._token_thread_seconds,
+            batch_sequences=self._batch_sequences if self._planned else 0,
         )
+
+    def _wanting(self) -> list[Lane]:
+        lanes = self._lanes.values()
+        return [lane for lane in lanes if lane.waiting or any(map(self._unplanned, lane.running))]
+
+    def _unplanned(self, sequence: Sequence) -> int:
+        return len(sequence.tokens) - self._planned.get(sequence, sequence.computed)
 
     def _pack(self, ready: list[Lane]) -> Call:
         """Takes inputs in their lanes' turns, up to the first that does not fit."""
+        _, step_threads = self._limits.divide(self.threads)
         room = min(
             self._limits.max_batch_prefill_tokens,
-            _STEP_TOKENS_PER_THREAD * self.threads,
-            _LONGEST_STEP_SECONDS / self._token_seconds,
+            step_threads * _STEP_TOKENS_PER_THREAD,
+            step_threads * _LONGEST_STEP_SECONDS / self._token_thread_seconds,
         )
         inputs = heapq.merge(*map(self._inputs, ready), key=lambda entry: entry[0])
-        ends: dict[Sequence, int] = {}
+        chunks: dict[Sequence, Chunk] = {}
         for _, sequence, start, end in itertools.islice(inputs, self._limits.max_sequences):
-            if (room := room - (end - start)) < 0 and ends:
+            if (room := room - (end - start)) < 0 and chunks:
                 break
-            ends[sequence] = end
-        return [Chunk(s, 0, s.computed, s.tokens[s.computed : end], 1) for s, end in ends.items()]
+            chunk = chunks.setdefault(sequence, Chunk(sequence, 0, start, tokens=[], logits=1))
+            chunk.tokens.extend(sequence.tokens[start:end])
+        return list(chunks.values())
 
     def _inputs(self, lane: Lane) -> Iterator[tuple[float, Sequence, int, int]]:
         """Each with the turn that its lane will have when it is next.
@@ -97,11 +117,12 @@ class Packer(Turns):
         the shortest, so that a query need not wait for a corpus.
         """
         turn, sequences = lane.turn, [*lane.running, *lane.waiting]
+        token_turn = self._token_thread_seconds / self.threads / lane.share.weight
         if lane in self._shortest_next:
-            sequences.sort(key=lambda sequence: sequence.pending)
+            sequences.sort(key=self._unplanned)
         for sequence in sequences:
-            start, ends = sequence.computed, sequence.input_ends
+            start, ends = self._planned.get(sequence, sequence.computed), sequence.input_ends
             for end in itertools.islice(ends, bisect.bisect(ends, start), None):
                 yield turn, sequence, start, end
-                turn += (end - start) * self._token_seconds / lane.share.weight
+                turn += (end - start) * token_turn
                 start = end

@@ -27,6 +27,7 @@ class Load:
 class Turns(ABC):
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        self.fewest_threads = 1  # So many meet at no barrier, so crowded cores stall none of them.
         self._lanes: defaultdict[str, Lane] = defaultdict(Lane)
         self._shadows = self._lanes[Purpose.SHADOW.value]
         self._step = 0
