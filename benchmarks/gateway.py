@@ -26,7 +26,7 @@ async def measure(model: Path, pairs: int) -> None:
         await compare_in_pairs(runs, pairs, "tokens/s")
 
 
-def main(model: Path, pairs: int = 6) -> None:
+def main(model: Path, pairs: int = 12) -> None:
     asyncio.run(measure(model, pairs))
 
 
