@@ -8,16 +8,21 @@ from warmlane_common.config import Config
 QUESTION = "Why is the sky blue?"
 
 
-def compose(config: Config, address: str, http_address: str | None) -> str:
+def compose(config: Config, address: str, http_address: str | None, only_embeds: bool) -> str:
     chat = {"messages": [{"role": "user", "content": QUESTION}]}
+    method, request = "GenerateStream", json.dumps(chat | {"max_new_tokens": 64})
+    path, body = "chat/completions", json.dumps(chat | {"max_tokens": 64})
+    if only_embeds:
+        method, request = "Embed", json.dumps({"inputs": [QUESTION]})
+        path, body = "embeddings", json.dumps({"input": QUESTION})
     key = '-H "authorization: Bearer $KEY" ' if config.tenants else ""
     # We know neither who signed the certificate nor a name in it that leads here.
     secure = config.tls and not socket_path(address)
     over, mode = (" with TLS", "-insecure") if secure else ("", "-plaintext")
     text = (
         f"\nServing on {address}{over}. Try:\n\n"
-        f"  grpcurl {mode} {key}-d '{json.dumps(chat | {'max_new_tokens': 64})}' "
-        f"{address} warmlane.v1.InferenceService/GenerateStream\n"
+        f"  grpcurl {mode} {key}-d '{request}' "
+        f"{address} warmlane.v1.InferenceService/{method}\n"
     )
     if not http_address:
         return text
@@ -25,5 +30,5 @@ def compose(config: Config, address: str, http_address: str | None) -> str:
     url = f"{scheme}://{http_address}"
     return (
         f"{text}\nThe APIs of TGI and OpenAI are at {url}. Try:\n\n"
-        f"  {curl} {key}-d '{json.dumps(chat | {'max_tokens': 64})}' {url}/v1/chat/completions\n"
+        f"  {curl} {key}-d '{body}' {url}/v1/{path}\n"
     )

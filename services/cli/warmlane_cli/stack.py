@@ -139,11 +139,11 @@ class _Stack:
     async def greet(self, sample: bool) -> None:
         await self._serving.wait()
         address = await self._router.local_address()
-        if sample:
+        if sample and not self._fleet.only_embeds:
             print(f"\n> {greeting.QUESTION}", flush=True)
             flags = [f"--address={self._router.socket_address}", "--temperature=0"]
             flags.append("--max-new-tokens=96")
             async with spawn("generate", *flags, greeting.QUESTION, stdout=None) as child:
                 await child.process.wait()
         http = seen_from_here(self._gateway.address) if self._gateway else None
-        print(greeting.compose(self.config, address, http), flush=True)
+        print(greeting.compose(self.config, address, http, self._fleet.only_embeds), flush=True)
