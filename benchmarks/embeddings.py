@@ -11,12 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
+import aiohttp
 import typer
 
 from benchmarks import servers
 from benchmarks.pairs import compare_in_pairs
 from warmlane.client import AsyncClient
-from warmlane_bench.openai_target import open_session
 from warmlane_bench.prose import Prose
 
 Embed = Callable[[list[str]], Awaitable[int]]
@@ -77,7 +77,8 @@ async def ours(model: Path) -> AsyncIterator[Embed]:
 async def peer(binary: Path, model: Path, flags: str) -> AsyncIterator[Embed]:
     async with (
         servers.llama_server(binary, model, f"--embeddings {flags}") as server,
-        open_session() as session,
+        # It closes an idle connection after 5 s, and a request at that moment would fail.
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(keepalive_timeout=2)) as session,
     ):
 
         async def embed(inputs: list[str]) -> int:
