@@ -66,6 +66,7 @@ def test_a_line_is_a_request_at_batch_priority_with_schemas_as_objects_or_text()
         (b'{"messages": 5}', "INVALID_FIELD", "messages should be a list"),
         (b'{"stop": "secret"}', "INVALID_FIELD", "stop should be a list"),
         (b'{"prompt": "secret\\ud800"}', "INVALID_FIELD", "prompt should be a string"),
+        (b'{"id": "\\ud800", "prompt": "a"}', "INVALID_FIELD", "id should be a string"),
         (
             b'{"sampling": {"top_p": "secret"}}',
             "INVALID_FIELD",

@@ -17,7 +17,7 @@ LINES = [
     '{"prompt": "é one"}',
     "",
     "bad",
-    '{"id": "\\ud800", "prompt": "\u2028"}',
+    '{"id": "\\u0085", "prompt": "\u2028"}',
     '{"prompt": "5"}',
 ]
 

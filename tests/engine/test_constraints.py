@@ -106,6 +106,7 @@ async def test_a_stop_string_that_cuts_a_constrained_answer_says_so(intake):
         ("json_schema", '{"format": "colour"}', "Unknown format: colour"),
         ("json_schema", '{"not": {}, "x-guidance": {"lenient": true}}', "x-guidance"),
         ("json_schema", '{"$ref": "#"}', "no token fits"),
+        ("json_schema", '{"minimum": 9007199254740993}', "integer beyond"),
         ("regex", "(?=a)" + "b" * 999, "look-around"),
         ("regex", "a?" * 30_000, "128 MiB"),
         ("grammar", 'start: %json {"not": {}, "x-guidance": {"lenient": true}}', '"not"'),

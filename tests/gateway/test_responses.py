@@ -46,6 +46,14 @@ def test_offsets_pass_over_what_the_tokenizer_added():
     assert spans == [(0, 0), (0, 2), (2, 3), (3, 3), (3, 4)]
 
 
+def test_offsets_go_on_after_a_dropped_character_or_a_change_of_case():
+    tokenized = api.TokenizeResponse(
+        token_ids=range(5), token_texts=["a", "b", " ze", "##bra", "."]
+    )
+    spans = token_spans("a\4b ZEBRA.", tokenized)
+    assert [span["text"] for span in spans] == ["a", "b", "ZE", "BRA", "."]
+
+
 def test_streamed_choices_open_in_order_whichever_answers_first():
     events = chat(n=3).events(2, api.GenerateStreamResponse(text="a"))
     assert [event["choices"][0]["index"] for event in events] == [0, 1, 2, 2]

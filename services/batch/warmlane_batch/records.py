@@ -50,7 +50,7 @@ def outcome_of(record: dict[str, Any]) -> Outcome:
 
 def encode(record: dict[str, Any]) -> bytes:
     text = json.dumps(record, ensure_ascii=False, separators=(",", ":"))
-    return f"{text}\n".encode(errors="backslashreplace")  # An id may hold a lone surrogate.
+    return f"{text}\n".encode()
 
 
 def decode(content: bytes, offset: int) -> Receipt | None:

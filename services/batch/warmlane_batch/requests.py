@@ -1,5 +1,6 @@
 """What a line asks for."""
 
+import re
 from typing import Any, NamedTuple
 
 from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest
@@ -8,6 +9,8 @@ from warmlane_common.errors import Reason, UserError
 from warmlane_common.json_lines import fill, parse_object
 from warmlane_common.requests import MAX_REQUEST_BYTES
 from warmlane_common.units import format_bytes
+
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # Tools such as jq could not read its record.
 
 Id = str | int | None
 Request = GenerateRequest | EmbedRequest
@@ -31,7 +34,7 @@ def parse(content: bytes | None) -> tuple[Id, Request | Failure]:
     except UserError as error:
         return None, Failure("INVALID_JSON", str(error))
     given_id = fields.pop("id", None)
-    if type(given_id) not in (str, int, type(None)):
+    if type(given_id) not in (str, int, type(None)) or _LONE_SURROGATE.search(str(given_id)):
         return None, Failure(Reason.INVALID_FIELD, "id should be a string or a whole number.")
     return given_id, _to_request(fields)
 

@@ -13,6 +13,7 @@ MAX_MESSAGES = 1024
 MAX_TOOLS = 128
 MAX_CONSTRAINT_BYTES = 2**16
 MAX_JSON_DEPTH = 64
+MAX_LOGPROBS = 20
 # In one answer. A router holds them until they are read, and this many take about 1 MiB.
 MAX_ALTERNATIVES = 20_480
 ROLES = ("system", "user", "assistant", "tool")

@@ -4,6 +4,7 @@ from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest, Sampling, T
 from warmlane_common.errors import invalid
 from warmlane_common.requests import (
     MAX_ALTERNATIVES,
+    MAX_LOGPROBS,
     check_constraints,
     check_input,
     check_request_size,
@@ -12,7 +13,6 @@ from warmlane_common.requests import (
 MAX_ROUTING_KEY_BYTES = 256
 MAX_STOPS = 16
 MAX_STOP_BYTES = 256
-MAX_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_INPUTS = 2048
 

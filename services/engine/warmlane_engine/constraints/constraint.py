@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLMatcher
 
-from warmlane_common.errors import RequestError, invalid, quote
+from warmlane_common.errors import Reason, RequestError, invalid, quote
 from warmlane_engine.sampling import Logits
 
 # The step loop waits in slices, so that a pause of the whole process counts as one.
@@ -53,7 +53,11 @@ class Constraint:
 
     def restrict(self, logits: Logits) -> None:
         """Makes minus infinity of the logits whose tokens do not fit, which are never all."""
-        if not self.settle() or self._credit_seconds < 0:
+        hurried, settled = bool(self._runaways), self.settle()
+        if hurried and not settled:  # It had too short a wait to be called slow itself.
+            message = "the answer broke off, since another constraint of its tenant is too slow."
+            raise RequestError(Reason.ENGINE_LOST, f"{message} Retry.")
+        if not settled or self._credit_seconds < 0:
             raise unusable(self._grammar.field, "it takes too long to tell which tokens may follow")
         self._check()
         penalties = _PENALTIES.take(np.frombuffer(self._mask, np.uint8), axis=0)

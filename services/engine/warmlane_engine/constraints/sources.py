@@ -9,6 +9,8 @@ from warmlane_engine.tools.formats import CallFormat, parameters_of
 
 # JSON on one line. Given free whitespace, a small model may write nothing else.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# llguidance rounds numbers to doubles. As bounds, which generators often write, these survive it.
+_INT64_BOUNDS = (-(2**63), 2**63 - 1)
 
 
 class Source(NamedTuple):
@@ -49,4 +51,9 @@ def source_of(request: GenerateRequest, calls: CallFormat, marker_ids: list[int]
 def _schema_text(field: str, schema: dict[str, Any]) -> str:
     if "x-guidance" in schema:
         raise invalid(f"{field} has x-guidance. To set llguidance's options, use %json in grammar.")
-    return json.dumps(schema | {"x-guidance": _ONE_LINE})
+    text = json.dumps(schema | {"x-guidance": _ONE_LINE})
+    integers: list[str] = []
+    json.loads(text, parse_int=integers.append)
+    if any(abs(n) > 2**53 and n not in _INT64_BOUNDS for n in map(int, integers)):
+        raise invalid(f"{field} has an integer beyond 2^53, which cannot be enforced exactly.")
+    return text

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import quote
+from warmlane_common.requests import MAX_LOGPROBS, TOOL_MODES
 from warmlane_gateway.bodies import Count, Fields, Items, JsonText, Neutral, Refused
 from warmlane_gateway.openai.options import UNLIMITED, Options
 
@@ -29,7 +30,9 @@ def _as_parts(content: Any) -> Any:
 
 def _as_name(choice: Any) -> Any:
     match choice:
-        case str(name) | {"function": {"name": str(name)}}:
+        case str(mode):
+            return mode
+        case {"function": {"name": str(name)}} if name not in ("", *TOOL_MODES):
             return name
     raise ValueError('should be "auto", "none", "required" or one function')
 
@@ -122,7 +125,7 @@ class ChatRequest(Options):
     tool_choice: Annotated[str, BeforeValidator(_as_name)] = ""
     parallel_tool_calls: bool = True
     logprobs: bool = False
-    top_logprobs: Count = 0
+    top_logprobs: Annotated[Count, Field(le=MAX_LOGPROBS)] = 0
 
     @model_validator(mode="after")
     def _check_support(self) -> Self:

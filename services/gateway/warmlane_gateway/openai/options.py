@@ -82,7 +82,7 @@ class Options(Fields):
     min_p: float = 0
     typical_p: float = 1
     repetition_penalty: float | None = None
-    repeat_penalty: float = 1
+    repeat_penalty: float | None = None
     frequency_penalty: float = 0
     presence_penalty: float = 0
     logit_bias: Annotated[dict[int, float], BeforeValidator(_by_token_id)] = Field(default={})
@@ -110,15 +110,20 @@ class Options(Fields):
                 request.sampling.seed = (self.seed + choice % self.n * _SEED_STRIDE) % 2**64
         return requests
 
+    def _agreed(self, default: float, *synonyms: str) -> Any:
+        given = {name: value for name in synonyms if (value := getattr(self, name)) is not None}
+        if len(set(given.values())) > 1:
+            first, *others = given
+            raise invalid(first, f"differs from {' or '.join(others)}. Send one of them")
+        return next(iter(given.values()), default)
+
     def _shared(self, usual_tokens: int) -> api.GenerateRequest:
-        limits = self.max_completion_tokens, self.max_tokens, self.n_predict, usual_tokens
-        tokens = next(limit for limit in limits if limit is not None)
+        tokens = self._agreed(usual_tokens, "max_completion_tokens", "max_tokens", "n_predict")
         constraint = self.response_format.constraint()
         if self.json_schema:
             if constraint:
                 raise invalid("json_schema", "and response_format are both set. Set one of them")
             constraint = {"json_schema": self.json_schema}
-        penalty = self.repetition_penalty
         return api.GenerateRequest(
             model=self.model,
             max_new_tokens=None if tokens == UNLIMITED else tokens,
@@ -132,7 +137,7 @@ class Options(Fields):
                 top_p=self.top_p,
                 min_p=self.min_p,
                 typical_p=self.typical_p,
-                repetition_penalty=self.repeat_penalty if penalty is None else penalty,
+                repetition_penalty=self._agreed(1, "repetition_penalty", "repeat_penalty"),
                 frequency_penalty=self.frequency_penalty,
                 presence_penalty=self.presence_penalty,
                 logit_bias=self.logit_bias,

@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.requests import MAX_LOGPROBS
 from warmlane_gateway.bodies import Count, Fields, Neutral, Positive, Texts
 from warmlane_gateway.constraints import ANY_TEXT, AnswerFormat
 
@@ -32,7 +33,7 @@ class Parameters(Fields):
     grammar: AnswerFormat = ANY_TEXT
     return_full_text: bool | None = None
     details: bool = False
-    top_n_tokens: Count = 0
+    top_n_tokens: Annotated[Count, Field(le=MAX_LOGPROBS)] = 0
 
     @property
     def samples(self) -> bool:

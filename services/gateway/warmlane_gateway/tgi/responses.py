@@ -1,6 +1,7 @@
 """TGI's responses."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from warmlane.v1 import inference_pb2 as api
@@ -12,6 +13,7 @@ _REASONS = {
     api.FINISH_REASON_END_OF_TEXT: "eos_token",
     api.FINISH_REASON_STOP_SEQUENCE: "stop_sequence",
 }
+_MOST_DROPPED_CHARACTERS = 32
 
 
 class Answer:
@@ -105,9 +107,12 @@ def token_spans(inputs: str, tokenized: api.TokenizeResponse) -> Iterator[Json]:
     """Offsets count characters. A token that the tokenizer added, such as BOS, covers none."""
     start = 0
     for token_id, text in zip(tokenized.token_ids, tokenized.token_texts, strict=True):
-        # SentencePiece puts a space before the first word.
-        found = (t for t in (text, text.removeprefix(" ")) if inputs.startswith(t, start))
-        stop = start + len(next(found, ""))
+        stop = start + len(text)
+        if not inputs.startswith(text, start):
+            # A tokenizer may add a space, drop characters or change their case.
+            word = re.compile(re.escape(text.strip().removeprefix("##")), re.IGNORECASE)
+            found = word.search(inputs, start, stop + _MOST_DROPPED_CHARACTERS)
+            start, stop = found.span() if found else (start, start)
         yield {"id": token_id, "text": inputs[start:stop], "start": start, "stop": stop}
         start = stop
 
