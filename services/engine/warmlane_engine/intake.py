@@ -1,14 +1,9 @@
 """Turns submissions into answers that the step loop can take, without holding that loop up."""
 
-import asyncio
 import codecs
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-import structlog
 from llguidance import LLTokenizer
 
 from warmlane.internal.v1.engine_pb2 import Submission
@@ -19,13 +14,8 @@ from warmlane_engine.constraints.constraint import Constraint
 from warmlane_engine.constraints.grammars import Grammars
 from warmlane_engine.constraints.sources import source_of
 from warmlane_engine.prompts import Prompts
+from warmlane_engine.tokenizer_thread import TokenizerThread, our_fault
 from warmlane_engine.tools.calls import CallReader
-
-Request = TypeVar("Request", GenerateRequest, TokenizeRequest)
-Result = TypeVar("Result")
-log = structlog.get_logger()
-
-_SMALL_REQUEST_BYTES = 8192
 
 
 class Vocabulary(OutputVocabulary, Protocol):
@@ -44,14 +34,13 @@ class Intake:
             i for i, text in vocabulary.control_texts.items() if text == marker
         ]
         self._marker_ids = self._marker_controls or vocabulary.encode(marker)
-        # One thread only: whatever it computes is taken from the cores that run the model.
-        self._tokenizer_thread = ThreadPoolExecutor(1, "tokenizer")
+        self._tokenizer_thread = TokenizerThread()
 
     async def prepare(self, submission: Submission) -> Answer:
         request = submission.request
         self._check_biases(request)
         fit = functools.partial(self._prompts.fit, tenant_limit=submission.max_input_length)
-        ids = await self._run(fit, request)
+        ids = await self._tokenizer_thread.run(fit, request)
         if len(ids) + len(submission.generated_ids) >= self.model.max_total_tokens:
             message = "the answer broke off, and is too long for the engine that took over."
             raise RequestError(Reason.ENGINE_LOST, message)
@@ -61,24 +50,24 @@ class Intake:
         )
 
     async def tokenize(self, request: TokenizeRequest) -> list[int]:
-        return await self._run(self._prompts.tokenize, request)
+        return await self._tokenizer_thread.run(self._prompts.tokenize, request)
 
     async def spell(self, request: TokenizeRequest) -> TokenizeResponse:
         """Tokenizes, and gives each token's text too."""
-        return await self._run(self._spell, request)
+        return await self._tokenizer_thread.run(self._spell, request)
 
     def close(self) -> None:
         """Waits until no thread uses the vocabulary, so that the model can be freed."""
-        self._tokenizer_thread.shutdown(cancel_futures=True)
+        self._tokenizer_thread.close()
         self.grammars.close()
 
     async def _constraint(self, submission: Submission) -> Constraint | None:
         write = functools.partial(
             source_of, calls=self._prompts.call_format, marker_ids=self._marker_ids
         )
-        if not (source := await self._run(write, submission.request)):
+        if not (source := await self._tokenizer_thread.run(write, submission.request)):
             return None
-        with _our_fault("compile a grammar"):
+        with our_fault("compile a grammar"):
             return await self.grammars.constraint(
                 submission.tenant, source, not submission.uncached
             )
@@ -104,21 +93,3 @@ class Intake:
         }
         decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
         return TokenizeResponse(token_ids=ids, token_texts=[decoder.decode(pieces[i]) for i in ids])
-
-    async def _run(self, tokenize: Callable[[Request], Result], request: Request) -> Result:
-        """A small request is done on the spot, so that it never waits behind a huge one."""
-        with _our_fault("tokenize"):
-            if request.ByteSize() <= _SMALL_REQUEST_BYTES:
-                return tokenize(request)
-            return await asyncio.wrap_future(self._tokenizer_thread.submit(tokenize, request))
-
-
-@contextlib.contextmanager
-def _our_fault(job: str) -> Iterator[None]:
-    try:
-        yield
-    except RequestError:
-        raise
-    except Exception as error:
-        log.exception("intake failed", job=job)
-        raise RequestError(Reason.INTERNAL_ERROR, f"the engine failed to {job}.") from error

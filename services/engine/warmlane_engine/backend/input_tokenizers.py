@@ -5,7 +5,6 @@ Each input gets the model's opening and closing tokens, and control tokens in it
 
 import codecs
 
-import llama_cpp
 import tokenizers
 
 from warmlane_common.errors import UserError, quote
@@ -34,21 +33,10 @@ class OwnTokenizer:
 
 class NativeTokenizer:
     def __init__(self, model: Model) -> None:
-        vocab = llama_cpp.llama_model_get_vocab(model.handle)
-        assert vocab is not None
-        self._vocab = vocab
         self._vocabulary = model.vocabulary()
 
     def encode(self, text: str) -> list[int]:
-        data = text.encode()
-        count = -(len(data) // 2 + 8)
-        while True:  # Given too little room, llama.cpp answers with minus the room it needs.
-            ids = (llama_cpp.llama_token * -count)()
-            count = llama_cpp.llama_tokenize(
-                self._vocab, data, len(data), ids, len(ids), True, True
-            )
-            if count >= 0:
-                return ids[:count]
+        return self._vocabulary.encode(text, special=True)
 
     def spell(self, ids: list[int]) -> list[str]:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")

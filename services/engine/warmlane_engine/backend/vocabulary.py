@@ -37,14 +37,14 @@ class Vocabulary:
         template = llama_cpp.llama_model_chat_template(model, None)
         self.chat_template = template.decode(errors="replace") if template else None
 
-    def encode(self, text: str) -> list[int]:
-        """Tokenizes plain text: it adds no BOS and matches no control token."""
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        """Only with `special` does it add tokens such as BOS, and match control tokens."""
         data = text.encode()
         count = -(len(data) // 2 + 8)
         while True:  # Given too little room, llama.cpp answers with minus the room it needs.
             ids = (llama_cpp.llama_token * -count)()
             count = llama_cpp.llama_tokenize(
-                self._vocab, data, len(data), ids, len(ids), False, False
+                self._vocab, data, len(data), ids, len(ids), special, special
             )
             if count >= 0:
                 return ids[:count]

@@ -1,22 +1,12 @@
 """Turns an embedding model's submissions into token ids within its limits."""
 
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
-
-import structlog
+from typing import Protocol
 
 from warmlane.internal.v1.engine_pb2 import Submission
 from warmlane.v1.inference_pb2 import Model, TokenizeRequest, TokenizeResponse
 from warmlane_common.errors import Reason, RequestError, invalid
 from warmlane_engine.embedding.vectors import Vectors
-
-Request = TypeVar("Request", Submission, TokenizeRequest)
-Result = TypeVar("Result")
-log = structlog.get_logger()
-
-_SMALL_REQUEST_BYTES = 8192
+from warmlane_engine.tokenizer_thread import TokenizerThread
 
 
 class InputTokenizer(Protocol):
@@ -31,10 +21,10 @@ class EmbeddingIntake:
         frame, framed = tokenizer.encode(""), tokenizer.encode("a")
         self._closing_ids = frame[-1:] if frame[-1:] == framed[-1:] else []
         self._frame_tokens = len(frame)
-        self._tokenizer_thread = ThreadPoolExecutor(1, "tokenizer")
+        self._tokenizer_thread = TokenizerThread()
 
     async def prepare(self, submission: Submission) -> Vectors:
-        return await self._run(self._prepare, submission)
+        return await self._tokenizer_thread.run(self._prepare, submission)
 
     async def spell(self, request: TokenizeRequest) -> TokenizeResponse:
         if request.messages:
@@ -42,11 +32,11 @@ class EmbeddingIntake:
                 f'model "{self.model.name}" is an embedding model, and has no chat template. '
                 "Set prompt instead of messages."
             )
-        return await self._run(self._spell, request)
+        return await self._tokenizer_thread.run(self._spell, request)
 
     def close(self) -> None:
         """Waits until no thread uses the vocabulary, so that the model can be freed."""
-        self._tokenizer_thread.shutdown(cancel_futures=True)
+        self._tokenizer_thread.close()
 
     def _prepare(self, submission: Submission) -> Vectors:
         texts = enumerate(submission.embed.inputs)
@@ -71,15 +61,3 @@ class EmbeddingIntake:
     def _spell(self, request: TokenizeRequest) -> TokenizeResponse:
         ids = self._tokenizer.encode(request.prompt)
         return TokenizeResponse(token_ids=ids, token_texts=self._tokenizer.spell(ids))
-
-    async def _run(self, tokenize: Callable[[Request], Result], request: Request) -> Result:
-        """A small request is done on the spot, so that it never waits behind a huge one."""
-        try:
-            if request.ByteSize() <= _SMALL_REQUEST_BYTES:
-                return tokenize(request)
-            return await asyncio.wrap_future(self._tokenizer_thread.submit(tokenize, request))
-        except RequestError:
-            raise
-        except Exception as error:
-            log.exception("tokenizing failed")
-            raise RequestError(Reason.INTERNAL_ERROR, "the engine failed to tokenize.") from error
