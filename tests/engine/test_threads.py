@@ -39,3 +39,10 @@ def test_a_burst_that_is_over_in_a_quarter_of_a_second_costs_no_thread():
     for tick, waiting_cores in enumerate([0.5, 0, 0, 0.5, 0]):
         governor.observe(Cores(waiting_cores, idle=0), now=tick / 4)
         assert governor.threads == 2
+
+
+def test_after_starting_over_it_has_all_threads_and_no_grudge():
+    governor, fresh = Governor(64), Governor(64)
+    run(governor, busy_cores=3, seconds=120)
+    governor.start_over()
+    assert run(governor, busy_cores=1, seconds=1) == run(fresh, busy_cores=1, seconds=1)

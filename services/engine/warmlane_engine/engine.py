@@ -71,6 +71,10 @@ class Engine:
         governor = Governor(threads, self._scheduler.fewest_threads)
         self._inbox.put(lambda: setattr(self, "_governor", governor))
 
+    def reclaim_threads(self) -> None:
+        """Forgets how crowded the cores have been."""
+        self._inbox.put(self._reclaim_threads)
+
     def share_cores(self, lock_path: str) -> None:
         self._inbox.put(lambda: self._neighbours.meet_at(lock_path))
 
@@ -120,6 +124,10 @@ class Engine:
         if (threads := self._governor.threads) != self._scheduler.threads:
             self._backend.set_threads(threads)
             self._scheduler.threads = threads
+
+    def _reclaim_threads(self) -> None:
+        self._governor.start_over()
+        self._run_queue = RunQueue()
 
     def _note_step(self, seconds: float) -> None:
         self.step_seconds += seconds

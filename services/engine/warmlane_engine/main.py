@@ -96,7 +96,7 @@ async def _run(
     watchdog = asyncio.create_task(exit_if_hung(engine))
     try:
         await server.start()
-        opening = asyncio.create_task(_open(server, presence, settings.warming_timeout or 0))
+        opening = asyncio.create_task(_open(server, presence, engine, settings.warming_timeout))
         await stop.wait()
         opening.cancel()
         await server.begin_drain()
@@ -108,8 +108,11 @@ async def _run(
         watchdog.cancel()
 
 
-async def _open(server: Server, presence: Presence, timeout_seconds: float) -> None:
-    await presence.open_by(timeout_seconds, on_tcp=not socket_path(server.address))
+async def _open(
+    server: Server, presence: Presence, engine: Engine, timeout_seconds: float | None
+) -> None:
+    await presence.open_by(timeout_seconds or 0, on_tcp=not socket_path(server.address))
+    engine.reclaim_threads()  # Warm-up shared the cores with everything else that was starting.
     await server.set_serving(True)
     # Only once a router knows of us may `up` drain the engine that we replace.
     await presence.until(lambda: presence.visitors["router"] > 0)

@@ -35,7 +35,11 @@ class Governor:
 
     def __init__(self, ceiling: int, floor: int = 1) -> None:
         self._floor = floor
-        self.threads = self._ceiling = ceiling
+        self._ceiling = ceiling
+        self.start_over()
+
+    def start_over(self) -> None:
+        self.threads = self._ceiling
         self._hold_seconds = _FIRST_HOLD_SECONDS
         self._retry_at = 0.0
         self._wary = False
