@@ -2,6 +2,7 @@
 
 import hmac
 import os
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -30,13 +31,24 @@ def require_for_tcp(address: str) -> None:
         )
 
 
-async def demand(context: grpc.aio.ServicerContext[Any, Any]) -> None:
-    """Ends the call, unless it brings the key or none is set."""
-    received = context.invocation_metadata() or ()
-    offered = next((value for name, value in received if name == _HEADER), b"")
-    if _key() and not (isinstance(offered, bytes) and hmac.compare_digest(offered, _key())):
-        message = f"this service takes calls only with its {VARIABLE}. Call the router."
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+class Guard(grpc.aio.ServerInterceptor):
+    """Refuses every call of an internal service that lacks the key, if one is set."""
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
+    ) -> Any:
+        if _key() and details.method.startswith("/warmlane.internal."):
+            offered = next((v for name, v in details.invocation_metadata if name == _HEADER), b"")
+            if not (isinstance(offered, bytes) and hmac.compare_digest(offered, _key())):
+                return grpc.stream_stream_rpc_method_handler(_refuse)
+        return await continuation(details)
+
+
+async def _refuse(_: object, context: Any) -> Any:
+    message = f"this service takes calls only with its {VARIABLE}. Call the router."
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
 
 
 def _key() -> bytes:

@@ -45,13 +45,14 @@ class Server:
         certificates: Certificates | None = None,
         health_address: str | None = None,
         max_connection_age_seconds: float | None = None,
+        interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
     ) -> None:
         self._service_name = service_name
         options = [*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
         if max_connection_age_seconds:
             # New calls then go to a new connection. The grace for open ones is left infinite.
             options.append(("grpc.max_connection_age_ms", int(max_connection_age_seconds * 1000)))
-        self.grpc = grpc.aio.server(options=options)
+        self.grpc = grpc.aio.server(options=options, interceptors=interceptors)
         self.address = listen(self.grpc, address, certificates)
         self._servers = [self.grpc]
         if health_address:

@@ -42,6 +42,7 @@ async def _serve(settings: EngineSettings) -> None:
         other_names=[warming_pb2.DESCRIPTOR.services_by_name["WarmingService"].full_name],
         certificates=internal_tls.certificates_for(settings.listen),
         health_address=settings.health_listen,
+        interceptors=[engine_key.Guard()],
     )
     path = pull(settings.model)
     with Model(path, load="shape") as model:

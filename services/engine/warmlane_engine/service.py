@@ -7,7 +7,6 @@ import grpc
 
 from warmlane.internal.v1 import engine_pb2 as wire
 from warmlane.internal.v1.engine_pb2_grpc import EngineServiceServicer
-from warmlane_common import engine_key
 from warmlane_common.errors import RequestError
 from warmlane_engine.engine import Engine
 from warmlane_engine.link import Intake, Link
@@ -25,7 +24,6 @@ class EngineService(EngineServiceServicer):
     async def Link(  # type: ignore[override]
         self, request_iterator: AsyncIterator[wire.LinkRequest], context: Context
     ) -> None:
-        await engine_key.demand(context)
         with self._presence.visit("router"):
             link = Link(self._engine, self._intake, self._presence)
             await link.serve(request_iterator, context.write)
@@ -33,7 +31,6 @@ class EngineService(EngineServiceServicer):
     async def Tokenize(
         self, request: wire.TokenizeRequest, context: Context
     ) -> wire.TokenizeResponse:
-        await engine_key.demand(context)
         try:
             return wire.TokenizeResponse(tokens=await self._intake.spell(request.request))
         except RequestError as error:

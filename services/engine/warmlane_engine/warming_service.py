@@ -10,7 +10,6 @@ from warmlane.internal.v1 import warming_pb2 as wire
 from warmlane.internal.v1.engine_pb2 import Progress, Refusal, Submission
 from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceServicer
 from warmlane.v1.inference_pb2 import FINISH_REASON_MAX_TOKENS
-from warmlane_common import engine_key
 from warmlane_common.errors import RequestError
 from warmlane_engine.answer import Answer
 from warmlane_engine.engine import Engine
@@ -45,19 +44,16 @@ class WarmingService(WarmingServiceServicer):
         intake.grammars.warm_up()  # Any earlier, it would disturb the cost model's calibration.
 
     async def Watch(self, request: wire.WatchRequest, context: Context) -> None:  # type: ignore[override]
-        await engine_key.demand(context)
         state = wire.WatchResponse(model=self._intake.model, layout=self._snapshots.layout)
         with self._presence.visit("warmer"):
             async for state.warming, state.draining in self._presence.phases():
                 await context.write(state)
 
     async def Open(self, request: wire.OpenRequest, context: Context) -> wire.OpenResponse:
-        await engine_key.demand(context)
         self._presence.open()
         return wire.OpenResponse()
 
     async def Replay(self, request: wire.ReplayRequest, context: Context) -> wire.ReplayResponse:
-        await engine_key.demand(context)
         submission = Submission(
             request=request.request,
             tenant=request.tenant,
@@ -95,14 +91,12 @@ class WarmingService(WarmingServiceServicer):
     async def ListPrefixes(
         self, request: wire.ListPrefixesRequest, context: Context
     ) -> wire.ListPrefixesResponse:
-        await engine_key.demand(context)
         hot = await self._engine.call(lambda: hot_prefixes(self._cache.trees, time.monotonic()))
         return wire.ListPrefixesResponse(prefixes=await self._hot_set.describe(hot))
 
     async def SavePiece(
         self, request: wire.SavePieceRequest, context: Context
     ) -> wire.SavePieceResponse:
-        await engine_key.demand(context)
         prefix = request.tenant, list(request.token_ids)
         try:
             piece = await self._engine.call(lambda: self._snapshots.save(*prefix, request.start))
@@ -114,7 +108,6 @@ class WarmingService(WarmingServiceServicer):
     async def LoadPiece(
         self, request: wire.LoadPieceRequest, context: Context
     ) -> wire.LoadPieceResponse:
-        await engine_key.demand(context)
         prefix, piece = (request.tenant, list(request.token_ids)), request.piece
         try:
             if piece.checksum != self._snapshots.checksum(*prefix, piece):
@@ -128,7 +121,6 @@ class WarmingService(WarmingServiceServicer):
         return wire.LoadPieceResponse()
 
     async def Forget(self, request: wire.ForgetRequest, context: Context) -> wire.ForgetResponse:
-        await engine_key.demand(context)
         self._intake.grammars.forget(request.tenant)
         await self._engine.forget(request.tenant)
         return wire.ForgetResponse()

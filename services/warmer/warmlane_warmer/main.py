@@ -53,6 +53,7 @@ async def _serve(
         max_message_bytes=-1,
         certificates=internal_tls.certificates_for(listen),
         health_address=health_listen,
+        interceptors=[engine_key.Guard()],
     )
     warmer_pb2_grpc.add_WarmerServiceServicer_to_server(WarmerService(state), server.grpc)
     await _sweep(state)

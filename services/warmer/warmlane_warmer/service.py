@@ -13,7 +13,6 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from warmlane.internal.v1 import warmer_pb2 as wire
 from warmlane.internal.v1.warmer_pb2_grpc import WarmerServiceServicer
 from warmlane.v1.admin_pb2 import StoredPrefix, WarmerStatus
-from warmlane_common import engine_key
 from warmlane_common.errors import UserError
 from warmlane_warmer import shadowing
 from warmlane_warmer.state import State
@@ -32,24 +31,20 @@ class WarmerService(WarmerServiceServicer):
         self._state = state
 
     async def Shadow(self, request: wire.ShadowRequest, context: Context) -> wire.ShadowResponse:
-        await engine_key.demand(context)
         for sample in request.samples:
             shadowing.offer(self._state, sample)
         return wire.ShadowResponse()
 
     async def Prepare(self, request: wire.PrepareRequest, context: Context) -> wire.PrepareResponse:
-        await engine_key.demand(context)
         await self._state.interruptions.run(lambda: prepare(self._state, list(request.moves)))
         return wire.PrepareResponse()
 
     async def Describe(
         self, request: wire.DescribeRequest, context: Context
     ) -> wire.DescribeResponse:
-        await engine_key.demand(context)
         return wire.DescribeResponse(status=_status(self._state, time.time()))
 
     async def Erase(self, request: wire.EraseRequest, context: Context) -> wire.EraseResponse:
-        await engine_key.demand(context)
         try:
             # It goes on if the caller hangs up, or work could resume beside half of an erasure.
             prefixes = await asyncio.shield(self._erase(request.tenant))

@@ -5,7 +5,6 @@ import grpc
 from warmlane.internal.v1 import warming_pb2 as wire
 from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceServicer
 from warmlane.v1.inference_pb2 import Model
-from warmlane_common import engine_key
 from warmlane_engine.presence import Presence
 from warmlane_engine.service import Context
 
@@ -16,36 +15,29 @@ class CachelessWarmingService(WarmingServiceServicer):
         self._presence = presence
 
     async def Watch(self, request: wire.WatchRequest, context: Context) -> None:  # type: ignore[override]
-        await engine_key.demand(context)
         async for _, draining in self._presence.phases():
             await context.write(wire.WatchResponse(model=self._model, draining=draining))
 
     async def Open(self, request: wire.OpenRequest, context: Context) -> wire.OpenResponse:
-        await engine_key.demand(context)
         return wire.OpenResponse()
 
     async def Replay(self, request: wire.ReplayRequest, context: Context) -> wire.ReplayResponse:
-        await engine_key.demand(context)
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "this model reads no prompts.")
 
     async def ListPrefixes(
         self, request: wire.ListPrefixesRequest, context: Context
     ) -> wire.ListPrefixesResponse:
-        await engine_key.demand(context)
         return wire.ListPrefixesResponse()
 
     async def SavePiece(
         self, request: wire.SavePieceRequest, context: Context
     ) -> wire.SavePieceResponse:
-        await engine_key.demand(context)
         await context.abort(grpc.StatusCode.NOT_FOUND, "this model has no cache.")
 
     async def LoadPiece(
         self, request: wire.LoadPieceRequest, context: Context
     ) -> wire.LoadPieceResponse:
-        await engine_key.demand(context)
         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this model has no cache.")
 
     async def Forget(self, request: wire.ForgetRequest, context: Context) -> wire.ForgetResponse:
-        await engine_key.demand(context)
         return wire.ForgetResponse()
