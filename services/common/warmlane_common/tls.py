@@ -20,6 +20,11 @@ INTERNAL_NAME = "warmlane.internal"
 _POLL_SECONDS = 0.5
 
 
+def files_in(folder: Path) -> tuple[Path, Path, Path]:
+    """The certificate, its key and the authorities, as Kubernetes mounts a TLS secret."""
+    return folder / "tls.crt", folder / "tls.key", folder / "ca.crt"
+
+
 class Pems(NamedTuple):
     certificate: bytes
     key: bytes
@@ -37,8 +42,7 @@ class Certificates:
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Certificates":
-        """As Kubernetes mounts a TLS secret."""
-        return cls(folder / "tls.crt", folder / "tls.key", folder / "ca.crt")
+        return cls(*files_in(folder))
 
     @classmethod
     def of(cls, table: TlsSettings) -> "Certificates":

@@ -14,6 +14,7 @@ import structlog
 from valkey.asyncio import ConnectionPool, Valkey
 from valkey.exceptions import ValkeyError
 
+from warmlane_common import tls
 from warmlane_common.errors import UserError
 
 log = structlog.get_logger()
@@ -135,9 +136,8 @@ class Ledger:
         if self._url.startswith(("valkeys:", "rediss:")):
             options["ssl_check_hostname"] = True
             if folder := self._tls_folder:
-                names = {"ssl_certfile": "tls.crt", "ssl_keyfile": "tls.key"}
-                names["ssl_ca_certs"] = "ca.crt"
-                options |= {option: str(folder / name) for option, name in names.items()}
+                certificate, key, authorities = map(str, tls.files_in(folder))
+                options.update(ssl_certfile=certificate, ssl_keyfile=key, ssl_ca_certs=authorities)
         pool: ConnectionPool = ConnectionPool.from_url(self._url, **options)
         return pool
 

@@ -27,8 +27,7 @@ class Quotas:
     @contextlib.asynccontextmanager
     async def hold(self, ticket: Ticket, lease: str) -> AsyncIterator[None]:
         account, estimate = ticket.account, ticket.estimate.tokens
-        limits = _limits(ticket.lane)
-        if not self._ledger or limits == Change(account.name, 0, 0, 0):
+        if not self._ledger or (limits := _limits(ticket.lane)) == Change(account.name, 0, 0, 0):
             yield
             return
         opening = self._ledger.send(
