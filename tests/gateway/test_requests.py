@@ -125,6 +125,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (tgi, {"temperature": 10**400}, "parameters.temperature should be a"),
         (tgi, {"stop": 3}, "parameters.stop should be a string or an array of strings."),
         (tgi, {"grammar": {"type": "regex"}}, "parameters.grammar.value is required."),
+        (tgi, {"grammar": {"type": "json", "value": {}, "schema": SCHEMA}}, "is given twice"),
         (chats, {"mirostat": 2}, "mirostat is not supported"),
         (chats, {"stream": "yes"}, "stream should be a valid boolean."),
         (chats, {"messages": []}, "messages is empty."),

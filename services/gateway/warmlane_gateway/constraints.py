@@ -36,6 +36,8 @@ class AnswerFormat(Fields):
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
+        if len({self.json_schema.text, self.value, self.text} - {None, ""}) > 1:
+            raise Refused("schema", "is given twice, and differently. Keep one")
         if self.type == "text" and self._source:
             raise Refused("type", 'is "text", which takes no schema')
         if self.type in ("json", "json_schema", "regex") and not self._source:
