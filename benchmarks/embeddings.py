@@ -83,7 +83,7 @@ async def peer(binary: Path, model: Path, flags: str) -> AsyncIterator[Embed]:
 
         async def embed(inputs: list[str]) -> int:
             body = {"input": inputs, "encoding_format": "base64"}  # Cheaper than JSON's floats.
-            async with session.post(f"{server._url}/v1/embeddings", json=body) as response:
+            async with session.post(f"{server.url}/v1/embeddings", json=body) as response:
                 response.raise_for_status()
                 rows = (await response.json())["data"]
             return len([base64.b64decode(row["embedding"]) for row in rows])
@@ -120,10 +120,10 @@ def main(
     model: Path,
     binary: Annotated[Path, typer.Argument(help="llama-server.")],
     load: Annotated[list[str] | None, typer.Option(help=" or ".join(LOADS))] = None,
-    set_up: Annotated[list[str] | None, typer.Option(help="Flags for llama-server.")] = None,
+    setup: Annotated[list[str] | None, typer.Option(help="Flags for llama-server.")] = None,
     pairs: int = 7,
 ) -> None:
-    asyncio.run(measure(binary, model, load or list(LOADS), set_up or list(SET_UPS), pairs))
+    asyncio.run(measure(binary, model, load or list(LOADS), setup or list(SET_UPS), pairs))
 
 
 if __name__ == "__main__":

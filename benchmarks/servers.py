@@ -143,7 +143,7 @@ class Warmlane(Server):
 class LlamaServer(Server):
     def __init__(self, folder: Path, binary: Path, model: Path, flags: str) -> None:
         port = _free_port()
-        self._url = f"http://127.0.0.1:{port}"
+        self.url = f"http://127.0.0.1:{port}"
         command = [str(binary), "-m", str(model), "--port", str(port), "-t", str(usable_cores())]
         super().__init__(command + flags.split(), folder / "log")
 
@@ -156,9 +156,9 @@ class LlamaServer(Server):
         session = await scope.enter_async_context(open_session())
         while child.poll() is None:
             with contextlib.suppress(aiohttp.ClientError):
-                async with session.get(f"{self._url}/health") as response:
+                async with session.get(f"{self.url}/health") as response:
                     if response.ok:
-                        return OpenAITarget(session, self._url)
+                        return OpenAITarget(session, self.url)
             await asyncio.sleep(0.05)
         raise self._did_not_start()
 

@@ -1,9 +1,11 @@
 """Measures what each way of staying warm is worth, and what shadowing costs live requests."""
 
 import asyncio
+import functools
 import json
 import random
 import statistics
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -94,7 +96,7 @@ def _summary(replies: list[Reply]) -> str:
     return f"{1000 * seconds:,.0f} ({cached:.0%})"
 
 
-async def shadowing(model: Path) -> None:
+async def shadowing(model: Path, words: int) -> None:
     """Alternating blocks on one server. The two of a pair have the same Poisson arrivals."""
     prose = Prose()
     system = {"role": "system", "content": prose.take(100)}
@@ -102,7 +104,7 @@ async def shadowing(model: Path) -> None:
     async with servers.warmlane(model, engines=2) as server:
 
         async def ask(delay_seconds: float) -> float:
-            messages = [system, *prose.question(12)]
+            messages = [system, *prose.question(words)]
             await asyncio.sleep(delay_seconds)
             return (await server.target.ask(messages, 4)).first_token_seconds
 
@@ -134,7 +136,11 @@ def _shadowing(on: bool) -> str:
     return "" if on else "[warming]\nshadow_fraction = 0"
 
 
-_PARTS = {"mechanisms": mechanisms, "shadowing": shadowing}
+_PARTS: dict[str, Callable[[Path], Coroutine[None, None, None]]] = {
+    "mechanisms": mechanisms,
+    "shadowing": functools.partial(shadowing, words=12),
+    "long-shadowing": functools.partial(shadowing, words=30),  # Too long for an engine to skip.
+}
 
 
 def main(model: Path, parts: Annotated[list[str] | None, typer.Argument()] = None) -> None:
