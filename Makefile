@@ -13,7 +13,7 @@ run: install
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt $(wildcard native/*)
 	@scripts/install
 	@touch $@
 

@@ -6,6 +6,7 @@ WORKDIR /src
 # A build for the builder's own CPU would crash on an older host. docs/operations.md has the choices.
 ARG CPU_TARGET=portable
 COPY pyproject.toml ./
+COPY native native
 COPY scripts/compile-llama scripts/
 RUN scripts/compile-llama python wheels "$CPU_TARGET"
 

@@ -12,6 +12,7 @@ ROW_TOKENS = 4
 # From this many tokens up, attention multiplies whole tiles. That is much faster for one prompt,
 # and much slower for unrelated sequences, since a tile reads the cells of all its rows.
 # If a call's chunks are all of one length, attention takes each by itself.
+# With native/attention.cpp both differences are smaller, and the terms are learned accordingly.
 TILE_TOKENS = 64
 
 _LEARNING_RATE = 0.4
