@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 _Stream = grpc.aio.StreamStreamCall[wire.LinkRequest, wire.LinkResponse]
 log = structlog.get_logger()
 
+# A write wakes threads in two processes, so what comes close after one shares the next.
+_WRITE_SECONDS = 0.003
+
 
 class Listener(Protocol):
     def engines_changed(self) -> None: ...
@@ -136,6 +139,7 @@ class Link:
                 self._has_unsent.clear()
                 request, self._unsent = self._unsent, wire.LinkRequest()
                 await stream.write(request)
+                await asyncio.sleep(_WRITE_SECONDS)
 
     def _receive(self, response: wire.LinkResponse) -> None:
         for progress in response.progress:
