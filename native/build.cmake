@@ -3,12 +3,20 @@
 # Half of a full build is libraries that warmlane does not load.
 set(LLAMA_BUILD_COMMON OFF)
 
-# Points ggml's one call of its flash attention at ours.
-function(use_warmlane_attention)
-  target_sources(ggml-cpu PRIVATE "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/attention.cpp")
+# Points ggml's calls of `original` at warmlane_`kernel`, in `kernel`.cpp, which may pass them on.
+function(put_in_front_of original kernel)
+  target_sources(ggml-cpu PRIVATE "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${kernel}.cpp")
   set_property(
     SOURCE ggml/src/ggml-cpu/ggml-cpu.c TARGET_DIRECTORY ggml-cpu
-    APPEND PROPERTY COMPILE_DEFINITIONS ggml_compute_forward_flash_attn_ext=warmlane_attention
+    APPEND PROPERTY COMPILE_DEFINITIONS ${original}=warmlane_${kernel}
   )
 endfunction()
-cmake_language(DEFER CALL use_warmlane_attention)
+
+function(add_kernels)
+  put_in_front_of(ggml_compute_forward_flash_attn_ext attention)
+  if(GGML_LLAMAFILE)
+    put_in_front_of(llamafile_sgemm matmul)
+  endif()
+endfunction()
+
+cmake_language(DEFER CALL add_kernels)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.native.attention_op import GGML, attention
+from tests.native.ops import GGML, attention
 
 HIDDEN = -np.inf
 TOLERANCE = 5e-5  # On results of about 1.
@@ -67,7 +67,7 @@ def test_any_call_gives_attention_as_it_is_defined(
         seen &= lists[:, None, None] >= 0
     mask = visible(seen) + (biased * rng.normal(size=seen.shape)).astype(np.float16)
     case = q, k, v, mask, lists, sizes[0] ** -0.5, softcap
-    assert abs(attention(*case, threads) - by_definition(*case)).max() < TOLERANCE
+    assert abs(attention(*case, threads=threads) - by_definition(*case)).max() < TOLERANCE
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 5, 30])

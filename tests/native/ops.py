@@ -1,4 +1,4 @@
-"""Runs one attention op in the installed ggml, on NumPy arrays."""
+"""Runs single ops in the installed ggml, on NumPy arrays."""
 
 import ctypes
 from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
@@ -21,8 +21,21 @@ def _call(name, *arguments, returns=c_void_p):
     return c_void_p(result) if returns is c_void_p else result
 
 
-def attention(q, k, v, mask, cell_lists=None, scale=1.0, softcap=0.0, threads=2, stock=False):
+def attention(q, k, v, mask, cell_lists=None, scale=1.0, softcap=0.0, **how):
     """Axes are slice, head, token or cell, and dimension. The result has token before head."""
+    name = "ggml_flash_attn_ext" if cell_lists is None else "ggml_flash_attn_ext_rows"
+    arrays = [array for array in (q, k, v, mask, cell_lists) if array is not None]
+    slices, heads, tokens, _ = q.shape
+    result = _run(name, arrays, map(c_float, (scale, 0, softcap)), **how)
+    return result.reshape(slices, tokens, heads, -1)
+
+
+def matmul(weights, tokens, **how):
+    return _run("ggml_mul_mat", [weights, tokens], (), **how).reshape(*tokens.shape[:-1], -1)
+
+
+def _run(name, arrays, numbers, threads=2, stock=False):
+    """`stock` asks for ggml's plainest kernel."""
     context = _call("ggml_init", _Memory(2**27, None, False))
     backend = _call("ggml_backend_cpu_init")
     _call("ggml_backend_cpu_set_n_threads", backend, threads)
@@ -35,14 +48,12 @@ def attention(q, k, v, mask, cell_lists=None, scale=1.0, softcap=0.0, threads=2,
         return made
 
     try:
-        inputs = [tensor(array) for array in (q, k, v, mask, cell_lists) if array is not None]
-        name = "ggml_flash_attn_ext" if cell_lists is None else "ggml_flash_attn_ext_rows"
-        op = _call(name, context, *inputs, c_float(scale), c_float(0), c_float(softcap))
+        op = _call(name, context, *map(tensor, arrays), *numbers)
+        result = np.full(_call("ggml_nelements", op, returns=c_int64), np.nan, np.float32)
+        ctypes.memmove(_call("ggml_get_data", op), result.ctypes.data, result.nbytes)
         graph = _call("ggml_new_graph", context)
         _call("ggml_build_forward_expand", graph, op)
         assert _call("ggml_backend_graph_compute", backend, graph, returns=c_int) == 0
-        slices, heads, tokens, _ = q.shape
-        result = np.empty((slices, tokens, heads, v.shape[-1]), np.float32)
         ctypes.memmove(result.ctypes.data, _call("ggml_get_data", op), result.nbytes)
         return result
     finally:
