@@ -24,7 +24,7 @@ _Stream = grpc.aio.StreamStreamCall[wire.LinkRequest, wire.LinkResponse]
 log = structlog.get_logger()
 
 # A write wakes threads in two processes, so what comes close after one shares the next.
-_WRITE_SECONDS = 0.003
+_WRITE_GAP_SECONDS = 0.003
 
 
 class Listener(Protocol):
@@ -139,7 +139,7 @@ class Link:
                 self._has_unsent.clear()
                 request, self._unsent = self._unsent, wire.LinkRequest()
                 await stream.write(request)
-                await asyncio.sleep(_WRITE_SECONDS)
+                await asyncio.sleep(_WRITE_GAP_SECONDS)
 
     def _receive(self, response: wire.LinkResponse) -> None:
         for progress in response.progress:
