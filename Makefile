@@ -13,11 +13,13 @@ run: install
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt $(wildcard native/*)
+.venv/installed: pyproject.toml constraints.txt scripts/compile-llama $(wildcard native/*)
 	@scripts/install
 	@touch $@
 
+# The tests start hundreds of processes, which must not each compile the source.
 test: install tools
+	@.venv/bin/python -m compileall -q protos services
 	.venv/bin/pytest
 
 lint: install tools

@@ -14,6 +14,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <cstring>
 
 namespace {
 
@@ -52,8 +53,8 @@ class Tile {
       : op(op), slice(slice), kv_head(kv_head), queries(queries) {
     const int64_t group = q->ne[2] / k->ne[2];
     const float scale = ggml_get_op_params_f32(op, 0) * LOG2_E;
-    std::fill_n(query[0], key_size * N, Lanes{});
-    std::fill_n(sum[0], value_size * N, Lanes{});
+    std::memset(query, 0, key_size * sizeof query[0]);
+    std::memset(sum, 0, value_size * sizeof sum[0]);
     std::fill_n(highest, N, _mm256_set1_ps(-FLT_MAX));
     for (int i = 0; i < queries; i++) {
       token[i] = (first_query + i) / group;
@@ -64,16 +65,22 @@ class Tile {
     }
   }
 
-  void compute() {
+  // Returns whether all results are finite.
+  bool compute() {
     const int64_t columns = cell_lists ? cell_lists->ne[0] : k->ne[1];
     for (int64_t first = 0; first < columns; first += SCAN_COLUMNS)
       scan(first, std::min<int64_t>(SCAN_COLUMNS, columns - first));
     if (cells) attend_to_block();
+    bool finite = true;
     for (int i = 0; i < queries; i++) {
       const float factor = lane(total, i) == 0 ? 0 : 1 / lane(total, i);
       float* result = row<float>(op, head[i], token[i], slice);
-      for (int d = 0; d < value_size; d++) result[d] = lane(sum[d / WIDTH], i, d) * factor;
+      for (int d = 0; d < value_size; d++) {
+        result[d] = lane(sum[d / WIDTH], i, d) * factor;
+        finite &= std::isfinite(result[d]);
+      }
     }
+    return finite;
   }
 
  private:
@@ -105,7 +112,7 @@ class Tile {
   void attend_to_block() {
     const int padded = GGML_PAD(cells, 8);  // With copies of a cell, whose scores go unused.
     std::fill(cell + cells, cell + padded, cell[0]);
-    std::fill_n(score[0] + cells * N, (padded - cells) * N, Lanes{});
+    std::memset(score + cells, 0, (padded - cells) * sizeof score[0]);
     widen(k, padded);
     multiply<STRIDE, WIDTH>(score, padded, query, key_size / WIDTH);
     for (int n = 0; n < N; n++) weigh(n);
@@ -204,19 +211,27 @@ bool share_most_cells(const ggml_tensor* mask, int64_t slice, int64_t token, int
   return 2 * both >= either;
 }
 
-// Each lane of a tile pays for the cells of all, so unrelated sequences are parted first.
+// Not inlined, or each level of its recursive caller would take a tile's 90 KB of stack.
+[[gnu::noinline]] bool compute_tile(ggml_tensor* op, int64_t slice, int64_t kv_head, int64_t first,
+                                    int count) {
+  if (count <= LANES / 2) return Tile<1, 2>(op, slice, kv_head, first, count).compute();
+  if (count <= LANES) return Tile<1, 1>(op, slice, kv_head, first, count).compute();
+  if (count <= 2 * LANES) return Tile<2, 1>(op, slice, kv_head, first, count).compute();
+  return Tile<3, 1>(op, slice, kv_head, first, count).compute();
+}
+
+// Each query of a tile multiplies the cells of all, if only by 0. So tokens are parted where that
+// would be wasteful, and where an overflow in one sequence's cell may have spoilt another's result.
 void attend_with(ggml_tensor* op, int64_t slice, int64_t kv_head, int64_t first, int64_t end) {
   const int64_t group = op->src[0]->ne[2] / op->src[1]->ne[2], count = end - first;
   const int64_t first_token = first / group, last_token = (end - 1) / group;
-  if (count <= LANES / 2) return Tile<1, 2>(op, slice, kv_head, first, count).compute();
-  if (first_token < last_token && !share_most_cells(op->src[3], slice, first_token, last_token)) {
-    const int64_t middle = (first_token + last_token + 1) / 2 * group;
-    attend_with(op, slice, kv_head, first, middle);
-    return attend_with(op, slice, kv_head, middle, end);
-  }
-  if (count <= LANES) return Tile<1, 1>(op, slice, kv_head, first, count).compute();
-  if (count <= 2 * LANES) return Tile<2, 1>(op, slice, kv_head, first, count).compute();
-  Tile<3, 1>(op, slice, kv_head, first, count).compute();
+  const bool one_token = first_token == last_token;
+  const bool together = one_token || count <= LANES / 2 ||
+                        share_most_cells(op->src[3], slice, first_token, last_token);
+  if (together && (compute_tile(op, slice, kv_head, first, count) || one_token)) return;
+  const int64_t middle = (first_token + last_token + 1) / 2 * group;
+  attend_with(op, slice, kv_head, first, middle);
+  attend_with(op, slice, kv_head, middle, end);
 }
 
 void attend(const ggml_compute_params* params, ggml_tensor* op) {

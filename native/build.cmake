@@ -13,6 +13,9 @@ function(put_in_front_of original kernel)
 endfunction()
 
 function(add_kernels)
+  if(NOT TARGET ggml-cpu) # GGML_CPU_ALL_VARIANTS makes one for each CPU instead.
+    return()
+  endif()
   put_in_front_of(ggml_compute_forward_flash_attn_ext attention)
   if(GGML_LLAMAFILE)
     put_in_front_of(llamafile_sgemm matmul)

@@ -32,7 +32,7 @@ void widen(Panel panel, const ggml_fp16_t* weights, int64_t stride, int columns)
     }
 }
 
-// A token may be listed twice, since all sums are read before any is written.
+// Repeating the last token fills a group. That is safe: all sums are read before any is written.
 void multiply(const Panel panel, int columns, const float** in, float** out, bool adds) {
   __m256 sums[TOKENS_AT_ONCE][2];
   for (int t = 0; t < TOKENS_AT_ONCE; t++)

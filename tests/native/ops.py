@@ -21,20 +21,32 @@ def _call(name, *arguments, returns=c_void_p):
     return c_void_p(result) if returns is c_void_p else result
 
 
-def attention(q, k, v, mask, cell_lists=None, scale=1.0, softcap=0.0, **how):
+def attention(q, k, v, mask, cell_lists=None, scale=1.0, softcap=0.0, alibi=0.0, sinks=None, **how):
     """Axes are slice, head, token or cell, and dimension. The result has token before head."""
     name = "ggml_flash_attn_ext" if cell_lists is None else "ggml_flash_attn_ext_rows"
-    arrays = [array for array in (q, k, v, mask, cell_lists) if array is not None]
+
+    def build(context, tensor):
+        # As in llama.cpp, the heads of one token lie together in memory.
+        stored = (tensor(array.swapaxes(1, 2)) for array in (q, k, v))
+        inputs = [_call("ggml_permute", context, made, 0, 2, 1, 3) for made in stored]
+        inputs += [tensor(array) for array in (mask, cell_lists) if array is not None]
+        op = _call(name, context, *inputs, *map(c_float, (scale, alibi, softcap)))
+        if sinks is not None:
+            _call("ggml_flash_attn_ext_add_sinks", op, tensor(sinks))
+        return op
+
     slices, heads, tokens, _ = q.shape
-    result = _run(name, arrays, map(c_float, (scale, 0, softcap)), **how)
-    return result.reshape(slices, tokens, heads, -1)
+    return _run(build, **how).reshape(slices, tokens, heads, -1)
 
 
 def matmul(weights, tokens, **how):
-    return _run("ggml_mul_mat", [weights, tokens], (), **how).reshape(*tokens.shape[:-1], -1)
+    def build(context, tensor):
+        return _call("ggml_mul_mat", context, tensor(weights), tensor(tokens))
+
+    return _run(build, **how).reshape(*tokens.shape[:-1], -1)
 
 
-def _run(name, arrays, numbers, threads=2, stock=False):
+def _run(build, threads=2, stock=False):
     """`stock` asks for ggml's plainest kernel."""
     context = _call("ggml_init", _Memory(2**27, None, False))
     backend = _call("ggml_backend_cpu_init")
@@ -48,7 +60,7 @@ def _run(name, arrays, numbers, threads=2, stock=False):
         return made
 
     try:
-        op = _call(name, context, *map(tensor, arrays), *numbers)
+        op = build(context, tensor)
         result = np.full(_call("ggml_nelements", op, returns=c_int64), np.nan, np.float32)
         ctypes.memmove(_call("ggml_get_data", op), result.ctypes.data, result.nbytes)
         graph = _call("ggml_new_graph", context)

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.native.ops import GGML, attention
+from warmlane_engine.backend.kernels import has_own_kernels
 
 HIDDEN = -np.inf
 TOLERANCE = 5e-5  # On results of about 1.
@@ -35,7 +36,7 @@ def test_a_question_on_a_long_prefix_takes_our_kernel_where_there_is_avx2():
     ours, stock = attention(*case), attention(*case, stock=True)
     assert abs(ours - stock).max() < TOLERANCE
     rounds_differently = not np.array_equal(ours, stock)
-    assert rounds_differently == bool(GGML.ggml_cpu_has_avx2())
+    assert rounds_differently == has_own_kernels() == bool(GGML.ggml_cpu_has_avx2())
 
 
 @settings(max_examples=200)
@@ -49,7 +50,7 @@ def test_a_question_on_a_long_prefix_takes_our_kernel_where_there_is_avx2():
     sequences=st.sampled_from([1, 2, 16]),
     biased=st.booleans(),
     softcap=st.sampled_from([0.0, 0.0, 0.0, 2.0]),
-    threads=st.integers(1, 2),
+    threads=st.sampled_from([1, 2, 5]),
     seed=st.integers(0, 99),
 )
 def test_any_call_gives_attention_as_it_is_defined(
@@ -70,12 +71,20 @@ def test_any_call_gives_attention_as_it_is_defined(
     assert abs(attention(*case, threads=threads) - by_definition(*case)).max() < TOLERANCE
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 5, 30])
-def test_a_hidden_cell_counts_for_nothing_however_high_it_would_score(tokens):
-    q, k, v = tensors(np.random.default_rng(0), tokens, cells=100)
+@pytest.mark.parametrize("feature", [{"alibi": 8.0}, {"sinks": np.ones(6, np.float32)}])
+def test_what_it_does_not_cover_is_left_to_ggml(feature):
+    rng = np.random.default_rng(0)
+    case = *tensors(rng, tokens=8, cells=50), rng.normal(size=(1, 1, 8, 50)).astype(np.float16)
+    assert np.array_equal(attention(*case, **feature), attention(*case, **feature, stock=True))
+
+
+@pytest.mark.parametrize("value", [60_000, np.inf])
+@pytest.mark.parametrize(("tokens", "group"), [(1, 3), (4, 1), (5, 3), (30, 3)])
+def test_a_hidden_cell_counts_for_nothing_whatever_it_holds(tokens, group, value):
+    q, k, v = tensors(np.random.default_rng(0), tokens, cells=100, group=group)
     seen = np.tri(tokens, 100, 60, bool)
     seen[0, 7] = False
     before = attention(q, k, v, visible(seen)[None, None])
-    k[:, :, 7], v[:, :, 7] = 1000 * q[:, ::3, 0], 60_000
+    k[:, :, 7], v[:, :, 7] = value * np.sign(q[:, ::group, 0]), value
     after = attention(q, k, v, visible(seen)[None, None])
-    assert np.array_equal(after[:, 0], before[:, 0])
+    assert abs(after[:, 0] - before[:, 0]).max() < TOLERANCE

@@ -17,7 +17,7 @@ def matrices(rows, width, tokens, batches=1):
     width=st.sampled_from([4, 30, 380, 384, 388, 1536]),
     tokens=st.integers(1, 64),
     batches=st.integers(1, 2),
-    threads=st.integers(1, 2),
+    threads=st.sampled_from([1, 2, 5]),
 )
 def test_any_shape_gives_the_product(rows, width, tokens, batches, threads):
     weights, inputs = matrices(rows, width, tokens, batches)

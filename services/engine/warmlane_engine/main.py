@@ -15,6 +15,7 @@ from warmlane_common.addresses import socket_path
 from warmlane_common.config import EngineSettings
 from warmlane_common.grpc_server import Server
 from warmlane_engine import assembly
+from warmlane_engine.backend.kernels import has_own_kernels
 from warmlane_engine.backend.model import Model
 from warmlane_engine.engine import Engine
 from warmlane_engine.limits import resolve_limits
@@ -70,6 +71,7 @@ async def _serve(settings: EngineSettings) -> None:
                 "engine loaded",
                 model=settings.name,
                 threads=settings.threads,
+                own_kernels=has_own_kernels(),
                 **dataclasses.asdict(limits),
             )
             await _run(settings, server, presence, engine, step_thread)
