@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.chats import COUNTING, count_to, counted, text_of
+from tests.chats import count_to, counted, text_of
 from tests.processes import Service, Stack, free_address, wait_until
 from warmlane.client import AsyncClient, Client
 from warmlane.v1 import admin_pb2 as admin
@@ -50,17 +50,20 @@ async def test_killing_an_engine_under_sixteen_streams_fails_none_and_spares_a_l
 
 
 def test_penalties_and_stop_strings_carry_over_to_a_restarted_engine(lanes):
-    # The penalty turns the answer away from counting, but only once it has added up.
-    request = COUNTING | {"max_new_tokens": 80, "frequency_penalty": 1, "ignore_eos": True}
-    request["stop"] = [", never"]  # So each comma and space is held back for a while.
+    request = {"prompt": " a" * 30, "temperature": 0, "max_new_tokens": 80, "ignore_eos": True}
+    request["stop"] = [" a never"]  # So each token is held back until the next.
     with Client(lanes.address, "bank-key") as bank:
-        undisturbed = bank.generate(**request)
-        assert not counted(40).startswith(undisturbed.text)
+        # The penalty uses up a's lead after 40 tokens. No choice is near enough to a tie for the
+        # rounding of a rebuilt sequence to turn it.
+        a, b = bank.tokenize(prompt=" a b")
+        request |= {"frequency_penalty": 2, "logit_bias": {a: 100, b: 28.3}}
+        expected = " a" * 40 + " b"
+        assert bank.generate(**request).text.startswith(expected)
         stream, chunks = bank.stream(**request), []
         while sum(len(chunk.tokens) for chunk in chunks) < 8:
             chunks.append(next(stream))
         lanes.engines("vault")[0].kill()
-        assert text_of([*chunks, *stream])[:40] == undisturbed.text[:40]
+        assert text_of([*chunks, *stream]).startswith(expected)
     assert wait_until(lambda: lanes.logs("request finished", tenant="bank", failovers=1))
 
 
