@@ -87,6 +87,11 @@ def test_flags_add_to_the_file(tmp_path):
             '[models.b]\nsource = "x"\ndedicated_to = "bank"',
             '"b" is dedicated to "bank"',
         ),
+        (
+            TENANT + '[models.b]\nsource = "x"\ndedicated_to = "web"\n'
+            "[aliases.x]\ntargets = {chat = 1, b = 0}",
+            'aliases.x mixes a model that is dedicated to "web"',
+        ),
         (MODEL + "[aliases.chat]\ntargets = {chat = 1}", "has the name of a model"),
         (MODEL + "[aliases.x]\ntargets = {chat = 0}", "needs a weight above 0"),
         (MODEL + "[aliases.x]\ntargets = {x = 1}", '"x" is not a model'),

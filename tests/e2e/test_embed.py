@@ -120,6 +120,7 @@ def test_a_long_input_is_refused_by_its_index_or_cut_before_its_closing_token(we
 def test_each_call_finds_a_model_of_its_own_kind_and_refuses_the_other(web):
     dimensions = {model.name: model.embedding_dimensions for model in web.list_models()}
     assert dimensions == {"chat": 0, "vectors": 384}
+    assert all(model.is_default for model in web.list_models())
     assert web.generate(prompt="Hi", max_new_tokens=1).model == "chat"
     for message, words in [
         (refusal(web.generate, model="vectors", prompt="Hi"), "cannot generate text"),

@@ -88,8 +88,9 @@ async def test_the_asyncio_client_offers_every_call(stack, client):
 
 def test_models_are_listed_with_their_digest_and_limits(client, model_path):
     digest = f"sha256:{hashlib.sha256(model_path.read_bytes()).hexdigest()}"
+    limits = {"max_input_length": 1024, "max_total_tokens": 2048}
     assert client.list_models() == [
-        api.Model(name="chat", digest=digest, max_input_length=1024, max_total_tokens=2048)
+        api.Model(name="chat", digest=digest, is_default=True, **limits)
     ]
 
 

@@ -94,6 +94,11 @@ def test_choices_get_seeds_of_their_own_and_one_routing_key():
     assert key
 
 
+def test_our_own_parameters_reach_the_router():
+    (request,) = chats(truncate=True, batch_priority=True)
+    assert request.truncate and request.batch_priority
+
+
 def test_a_conversation_with_parts_and_calls_arrives_whole():
     call = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]

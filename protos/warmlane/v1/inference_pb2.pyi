@@ -792,6 +792,7 @@ class Model(google.protobuf.message.Message):
     MAX_INPUT_LENGTH_FIELD_NUMBER: builtins.int
     MAX_TOTAL_TOKENS_FIELD_NUMBER: builtins.int
     EMBEDDING_DIMENSIONS_FIELD_NUMBER: builtins.int
+    IS_DEFAULT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """What to put in a request's model field."""
     digest: builtins.str
@@ -804,6 +805,10 @@ class Model(google.protobuf.message.Message):
     """The most tokens in a prompt and its answer together."""
     embedding_dimensions: builtins.int
     """The length of an embedding model's vectors. 0 for a model that generates text."""
+    is_default: builtins.bool
+    """Whether the caller's requests get it when they name no model. That can be true of one model
+    that generates and of one that embeds.
+    """
     def __init__(
         self,
         *,
@@ -812,7 +817,8 @@ class Model(google.protobuf.message.Message):
         max_input_length: builtins.int = ...,
         max_total_tokens: builtins.int = ...,
         embedding_dimensions: builtins.int = ...,
+        is_default: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "embedding_dimensions", b"embedding_dimensions", "max_input_length", b"max_input_length", "max_total_tokens", b"max_total_tokens", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "embedding_dimensions", b"embedding_dimensions", "is_default", b"is_default", "max_input_length", b"max_input_length", "max_total_tokens", b"max_total_tokens", "name", b"name"]) -> None: ...
 
 global___Model = Model

@@ -1,6 +1,5 @@
 """What `warmlane check` prints."""
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Set
@@ -9,7 +8,7 @@ from warmlane_cli.model_files import ModelFile, measure
 from warmlane_cli.placement import Seat, divide_memory, place
 from warmlane_cli.rollout import Entry, wanted_engines
 from warmlane_common import machine
-from warmlane_common.config import Config
+from warmlane_common.config import Config, LimitSettings
 from warmlane_common.errors import UserError
 from warmlane_common.tls import Certificates
 from warmlane_common.units import format_bytes
@@ -66,7 +65,7 @@ def _describe_model(entry: Entry, file: ModelFile, part_bytes: int) -> Iterator[
         yield "max_batch_prefill_tokens", limits.max_batch_prefill_tokens
         yield "max_batch_total_tokens", cells
     else:
-        yield from dataclasses.asdict(limits).items()
+        yield from ((key, getattr(limits, key)) for key in LimitSettings.model_fields)
     use = "activations" if shape.embedding_dimensions else "KV cache"
     yield (
         "memory of each engine",

@@ -21,7 +21,7 @@ DefaultModel = Annotated[
     str | None,
     Option(
         metavar="SOURCE",
-        help='Serve as "default" a .gguf path, a folder, or ORG/REPO[@REVISION][:QUANT].',
+        help='The model called "default": a .gguf path, a folder, or ORG/REPO[@REVISION][:QUANT].',
     ),
 ]
 Listen = Annotated[

@@ -29,6 +29,11 @@ def check_whole(config: Config) -> None:
             raise UserError(f"aliases.{name} has the name of a model. Rename one of them.")
         for target in alias.targets:
             _require(f"aliases.{name}.targets", target, "a model", config.models)
+        if len({config.models[target].dedicated_to for target in alias.targets}) > 1:
+            raise UserError(
+                f'aliases.{name} mixes a model that is dedicated to "{min(config.owners(name))}" '
+                "with one that is not, which would lock other tenants out of it."
+            )
     for name in config.tenants:
         _check_tenant(config, name)
     _check_keys(config)

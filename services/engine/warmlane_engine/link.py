@@ -124,12 +124,12 @@ def _check_kind(submission: wire.Submission, model: api.Model) -> None:
     if submission.HasField("embed") and not model.embedding_dimensions:
         raise invalid(
             f'model "{model.name}" generates text, and cannot embed it. '
-            "In ListModels, the models that can have embedding_dimensions."
+            "Name a model that is listed with embedding_dimensions."
         )
     if model.embedding_dimensions and not submission.HasField("embed"):
         raise invalid(
             f'model "{model.name}" is an embedding model, and cannot generate text. '
-            "Call Embed, or name another model."
+            "Ask it for embeddings, or name another model."
         )
 
 

@@ -12,6 +12,7 @@ from warmlane_common.errors import UserError
 from warmlane_router.admission import Admission
 from warmlane_router.dispatch import Dispatcher
 from warmlane_router.feed import Feed
+from warmlane_router.mismatches import mismatches
 from warmlane_router.policy import Policy
 from warmlane_router.pool import Pool
 from warmlane_router.switch import Switch
@@ -37,6 +38,7 @@ class LiveConfig:
         self._feed = feed
         self._warmer = warmer
         self._refusal = ""
+        self._mismatches: list[str] = []
         self._moves: list[Move] = []  # Those that `_preparing` warms.
         self._preparing: asyncio.Task[None] | None = None
         self._warm_by = 0.0
@@ -49,7 +51,7 @@ class LiveConfig:
         return self._switch.policy
 
     def problems(self) -> list[str]:
-        problems = [self._refusal, self.supervisor_problem]
+        problems = [self._refusal, self.supervisor_problem, *self._mismatches]
         if awaited := ", ".join(sorted(self._switch.awaited)):
             problems.append(f"the old models and aliases stay until an engine serves {awaited}.")
         if moves := [f"{move.model} for {move.tenant}" for move in self._moves]:
@@ -71,6 +73,11 @@ class LiveConfig:
         self._switch.advance(self._pool.models.keys())
         # An engine that keeps dying changes the moves, and must not put the switch off for good.
         self._follow_moves(renew_deadline=not self._moves)
+        known = self._mismatches
+        self._mismatches = list(mismatches(self.policy.config, self._pool.models))
+        for problem in self._mismatches:
+            if problem not in known:
+                log.warning("engines differ from config", problem=problem)
 
     def stop_preparing(self) -> None:
         if self._preparing:

@@ -85,7 +85,8 @@ class Policy:
         if name not in tenant.names:
             raise RequestError(
                 Reason.MODEL_NOT_ALLOWED,
-                f'tenant "{tenant.name}" may not use model "{name}". ListModels names its own.',
+                f'tenant "{tenant.name}" may not use model "{name}". '
+                "ListModels names those that it may.",
             )
         return choose_target(name, self.routes[name], routing_key)
 

@@ -90,10 +90,12 @@ class InferenceService(InferenceServiceServicer):
     ) -> api.ListModelsResponse:
         async with self._calls.open("ListModels", context) as call:
             tenant = self._gate.authenticate(call, context)
-            describe, served = self._live.policy.describe, self._pool.models
-            return api.ListModelsResponse(
-                models=[describe(tenant, name, served) for name in sorted(tenant.names)]
-            )
+            policy, pool = self._live.policy, self._pool
+            models = [policy.describe(tenant, name, pool.models) for name in sorted(tenant.names)]
+            for model in models:
+                embeds = model.embedding_dimensions > 0
+                model.is_default = model.name == policy.default_for(tenant, embeds, pool.embeds)
+            return api.ListModelsResponse(models=models)
 
     async def _generate(
         self,

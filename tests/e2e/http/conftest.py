@@ -10,6 +10,9 @@ CONFIG = """
 [models.vectors]
 source = "sentence-transformers/all-MiniLM-L6-v2"
 
+[aliases.talk]
+targets = {{chat = 1}}
+
 [tenants.team]
 api_keys = ["team-key"]
 
@@ -21,6 +24,10 @@ max_streams = 2
 [tenants.slow]
 api_keys = ["slow-key"]
 requests_per_minute = 1
+
+[tenants.talker]
+api_keys = ["talker-key"]
+default_model = "talk"
 """
 
 

@@ -114,7 +114,7 @@ def test_embeddings_equal_those_of_grpc_in_either_encoding(api, served):
 
 
 def test_a_tenant_sees_its_own_models(api, connect):
-    assert [model.id for model in api.models.list()] == ["chat", "vectors"]
+    assert [model.id for model in api.models.list()] == ["chat", "talk", "vectors"]
     assert api.models.retrieve("vectors").embedding_dimensions == 384
     with pytest.raises(openai.NotFoundError):
         connect("narrow-key").models.retrieve("vectors")

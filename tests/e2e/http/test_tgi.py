@@ -96,6 +96,11 @@ def test_info_needs_a_key_and_health_does_not(hub, served):
     assert send(served.http, "/health").status == 200
 
 
+def test_info_describes_the_model_that_the_callers_requests_get(served):
+    talker = InferenceClient(f"http://{served.http}", provider="hf-inference", token="talker-key")
+    assert talker.get_endpoint_info()["model_id"] == "talk"
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_refusals_become_the_clients_own_errors(hub, stream):
     with pytest.raises(ValidationError, match="watermark is not supported"):

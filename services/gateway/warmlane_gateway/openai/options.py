@@ -67,6 +67,8 @@ class Options(Fields):
 
     model: ModelName = ""
     routing_key: str = ""
+    batch_priority: bool = False
+    truncate: bool = False
     n: Positive = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -126,6 +128,8 @@ class Options(Fields):
             constraint = {"json_schema": self.json_schema}
         return api.GenerateRequest(
             model=self.model,
+            batch_priority=self.batch_priority,
+            truncate=self.truncate,
             max_new_tokens=None if tokens == UNLIMITED else tokens,
             min_new_tokens=self.min_tokens,
             stop=self.stop,

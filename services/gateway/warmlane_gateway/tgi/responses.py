@@ -123,8 +123,7 @@ def unit_vector(values: Sequence[float]) -> list[float]:
 
 
 def info(models: Sequence[api.Model], version: str) -> Json:
-    """The router does not say which is the caller's default, so this goes by their names."""
-    model = min(models, key=lambda model: (model.embedding_dimensions > 0, model.name != "default"))
+    model = min(models, key=lambda model: (not model.is_default, model.embedding_dimensions > 0))
     embeds = model.embedding_dimensions > 0
     return {
         "model_id": model.name,
