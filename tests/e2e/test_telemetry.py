@@ -290,9 +290,11 @@ def test_what_callers_send_reaches_no_label_span_or_log(lab, jaeger, prometheus)
 
 
 def test_a_failover_shows_both_engines_and_the_gap(lab, jaeger):
-    caller = Caller(lab, max_new_tokens=120)
-    next(caller.stream)
     with Client(lab.address, f"admin-{SECRET}") as admin:
+        # Engines report their load twice a second, so status may still show an earlier request.
+        lab.wait_for(lambda: not any(e.running_sequences for e in admin.status().engines))
+        caller = Caller(lab, prompt="Once upon a time")  # It runs until the cache is full.
+        next(caller.stream)
         busy = lab.wait_for(lambda: [e for e in admin.status().engines if e.running_sequences])
     lab.children(f"--listen={busy[0].address}")[0].kill()
     spans = caller.finish().spans(jaeger, "sequence")
