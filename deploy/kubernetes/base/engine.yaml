@@ -61,7 +61,7 @@ spec:
             - {name: models, mountPath: /var/cache/warmlane}
       volumes:
         - name: models
-          emptyDir: {} # Each pod downloads its own. ../shared-models has one volume for all.
+          emptyDir: {} # Each pod downloads its own. The shared-models overlay has one for all.
 ---
 apiVersion: v1
 kind: Service
