@@ -6,14 +6,14 @@ LISTEN ?= 127.0.0.1:50051
 
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run install test lint bench soak stubs tools
+.PHONY: run install test lint bench dist soak stubs tools
 
 run: install
 	@exec .venv/bin/warmlane up --model '$(MODEL)' --listen '$(LISTEN)' --sample
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt scripts/compile-llama $(wildcard native/*)
+.venv/installed: pyproject.toml constraints.txt scripts/compile-llama scripts/llama.cmake $(wildcard native/*.* native/*/*.h native/*/*.cpp)
 	@scripts/install
 	@touch $@
 
@@ -33,11 +33,17 @@ bench: install
 	$(if $(LLAMA_SERVER),,$(error name the peer: make bench LLAMA_SERVER=/path/to/llama-server))
 	.venv/bin/python -m benchmarks.compare '$(LLAMA_SERVER)' '$(MODEL)' $(WORKLOADS) --rounds $(ROUNDS)
 
+# Wheels of warmlane and llama.cpp, for machines that have no compiler.
+dist: install
+	rm -rf dist
+	scripts/compile-llama .venv/bin/python dist portable
+	.venv/bin/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+
 soak: install tools
 	.venv/bin/python -m tests.soak --minutes $(MINUTES)
 
 stubs: install
 	scripts/stubs
 
-tools:
+tools: install
 	@scripts/install-tools

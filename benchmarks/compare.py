@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from gguf import GGUFReader
 
 from benchmarks import servers
 from benchmarks.rounds import SWEEP_USERS, Contender, play
@@ -26,6 +27,7 @@ _PEER_SETUPS = {
     "crowd": _CROWD,
     "crowd-sampled": _CROWD,
     "shared": ["", "-np 2", f"{_WIDE} -kvu"],
+    "read": ["", "--no-repack"],
     "stall": ["", "-b 64"],
     "neighbour": ["", _WIDE, "-np 40 -b 64"],
     "restart": [""],
@@ -61,7 +63,7 @@ def main(
                 f"llama-server {flags}".strip(),
                 functools.partial(servers.llama_server, llama_server, path, flags),
             )
-            for flags in setup or _PEER_SETUPS[name]
+            for flags in setup or _setups(name, path)
         ]
         finalists = asyncio.run(_alternate(name, ours, peers, rounds, users))
         _report(ours, peers, _best(finalists, ours.rounds[0][0]))
@@ -69,6 +71,15 @@ def main(
             lines = {"warmlane": [ours], "llama-server, best set-up at each point": peers}
             svg.write_text(plot.draw({n: _best_points(c) for n, c in lines.items()}, DEFAULT_SLO))
             print(f"  drew {svg}")
+
+
+def _setups(workload: str, model: Path) -> list[str]:
+    """On K-quants, --no-repack selects other kernels, which can win in any workload."""
+    usual = _PEER_SETUPS[workload]
+    has_k_quants = any(t.tensor_type.name.endswith("_K") for t in GGUFReader(model).tensors)
+    if not has_k_quants or "--no-repack" in usual:
+        return usual
+    return [*usual, *(f"{flags} --no-repack" for flags in usual)]
 
 
 async def _alternate(

@@ -6,11 +6,11 @@ WORKDIR /src
 # A build for the builder's own CPU would crash on an older host. docs/operations.md has the choices.
 ARG CPU_TARGET=portable
 COPY pyproject.toml ./
-COPY native native
-COPY scripts/compile-llama scripts/
+COPY scripts/compile-llama scripts/llama.cmake scripts/
 RUN scripts/compile-llama python wheels "$CPU_TARGET"
 
 COPY README.md constraints.txt ./
+COPY native native
 COPY protos protos
 COPY services services
 RUN python -m venv /opt/warmlane \

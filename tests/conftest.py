@@ -14,6 +14,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
+def best_kernels():
+    """The kernels that an engine would run on. Tests that switch to others switch back."""
+    from warmlane_engine.backend import kernel_library
+
+    kernel_library.activate(kernels := kernel_library.Kernels(kernel_library.instruction_sets()[0]))
+    return kernels
+
+
+@pytest.fixture(scope="session")
 def model_path():
     """The test model, converted at the default quantization."""
     from warmlane_engine.models.pull import pull

@@ -6,7 +6,8 @@ import time
 import numpy as np
 import pytest
 
-from warmlane_engine.backend.context import Context
+from tests.native.references import stock_kernels
+from warmlane_engine.backend.context import LAYOUT, Context
 from warmlane_engine.backend.model import Model
 from warmlane_engine.limits import Limits
 from warmlane_engine.scheduling.plan import Sequence
@@ -20,7 +21,7 @@ STORY = "".join(f"Locker {n} holds {n * 7 % 31} red apples. " for n in range(20)
 
 
 @pytest.fixture(scope="module")
-def model(model_path):
+def model(model_path, best_kernels):
     with Model(model_path, load="weights") as model:
         yield model
 
@@ -80,6 +81,22 @@ def test_cold_cached_and_restored_runs_agree(model, prefix, new_engine):
     assert np.abs(cached - cold).max() < TOLERANCE
     assert np.abs(restored - cold).max() < TOLERANCE
     assert np.abs(other - cold).max() > 3 * TOLERANCE  # Wrong cells would not pass.
+
+
+def test_snapshots_from_the_stock_kernels_load_on_ours(model_path, model, prefix, new_engine):
+    """A release checks the layout's name, so changing it would discard all stored snapshots."""
+    assert LAYOUT == "llama-cpp-python 0.3.38, unified F16 KV, flash attention, little"
+    prompt = prefix + model.vocabulary().encode("\nHow many apples are in locker 3? There are")
+    with stock_kernels(), Model(model_path, "weights") as stock, contextlib.ExitStack() as scope:
+        earlier = Engine(stock, scope)
+        expected, _ = earlier.read(prompt)
+        pieces = earlier.save(prefix)
+    ours = new_engine()
+    for piece in pieces:
+        ours.snapshots.load("", prefix, piece)
+    restored, restored_tokens = ours.read(prompt)
+    assert restored_tokens == len(prefix)
+    assert np.abs(restored - expected).max() < TOLERANCE
 
 
 def test_pieces_that_do_not_fit_change_nothing(prefix, new_engine):

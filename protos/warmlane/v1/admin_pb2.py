@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17warmlane/v1/admin.proto\x12\x0bwarmlane.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetStatusRequest\"\x84\x02\n\x11GetStatusResponse\x12\x0f\n\x07workers\x18\x01 \x01(\x03\x12\x14\n\x0cused_workers\x18\x02 \x01(\x03\x12*\n\x07tenants\x18\x03 \x03(\x0b\x32\x19.warmlane.v1.TenantStatus\x12*\n\x07\x65ngines\x18\x04 \x03(\x0b\x32\x19.warmlane.v1.EngineStatus\x12\x17\n\x0f\x63onfig_problems\x18\x05 \x03(\t\x12)\n\x06warmer\x18\x06 \x01(\x0b\x32\x19.warmlane.v1.WarmerStatus\x12\x1a\n\rlimits_shared\x18\x07 \x01(\x08H\x00\x88\x01\x01\x42\x10\n\x0e_limits_shared\"\xe4\x02\n\x0cTenantStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07streams\x18\x02 \x01(\x03\x12\x13\n\x0bmax_streams\x18\x03 \x01(\x03\x12\x16\n\x0equeued_streams\x18\x04 \x01(\x03\x12\x14\n\x0cused_threads\x18\x05 \x01(\x01\x12\x0f\n\x07threads\x18\x06 \x01(\x01\x12\x18\n\x0bmax_threads\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0ethread_seconds\x18\x08 \x01(\x01\x12\x39\n\x08refusals\x18\t \x03(\x0b\x32\'.warmlane.v1.TenantStatus.RefusalsEntry\x12\x15\n\rprompt_tokens\x18\n \x01(\x03\x12\x1c\n\x14\x63\x61\x63hed_prompt_tokens\x18\x0b \x01(\x03\x1a/\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x0e\n\x0c_max_threads\"\x8d\x02\n\x0c\x45ngineStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\'\n\x05state\x18\x03 \x01(\x0e\x32\x18.warmlane.v1.EngineState\x12\x0f\n\x07threads\x18\x04 \x01(\x05\x12\x17\n\x0f\x62\x61tch_sequences\x18\x05 \x01(\x05\x12\x19\n\x11running_sequences\x18\x06 \x01(\x05\x12\x19\n\x11waiting_sequences\x18\x07 \x01(\x05\x12\x15\n\rmax_sequences\x18\x08 \x01(\x05\x12\x12\n\nused_cells\x18\t \x01(\x05\x12\x13\n\x0btotal_cells\x18\n \x01(\x05\x12\x14\n\x0c\x63\x61\x63hed_cells\x18\x0b \x01(\x05\"h\n\x0cWarmerStatus\x12+\n\x08prefixes\x18\x01 \x03(\x0b\x32\x19.warmlane.v1.StoredPrefix\x12\x19\n\x11shadowed_requests\x18\x02 \x01(\x03\x12\x10\n\x08problems\x18\x03 \x03(\t\"\xa0\x01\n\x0cStoredPrefix\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0e\n\x06tokens\x18\x04 \x01(\x05\x12\x0c\n\x04heat\x18\x05 \x01(\x01\x12\x16\n\x0esnapshot_bytes\x18\x06 \x01(\x03\x12/\n\x0b\x65xpire_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"%\n\x13\x46orgetTenantRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"@\n\x14\x46orgetTenantResponse\x12\x0f\n\x07\x65ngines\x18\x01 \x01(\x05\x12\x17\n\x0fstored_prefixes\x18\x02 \x01(\x05*\xb5\x01\n\x0b\x45ngineState\x12\x1c\n\x18\x45NGINE_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x45NGINE_STATE_CONNECTING\x10\x01\x12\x18\n\x14\x45NGINE_STATE_SERVING\x10\x02\x12\x19\n\x15\x45NGINE_STATE_DRAINING\x10\x03\x12\x1c\n\x18\x45NGINE_STATE_KEY_REFUSED\x10\x04\x12\x18\n\x14\x45NGINE_STATE_WARMING\x10\x05\x32\xaf\x01\n\x0c\x41\x64minService\x12J\n\tGetStatus\x12\x1d.warmlane.v1.GetStatusRequest\x1a\x1e.warmlane.v1.GetStatusResponse\x12S\n\x0c\x46orgetTenant\x12 .warmlane.v1.ForgetTenantRequest\x1a!.warmlane.v1.ForgetTenantResponseB\x02P\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17warmlane/v1/admin.proto\x12\x0bwarmlane.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetStatusRequest\"\x84\x02\n\x11GetStatusResponse\x12\x0f\n\x07workers\x18\x01 \x01(\x03\x12\x14\n\x0cused_workers\x18\x02 \x01(\x03\x12*\n\x07tenants\x18\x03 \x03(\x0b\x32\x19.warmlane.v1.TenantStatus\x12*\n\x07\x65ngines\x18\x04 \x03(\x0b\x32\x19.warmlane.v1.EngineStatus\x12\x17\n\x0f\x63onfig_problems\x18\x05 \x03(\t\x12)\n\x06warmer\x18\x06 \x01(\x0b\x32\x19.warmlane.v1.WarmerStatus\x12\x1a\n\rlimits_shared\x18\x07 \x01(\x08H\x00\x88\x01\x01\x42\x10\n\x0e_limits_shared\"\xe4\x02\n\x0cTenantStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07streams\x18\x02 \x01(\x03\x12\x13\n\x0bmax_streams\x18\x03 \x01(\x03\x12\x16\n\x0equeued_streams\x18\x04 \x01(\x03\x12\x14\n\x0cused_threads\x18\x05 \x01(\x01\x12\x0f\n\x07threads\x18\x06 \x01(\x01\x12\x18\n\x0bmax_threads\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0ethread_seconds\x18\x08 \x01(\x01\x12\x39\n\x08refusals\x18\t \x03(\x0b\x32\'.warmlane.v1.TenantStatus.RefusalsEntry\x12\x15\n\rprompt_tokens\x18\n \x01(\x03\x12\x1c\n\x14\x63\x61\x63hed_prompt_tokens\x18\x0b \x01(\x03\x1a/\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x0e\n\x0c_max_threads\"\x9e\x02\n\x0c\x45ngineStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\'\n\x05state\x18\x03 \x01(\x0e\x32\x18.warmlane.v1.EngineState\x12\x0f\n\x07threads\x18\x04 \x01(\x05\x12\x17\n\x0f\x62\x61tch_sequences\x18\x05 \x01(\x05\x12\x19\n\x11running_sequences\x18\x06 \x01(\x05\x12\x19\n\x11waiting_sequences\x18\x07 \x01(\x05\x12\x15\n\rmax_sequences\x18\x08 \x01(\x05\x12\x12\n\nused_cells\x18\t \x01(\x05\x12\x13\n\x0btotal_cells\x18\n \x01(\x05\x12\x14\n\x0c\x63\x61\x63hed_cells\x18\x0b \x01(\x05\x12\x0f\n\x07kernels\x18\x0c \x01(\t\"h\n\x0cWarmerStatus\x12+\n\x08prefixes\x18\x01 \x03(\x0b\x32\x19.warmlane.v1.StoredPrefix\x12\x19\n\x11shadowed_requests\x18\x02 \x01(\x03\x12\x10\n\x08problems\x18\x03 \x03(\t\"\xa0\x01\n\x0cStoredPrefix\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0e\n\x06tokens\x18\x04 \x01(\x05\x12\x0c\n\x04heat\x18\x05 \x01(\x01\x12\x16\n\x0esnapshot_bytes\x18\x06 \x01(\x03\x12/\n\x0b\x65xpire_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"%\n\x13\x46orgetTenantRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"@\n\x14\x46orgetTenantResponse\x12\x0f\n\x07\x65ngines\x18\x01 \x01(\x05\x12\x17\n\x0fstored_prefixes\x18\x02 \x01(\x05*\xb5\x01\n\x0b\x45ngineState\x12\x1c\n\x18\x45NGINE_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x45NGINE_STATE_CONNECTING\x10\x01\x12\x18\n\x14\x45NGINE_STATE_SERVING\x10\x02\x12\x19\n\x15\x45NGINE_STATE_DRAINING\x10\x03\x12\x1c\n\x18\x45NGINE_STATE_KEY_REFUSED\x10\x04\x12\x18\n\x14\x45NGINE_STATE_WARMING\x10\x05\x32\xaf\x01\n\x0c\x41\x64minService\x12J\n\tGetStatus\x12\x1d.warmlane.v1.GetStatusRequest\x1a\x1e.warmlane.v1.GetStatusResponse\x12S\n\x0c\x46orgetTenant\x12 .warmlane.v1.ForgetTenantRequest\x1a!.warmlane.v1.ForgetTenantResponseB\x02P\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,8 +35,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'P\001'
   _globals['_TENANTSTATUS_REFUSALSENTRY']._loaded_options = None
   _globals['_TENANTSTATUS_REFUSALSENTRY']._serialized_options = b'8\001'
-  _globals['_ENGINESTATE']._serialized_start=1362
-  _globals['_ENGINESTATE']._serialized_end=1543
+  _globals['_ENGINESTATE']._serialized_start=1379
+  _globals['_ENGINESTATE']._serialized_end=1560
   _globals['_GETSTATUSREQUEST']._serialized_start=73
   _globals['_GETSTATUSREQUEST']._serialized_end=91
   _globals['_GETSTATUSRESPONSE']._serialized_start=94
@@ -46,15 +46,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TENANTSTATUS_REFUSALSENTRY']._serialized_start=650
   _globals['_TENANTSTATUS_REFUSALSENTRY']._serialized_end=697
   _globals['_ENGINESTATUS']._serialized_start=716
-  _globals['_ENGINESTATUS']._serialized_end=985
-  _globals['_WARMERSTATUS']._serialized_start=987
-  _globals['_WARMERSTATUS']._serialized_end=1091
-  _globals['_STOREDPREFIX']._serialized_start=1094
-  _globals['_STOREDPREFIX']._serialized_end=1254
-  _globals['_FORGETTENANTREQUEST']._serialized_start=1256
-  _globals['_FORGETTENANTREQUEST']._serialized_end=1293
-  _globals['_FORGETTENANTRESPONSE']._serialized_start=1295
-  _globals['_FORGETTENANTRESPONSE']._serialized_end=1359
-  _globals['_ADMINSERVICE']._serialized_start=1546
-  _globals['_ADMINSERVICE']._serialized_end=1721
+  _globals['_ENGINESTATUS']._serialized_end=1002
+  _globals['_WARMERSTATUS']._serialized_start=1004
+  _globals['_WARMERSTATUS']._serialized_end=1108
+  _globals['_STOREDPREFIX']._serialized_start=1111
+  _globals['_STOREDPREFIX']._serialized_end=1271
+  _globals['_FORGETTENANTREQUEST']._serialized_start=1273
+  _globals['_FORGETTENANTREQUEST']._serialized_end=1310
+  _globals['_FORGETTENANTRESPONSE']._serialized_start=1312
+  _globals['_FORGETTENANTRESPONSE']._serialized_end=1376
+  _globals['_ADMINSERVICE']._serialized_start=1563
+  _globals['_ADMINSERVICE']._serialized_end=1738
 # @@protoc_insertion_point(module_scope)

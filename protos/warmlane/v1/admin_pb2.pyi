@@ -215,6 +215,7 @@ class EngineStatus(google.protobuf.message.Message):
     USED_CELLS_FIELD_NUMBER: builtins.int
     TOTAL_CELLS_FIELD_NUMBER: builtins.int
     CACHED_CELLS_FIELD_NUMBER: builtins.int
+    KERNELS_FIELD_NUMBER: builtins.int
     address: builtins.str
     """Where the router reaches it."""
     model: builtins.str
@@ -237,6 +238,10 @@ class EngineStatus(google.protobuf.message.Message):
     """KV cells."""
     cached_cells: builtins.int
     """KV cells that only the prefix cache holds. They are given up when sequences need them."""
+    kernels: builtins.str
+    """The instruction set of its kernels, such as "avx2", or "stock" for llama.cpp's own. Empty if it
+    has never answered, or is of a release that does not say.
+    """
     def __init__(
         self,
         *,
@@ -251,8 +256,9 @@ class EngineStatus(google.protobuf.message.Message):
         used_cells: builtins.int = ...,
         total_cells: builtins.int = ...,
         cached_cells: builtins.int = ...,
+        kernels: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "batch_sequences", b"batch_sequences", "cached_cells", b"cached_cells", "max_sequences", b"max_sequences", "model", b"model", "running_sequences", b"running_sequences", "state", b"state", "threads", b"threads", "total_cells", b"total_cells", "used_cells", b"used_cells", "waiting_sequences", b"waiting_sequences"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "batch_sequences", b"batch_sequences", "cached_cells", b"cached_cells", "kernels", b"kernels", "max_sequences", b"max_sequences", "model", b"model", "running_sequences", b"running_sequences", "state", b"state", "threads", b"threads", "total_cells", b"total_cells", "used_cells", b"used_cells", "waiting_sequences", b"waiting_sequences"]) -> None: ...
 
 global___EngineStatus = EngineStatus
 

@@ -37,6 +37,15 @@ async def shared(target: Target) -> list[Figure]:
     return [_throughput(await closed_loop(target, requests, users=16))]
 
 
+async def read(target: Target) -> list[Figure]:
+    """Tokens that came from a cache are not counted."""
+    prose = Prose()
+    replies = await closed_loop(target, [Request(prose.question(250), 1) for _ in range(6)], 1)
+    tokens = sum(reply.prompt_tokens - (reply.cached_tokens or 0) for reply in replies)
+    seconds = sum(reply.first_token_seconds for reply in replies)
+    return [Figure("prompt speed", tokens / seconds, "tokens/s")]
+
+
 async def stall(target: Target) -> list[Figure]:
     prose = Prose()
     streams = [Reply() for _ in range(3)]
@@ -151,6 +160,7 @@ WORKLOADS: dict[str, Callable[[Target], Awaitable[list[Figure]]]] = {
     "crowd": crowd,
     "crowd-sampled": lambda target: crowd(target, sampled=True),
     "shared": shared,
+    "read": read,
     "stall": stall,
     "neighbour": neighbour,
     "edit": edit,

@@ -18,7 +18,8 @@ def bench(
         list[str] | None,
         Argument(
             metavar="[WORKLOAD]...",
-            help="sweep, chat, single, crowd, crowd-sampled, shared, stall, neighbour or edit. "
+            help="sweep, chat, single, crowd, crowd-sampled, shared, read, stall, neighbour "
+            "or edit. "
             "[default: sweep]",
         ),
     ] = None,

@@ -9,7 +9,7 @@ _SHOWN_PREFIXES = 10
 _TENANT_HEADS = ["TENANT", "STREAMS", "QUEUED", "THREADS USED", "GUARANTEED", "CAP", "HIT RATE"]
 _TENANT_HEADS += ["REFUSED"]
 _ENGINE_HEADS = ["MODEL", "STATE", "THREADS", "BATCH", "SLOTS", "WAITING", "KV CELLS", "CACHED"]
-_ENGINE_HEADS += ["ADDRESS"]
+_ENGINE_HEADS += ["ADDRESS", "KERNELS"]
 _PREFIX_HEADS = ["PREFIX", "TENANT", "MODEL", "TOKENS", "HEAT", "SNAPSHOTS", "EXPIRES"]
 
 
@@ -72,6 +72,7 @@ def _engine_row(engine: admin.EngineStatus) -> list[str]:
         f"{engine.used_cells:,}/{engine.total_cells:,}",
         f"{engine.cached_cells:,}",
         engine.address,
+        engine.kernels or "-",
     ]
 
 

@@ -1,6 +1,7 @@
 """The cores and memory that this process really has, which in a container is not the host's."""
 
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -60,6 +61,13 @@ def usable_memory_bytes(root: Path = ROOT) -> int:
         if (limit := _read(folder / name)).isdigit()
     ]
     return min([psutil.virtual_memory().total, *limits])
+
+
+def cpu_description(root: Path = ROOT) -> str:
+    """Differs between kinds of CPU. Off Linux, it differs between machines."""
+    telling = r"^(?:model name|flags|CPU implementer|CPU part|Features)\s*:.*"
+    lines = sorted(set(re.findall(telling, _read(root / "proc/cpuinfo"), re.MULTILINE)))
+    return "\n".join(lines) or platform.node()
 
 
 def default_memory_budget() -> int:

@@ -29,10 +29,11 @@ class Intake(Protocol):
 class Link:
     """Every submission gets exactly one last `Progress`, unless the link breaks first."""
 
-    def __init__(self, engine: Engine, intake: Intake, presence: Presence) -> None:
+    def __init__(self, engine: Engine, intake: Intake, presence: Presence, kernels: str) -> None:
         self._engine = engine
         self._intake = intake
         self._presence = presence
+        self._kernels = kernels
         self._loop = asyncio.get_running_loop()
         self._outbox: asyncio.Queue[wire.LinkResponse] = asyncio.Queue()
         self._preparing: dict[int, asyncio.Task[None]] = {}
@@ -66,7 +67,7 @@ class Link:
             await write(await self._outbox.get())
 
     async def _send_states(self) -> None:
-        state = wire.LinkResponse(model=self._intake.model)
+        state = wire.LinkResponse(model=self._intake.model, kernels=self._kernels)
         async for state.warming, state.draining in self._presence.phases(_LOAD_SECONDS):
             totals = wire.Totals(**dataclasses.asdict(self._engine.totals))
             state.load.CopyFrom(wire.Load(**dataclasses.asdict(self._engine.load), totals=totals))

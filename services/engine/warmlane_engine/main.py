@@ -1,6 +1,7 @@
 """Loads a model and serves it until told to stop."""
 
 import asyncio
+import contextlib
 import dataclasses
 import hashlib
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -15,10 +16,12 @@ from warmlane_common.addresses import socket_path
 from warmlane_common.config import EngineSettings
 from warmlane_common.grpc_server import Server
 from warmlane_engine import assembly
-from warmlane_engine.backend.kernels import has_own_kernels
+from warmlane_engine.backend.kernel_library import STOCK
+from warmlane_engine.backend.kernels import use_best_kernels
 from warmlane_engine.backend.model import Model
 from warmlane_engine.engine import Engine
 from warmlane_engine.limits import resolve_limits
+from warmlane_engine.models import cache
 from warmlane_engine.models.pull import pull
 from warmlane_engine.models.shards import shards
 from warmlane_engine.presence import Presence
@@ -53,7 +56,10 @@ async def _serve(settings: EngineSettings) -> None:
     assemble = assembly.embedding if shape.embedding_dimensions else assembly.generating
 
     # OpenMP keeps a pool for each thread that computes, and two pools would share the cores.
-    with Model(path, load="weights") as model, ThreadPoolExecutor(1, "steps") as step_thread:
+    with contextlib.ExitStack() as loaded, ThreadPoolExecutor(1, "steps") as step_thread:
+        choice = step_thread.submit(use_best_kernels, settings.threads, cache.home())
+        kernels = await asyncio.wrap_future(choice)
+        model = loaded.enter_context(Model(path, load="weights"))
         served = api.Model(
             name=settings.name,
             digest=await digest,
@@ -64,14 +70,15 @@ async def _serve(settings: EngineSettings) -> None:
         async with assemble(settings, model, served, limits, step_thread) as parts:
             engine, backend, intake, presence, warming = parts
             engine_pb2_grpc.add_EngineServiceServicer_to_server(
-                EngineService(engine, intake, presence), server.grpc
+                EngineService(engine, intake, presence, kernels.name), server.grpc
             )
             warming_pb2_grpc.add_WarmingServiceServicer_to_server(warming, server.grpc)
             log.info(
                 "engine loaded",
                 model=settings.name,
                 threads=settings.threads,
-                own_kernels=has_own_kernels(),
+                kernels=kernels.name,
+                own_kernels=kernels.name != STOCK,
                 **dataclasses.asdict(limits),
             )
             await _run(settings, server, presence, engine, step_thread)

@@ -16,16 +16,17 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class EngineService(EngineServiceServicer):
-    def __init__(self, engine: Engine, intake: Intake, presence: Presence) -> None:
+    def __init__(self, engine: Engine, intake: Intake, presence: Presence, kernels: str) -> None:
         self._engine = engine
         self._intake = intake
         self._presence = presence
+        self._kernels = kernels
 
     async def Link(  # type: ignore[override]
         self, request_iterator: AsyncIterator[wire.LinkRequest], context: Context
     ) -> None:
         with self._presence.visit("router"):
-            link = Link(self._engine, self._intake, self._presence)
+            link = Link(self._engine, self._intake, self._presence, self._kernels)
             await link.serve(request_iterator, context.write)
 
     async def Tokenize(

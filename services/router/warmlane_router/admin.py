@@ -115,4 +115,5 @@ def _engine(link: Link) -> admin.EngineStatus:
         used_cells=link.load.used_cells,
         total_cells=link.load.total_cells,
         cached_cells=link.load.cached_cells,
+        kernels=link.kernels,
     )

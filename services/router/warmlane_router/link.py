@@ -38,6 +38,7 @@ class Link:
         self.address = address
         self.state = admin.ENGINE_STATE_CONNECTING
         self.model = api.Model()  # What it serves, or last served.
+        self.kernels = ""
         self.load = wire.Load()
         self.retired = False
         self._listener = listener
@@ -151,7 +152,7 @@ class Link:
             reported = load.running_sequences + load.waiting_sequences
             self._foreign_sequences = max(0, reported - len(self._open))
         if response.HasField("model"):
-            self.model = response.model
+            self.model, self.kernels = response.model, response.kernels
         if response.draining:
             self._enter(admin.ENGINE_STATE_DRAINING)
         elif self.state != admin.ENGINE_STATE_DRAINING:

@@ -4,17 +4,25 @@ import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from warmlane_engine.backend.calibration import OWN_ATTENTION, STOCK_ATTENTION, calibrate
 from warmlane_engine.limits import Limits
 from warmlane_engine.scheduling.costs import CostModel, Terms
 from warmlane_engine.scheduling.lanes import Share
 from warmlane_engine.scheduling.plan import Copy, Sequence
+from warmlane_engine.scheduling.profile import Profile
 from warmlane_engine.scheduling.scheduler import Scheduler
+
+STOCK_PROFILE = STOCK_ATTENTION._replace(row_tokens=4)
 
 
 @dataclass(frozen=True)
 class Machine:
     threads: int
     seconds: Terms
+    profile: Profile = STOCK_PROFILE
+
+    def costs(self):
+        return CostModel(self.seconds, self.profile)
 
 
 # Fitted to measured steps of SmolLM2-135M at Q4_0 on two Zen 3 cores.
@@ -22,6 +30,11 @@ SMALL = Machine(2, Terms(0.003, 0.0017, 0.001, 0.0006, 6e-6, 1.2e-6, 1.5e-7))
 # Estimated, for a 7B model at Q4_0 on 64 cores: 4 GB of weights at 100 GB/s for each call, 14
 # GFLOP a token at 5 TFLOP/s, and 512 KiB of KV a cell.
 LARGE = Machine(64, Terms(0.04, 0.0028, 0.001, 0.0001, 5e-6, 6e-7, 2e-8))
+# Fitted to SmolLM2-1.7B at Q4_K_M on two Ice Lake cores, with our kernels and with the stock ones.
+OURS = Machine(
+    2, Terms(0.04, 0.0045, 0, 0.0004, 1e-5, 1e-6, 0), OWN_ATTENTION._replace(free_tokens=3)
+)
+STOCK = Machine(2, Terms(0.09, 0.016, 0.03, 0.001, 3e-5, 3e-6, 1e-7))
 # So fast that time never limits a step.
 INSTANT = Machine(2, Terms(*[1e-9] * 7))
 
@@ -34,9 +47,9 @@ class Simulation:
     ):
         self.machine = machine
         self.limits = Limits(cells - 1, cells, prefill, cells, waiting, slots, partial_hits)
-        self._truth = CostModel(machine.seconds)
+        self._truth = machine.costs()
         self._random = random.Random(0)
-        self.costs = CostModel.calibrate(self._time_prompt, 512)
+        self.costs = calibrate(self._time_prompt, 512, machine.profile)
         self.scheduler = Scheduler(self.limits, self.costs, machine.threads)
         self.now = 0.0
         self.ends = {}  # The length at which each open sequence finishes.

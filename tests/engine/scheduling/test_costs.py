@@ -1,7 +1,6 @@
 import pytest
 
 from tests.engine.scheduling.simulation import LARGE, SMALL, Simulation
-from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.plan import Sequence
 
 
@@ -15,12 +14,12 @@ def test_traffic_teaches_it_what_depth_costs(machine):
     engine.keep_open("", 8, 1000, 100)
     engine.run(120)
     for call in [chunk(1000, 1)] * 8, [chunk(500, 32)]:
-        truth = CostModel(machine.seconds).call_seconds(call)
+        truth = machine.costs().call_seconds(call)
         assert engine.costs.call_seconds(call) == pytest.approx(truth, rel=0.15)
 
 
 def test_one_stalled_call_barely_moves_it():
-    costs, call = CostModel(SMALL.seconds), [chunk(100, 32)]
+    costs, call = SMALL.costs(), [chunk(100, 32)]
     before = costs.call_seconds(call)
     costs.learn(call, 1000 * before)
     assert before < costs.call_seconds(call) < 1.3 * before
@@ -28,9 +27,9 @@ def test_one_stalled_call_barely_moves_it():
 
 def test_deep_decodes_stay_out_of_a_tiled_call():
     decodes, prompt = [chunk(768, 1)] * 16, chunk(768, 64)
-    assert CostModel(SMALL.seconds).split_into_calls([*decodes, prompt]) == [decodes, [prompt]]
+    assert SMALL.costs().split_into_calls([*decodes, prompt]) == [decodes, [prompt]]
 
 
 def test_a_large_model_streams_its_weights_once_for_shallow_work():
     chunks = [*[chunk(20, 1)] * 16, chunk(0, 64)]
-    assert CostModel(LARGE.seconds).split_into_calls(chunks) == [chunks]
+    assert LARGE.costs().split_into_calls(chunks) == [chunks]

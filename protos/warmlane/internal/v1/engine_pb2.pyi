@@ -188,10 +188,13 @@ class LinkResponse(google.protobuf.message.Message):
     DRAINING_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int
     WARMING_FIELD_NUMBER: builtins.int
+    KERNELS_FIELD_NUMBER: builtins.int
     draining: builtins.bool
     """The engine is shutting down: it finishes what it has, and wants nothing more."""
     warming: builtins.bool
     """The engine is not warm yet, and wants nothing. Set in every message until it is."""
+    kernels: builtins.str
+    """The instruction set of its kernels, or "stock". Set in the first message only."""
     @property
     def model(self) -> warmlane.v1.inference_pb2.Model:
         """What the engine serves. Set in the first message only."""
@@ -212,9 +215,10 @@ class LinkResponse(google.protobuf.message.Message):
         draining: builtins.bool = ...,
         load: global___Load | None = ...,
         warming: builtins.bool = ...,
+        kernels: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["load", b"load", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "load", b"load", "model", b"model", "progress", b"progress", "warming", b"warming"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "kernels", b"kernels", "load", b"load", "model", b"model", "progress", b"progress", "warming", b"warming"]) -> None: ...
 
 global___LinkResponse = LinkResponse
 

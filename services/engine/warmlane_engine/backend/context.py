@@ -10,7 +10,7 @@ import llama_cpp
 import numpy as np
 
 from warmlane_common.errors import UserError
-from warmlane_engine.backend import native_log
+from warmlane_engine.backend import calibration, kernel_library, native_log
 from warmlane_engine.backend.model import Model
 from warmlane_engine.limits import Limits
 from warmlane_engine.sampling import Logits
@@ -99,7 +99,9 @@ class Context:
         llama_cpp.llama_set_n_threads(self._handle, threads, threads)
 
     def calibrate(self) -> CostModel:
-        costs = CostModel.calibrate(self._time_prompt, self._batch_tokens)
+        own_attention = kernel_library.active().attention
+        attention = calibration.OWN_ATTENTION if own_attention else calibration.STOCK_ATTENTION
+        costs = calibration.calibrate(self._time_prompt, self._batch_tokens, attention)
         self.decode_seconds = 0
         return costs
 

@@ -25,11 +25,15 @@ class Interrupted(UserError):
     """A download broke off. Its whole files are worth keeping for the next try."""
 
 
-def root() -> Path:
+def home() -> Path:
     base = os.environ.get("WARMLANE_CACHE") or (
         Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "warmlane"
     )
-    return Path(base).expanduser().absolute() / "models" / "v1"
+    return Path(base).expanduser().absolute()
+
+
+def root() -> Path:
+    return home() / "models" / "v1"
 
 
 def repository_shelf(repository: Repository) -> Path:

@@ -2,18 +2,10 @@
 
 import bisect
 import operator
-from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from warmlane_engine.scheduling.plan import Call, Chunk
-
-# Repacked weights multiply this many tokens at once. Those left over take a slower kernel.
-ROW_TOKENS = 4
-# From this many tokens up, attention multiplies whole tiles. That is much faster for one prompt,
-# and much slower for unrelated sequences, since a tile reads the cells of all its rows.
-# If a call's chunks are all of one length, attention takes each by itself.
-# With native/attention.cpp both differences are smaller, and the terms are learned accordingly.
-TILE_TOKENS = 64
+from warmlane_engine.scheduling.profile import Profile, round_up
 
 _LEARNING_RATE = 0.4
 _LARGEST_SURPRISE = 2  # A descheduled thread says little about the next call.
@@ -32,22 +24,22 @@ class Terms(NamedTuple):
 
 
 class CostModel:
-    def __init__(self, seconds: Terms) -> None:
+    def __init__(self, seconds: Terms, profile: Profile) -> None:
         self.seconds = seconds
+        self.profile = profile
         self._floors = [term / 100 for term in seconds]
 
-    @classmethod
-    def calibrate(cls, time_call: Callable[[int], float], max_tokens: int) -> Self:
-        """Times two sizes of call. The other terms start from typical ratios, and are learned."""
-        few, many = min(ROW_TOKENS, max_tokens - 1), min(8 * ROW_TOKENS, max_tokens)
-        slow, quick = time_call(many), min(time_call(few), time_call(few))
-        token = max((min(slow, time_call(many)) - quick) / (many - few), quick / 100)
-        call = max(quick - few * token, quick / 10)
-        cell = token / 400
-        return cls(Terms(call, token, token / 2, token / 8, cell, cell / 3, cell / 40))
+    @property
+    def fewest_tokens(self) -> int:
+        """The smallest step that is worth making: its tokens cost half as much as its call."""
+        return round_up(self._tokens_costing(0.5), self.profile.row_tokens)
+
+    def efficient_tokens(self, overhead: float) -> int:
+        """The shortest chunk of a prompt to which its call adds only that fraction."""
+        return round_up(self._tokens_costing(1 / overhead), self.profile.prompt_multiple)
 
     def call_seconds(self, call: Call) -> float:
-        return float(sum(map(operator.mul, _count(call), self.seconds)))
+        return float(sum(map(operator.mul, self._count(call), self.seconds)))
 
     def token_seconds(self, position: int) -> float:
         """For a prompt's token outside a tile."""
@@ -56,32 +48,37 @@ class CostModel:
     def chunk_seconds(self, start: int, tokens: int) -> float:
         """What a chunk adds to a call that suits its size."""
         cost = self.seconds
-        if tokens < TILE_TOKENS:
+        if tokens < self.profile.tile_tokens:
             attention = cost.cell * _cells(start, tokens)
         else:
-            attention = cost.tiled_cell * _tiled_cells(start, tokens)
+            attention = cost.tiled_cell * self._tiled_cells(start, tokens)
         return cost.token * tokens + cost.logits + attention
 
     def tokens_within(self, seconds: float, start: int, at_most: int) -> int:
         """The longest chunk that `seconds` pay for."""
-        for sizes in range(TILE_TOKENS, at_most + 1), range(1, min(at_most + 1, TILE_TOKENS)):
+        tile = self.profile.tile_tokens
+        for sizes in range(tile, at_most + 1), range(1, min(at_most + 1, tile)):
             if fitting := bisect.bisect(sizes, seconds, key=lambda n: self.chunk_seconds(start, n)):
                 return sizes[fitting - 1]
         return 0
 
     def split_into_calls(self, chunks: list[Chunk]) -> list[Call]:
         """The quickest way to compute `chunks`."""
-        if len({len(chunk.tokens) for chunk in chunks}) <= 1:
+        if not self.profile.whole_tiles or len({len(chunk.tokens) for chunk in chunks}) <= 1:
             return [chunks] if chunks else []
-        long = [chunk for chunk in chunks if len(chunk.tokens) >= TILE_TOKENS]
-        short = [chunk for chunk in chunks if len(chunk.tokens) < TILE_TOKENS]
+        long = [chunk for chunk in chunks if len(chunk.tokens) >= self.profile.tile_tokens]
+        short = [chunk for chunk in chunks if len(chunk.tokens) < self.profile.tile_tokens]
         decodes = [chunk for chunk in chunks if len(chunk.tokens) == 1]
         prompts = [chunk for chunk in chunks if len(chunk.tokens) > 1]
         ways = (
             [chunks],
             [decodes, prompts],
-            [*_under_a_tile(short), long],
-            [decodes, *_under_a_tile([chunk for chunk in short if len(chunk.tokens) > 1]), long],
+            [*self._under_a_tile(short), long],
+            [
+                decodes,
+                *self._under_a_tile([chunk for chunk in short if len(chunk.tokens) > 1]),
+                long,
+            ],
         )
         return min(
             ([call for call in way if call] for way in ways),
@@ -90,7 +87,7 @@ class CostModel:
 
     def learn(self, call: Call, seconds: float) -> None:
         """Scales each term by the error, in proportion to its part in the prediction."""
-        parts: list[float] = list(map(operator.mul, _count(call), self.seconds))
+        parts: list[float] = list(map(operator.mul, self._count(call), self.seconds))
         predicted = sum(parts)
         error = min(max(seconds / predicted, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
         self.seconds = Terms._make(
@@ -98,46 +95,54 @@ class CostModel:
             for cost, part, floor in zip(self.seconds, parts, self._floors, strict=True)
         )
 
+    def _tokens_costing(self, calls: float) -> float:
+        return calls * self.seconds.call / self.seconds.token
 
-def _count(call: Call) -> Terms:
-    tokens = logits = 0
-    cells = tiled_cells = distinct_cells = 0.0
-    apart = True
-    for chunk in call:
-        length = len(chunk.tokens)
-        tokens += length
-        logits += chunk.logits
-        cells += _cells(chunk.start, length)
-        tiled_cells += _tiled_cells(chunk.start, length)
-        distinct_cells += chunk.start + length / 2 - chunk.shared_cells
-        apart = apart and length == len(call[0].tokens)
-    masked_cells = 0 if apart else max(0, tokens * distinct_cells - cells)
-    if (len(call[0].tokens) if apart else tokens) < TILE_TOKENS:
-        tiled_cells = 0
-    else:
-        cells, tiled_cells = 0, min(tiled_cells, _whole_tiles(tokens) * distinct_cells)
-    return Terms(1, tokens, tokens % ROW_TOKENS, logits, cells, tiled_cells, masked_cells)
+    def _count(self, call: Call) -> Terms:
+        profile = self.profile
+        tokens = sum(len(chunk.tokens) for chunk in call)
+        logits = sum(chunk.logits for chunk in call)
+        count_cells = self._cells_in_whole_tiles if profile.whole_tiles else self._cells_by_chunk
+        paid_tokens, odd_tokens = max(tokens, profile.free_tokens), tokens % profile.row_tokens
+        return Terms(1, paid_tokens, odd_tokens, logits, *count_cells(call, tokens))
+
+    def _cells_by_chunk(self, call: Call, _tokens: int) -> tuple[float, float, float]:
+        """Returns the counts of `cell`, `tiled_cell` and `masked_cell`, as the next one does."""
+        cells = [0.0, 0.0]
+        for chunk in call:
+            length = len(chunk.tokens)
+            cells[length >= self.profile.tile_tokens] += _cells(chunk.start, length)
+        return cells[False], cells[True], 0
+
+    def _cells_in_whole_tiles(self, call: Call, tokens: int) -> tuple[float, float, float]:
+        cells = tiled_cells = distinct_cells = 0.0
+        apart = True
+        for chunk in call:
+            length = len(chunk.tokens)
+            cells += _cells(chunk.start, length)
+            tiled_cells += self._tiled_cells(chunk.start, length)
+            distinct_cells += chunk.start + length / 2 - chunk.shared_cells
+            apart = apart and length == len(call[0].tokens)
+        masked_cells = 0 if apart else max(0, tokens * distinct_cells - cells)
+        if (len(call[0].tokens) if apart else tokens) < self.profile.tile_tokens:
+            return cells, 0, masked_cells
+        most_cells = self.profile.attended_tokens(tokens) * distinct_cells
+        return 0, min(tiled_cells, most_cells), masked_cells
+
+    def _tiled_cells(self, start: int, tokens: int) -> float:
+        return self.profile.attended_tokens(tokens) * (start + tokens / 2)
+
+    def _under_a_tile(self, chunks: list[Chunk]) -> list[Call]:
+        calls: list[Call] = []
+        room = 0
+        for chunk in chunks:
+            if len(chunk.tokens) > room:
+                calls.append([])
+                room = self.profile.tile_tokens - self.profile.row_tokens
+            calls[-1].append(chunk)
+            room -= len(chunk.tokens)
+        return calls
 
 
 def _cells(start: int, tokens: int) -> float:
     return tokens * (start + tokens / 2)
-
-
-def _tiled_cells(start: int, tokens: int) -> float:
-    return _whole_tiles(tokens) * (start + tokens / 2)
-
-
-def _whole_tiles(tokens: int) -> int:
-    return -(-tokens // TILE_TOKENS) * TILE_TOKENS
-
-
-def _under_a_tile(chunks: list[Chunk]) -> list[Call]:
-    calls: list[Call] = []
-    room = 0
-    for chunk in chunks:
-        if len(chunk.tokens) > room:
-            calls.append([])
-            room = TILE_TOKENS - ROW_TOKENS
-        calls[-1].append(chunk)
-        room -= len(chunk.tokens)
-    return calls

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from warmlane_engine.scheduling.costs import TILE_TOKENS, CostModel
+from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.tree import Node, Tree
 
 # Between what was computed once and what was used again or warmed on purpose.
@@ -59,7 +59,7 @@ class Policy:
 
     def _loss(self, node: Node, now: float) -> float:
         """For each of its cells: how often it is wanted, times the cost of computing it again."""
-        return node.heat(now) * self.costs.chunk_seconds(node.start, TILE_TOKENS)
+        return node.heat(now) * self.costs.chunk_seconds(node.start, self.costs.profile.tile_tokens)
 
 
 def cold(parked: list[Holding], now: float) -> list[Holding]:

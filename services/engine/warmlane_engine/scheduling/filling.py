@@ -4,25 +4,31 @@ When aims collide, the order is: a tenant's cap, its guarantee, inter-token targ
 """
 
 from warmlane_engine.limits import Limits
-from warmlane_engine.scheduling.costs import ROW_TOKENS, TILE_TOKENS, CostModel
+from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.lanes import Lane
 from warmlane_engine.scheduling.plan import Call, Chunk, Purpose, Sequence
 from warmlane_engine.scheduling.tiles import gather_tile
 
 _LONGEST_STEP_SECONDS = 0.5
+_LONGEST_LONE_STEP_SECONDS = 3.0  # What a request that arrives just then may have to wait for.
 _SHADOW_STEP_SECONDS = 0.02  # What a live request may have to wait for.
 _AIM = 0.9  # Of a target. The rest is for sampling, delivery and the cost model's error.
 _LEAD = 0.25  # Of a step: how far a lane may get ahead, so that its work comes in useful batches.
 _OVERDUE_PART = 0.25  # Of a lane's time, which its decodes must leave to overdue prompts.
 _WORTH_SHARING_TOKENS = 8  # Fewer are computed twice sooner than a step has passed.
 _BURST_PROMPTS = 3
+_BURST_OVERHEAD = 0.1  # What a call may add to the cost of the prompts that it reads in a burst.
+_LONE_OVERHEAD = 0.04  # The same, for prompts that keep nobody else waiting.
 _SLACK = 1.001  # So that rounding never leaves a token out.
 
 
 class Filling:
     """One step in the making, for lanes that all have a running sequence."""
 
-    def __init__(self, lanes: list[Lane], costs: CostModel, limits: Limits, threads: int) -> None:
+    def __init__(
+        self, lanes: list[Lane], costs: CostModel, limits: Limits, threads: int, alone: bool
+    ) -> None:
+        """`alone` says that no other lane has work, not even one that its cap holds back."""
         self.chunks: list[Chunk] = []
         self.tiles: list[Call] = []  # More chunks, which are cheap only in these very calls.
         self._lanes = sorted(lanes, key=lambda lane: lane.turn)
@@ -34,7 +40,8 @@ class Filling:
         self._tile_of = {lane: gather_tile(line, costs) for lane, line in self._lines.items()}
         deepest = max(sequence.computed for lane in lanes for sequence in lane.running)
         self._token_seconds = _SLACK * costs.chunk_seconds(deepest, 1)
-        self._step_seconds = self._choose_step_seconds()
+        self._shortest_seconds = costs.fewest_tokens * self._token_seconds
+        self._step_seconds = self._choose_step_seconds(alone)
 
     @property
     def longest_seconds(self) -> float:
@@ -54,22 +61,33 @@ class Filling:
             allowed = (horizon - lane.turn) * lane.share.weight + _LEAD * self._step_seconds
             left_seconds -= self._serve(lane, min(allowed, self._capped(lane), left_seconds))
 
-    def _choose_step_seconds(self) -> float:
+    def _choose_step_seconds(self, alone: bool) -> float:
         """The time for chunks, beside what any call costs."""
-        shadow = self._lanes[0].running[0].purpose is Purpose.SHADOW
-        longest = _SHADOW_STEP_SECONDS if shadow else _LONGEST_STEP_SECONDS
+        lane, first = self._lanes[0], self._lanes[0].running[0]
+        longest = _SHADOW_STEP_SECONDS if first.purpose is Purpose.SHADOW else _LONGEST_STEP_SECONDS
         room = longest - self._costs.seconds.call
+        # Our own work and batch requests must not hold up whoever comes next.
+        if alone and not lane.decodes and first.lane == first.tenant:
+            efficient = self._efficient_seconds(first, _LONE_OVERHEAD)
+            room = max(room, min(efficient, _LONGEST_LONE_STEP_SECONDS))
         targets = [self._target(lane, room) for lane in self._lanes if lane.decodes]
-        return max(min([room, *targets]), ROW_TOKENS * self._token_seconds)
+        return max(min([room, *targets]), self._shortest_seconds)
 
     def _target(self, lane: Lane, room_seconds: float) -> float:
         # Splitting a lane's decodes over steps would not shorten its pauses.
         needed = _SLACK * self._seconds(lane.decodes)
-        burst = len(lane.prompts) + len(lane.waiting) >= _BURST_PROMPTS
-        if burst and lane.share.yields_to_bursts and (tile := self._tile_of[lane]):
-            with_tile = needed + self._costs.call_seconds(tile)
-            needed = with_tile if with_tile <= room_seconds else needed
+        burst = lane.prompts and len(lane.prompts) + len(lane.waiting) >= _BURST_PROMPTS
+        if burst and lane.share.yields_to_bursts:
+            tile = self._tile_of[lane]
+            if tile and needed + self._costs.call_seconds(tile) <= room_seconds:
+                needed += self._costs.call_seconds(tile)
+            else:
+                needed += self._efficient_seconds(lane.prompts[0], _BURST_OVERHEAD)
         return max(_AIM * lane.share.inter_token_seconds - self._costs.seconds.call, needed)
+
+    def _efficient_seconds(self, prompt: Sequence, overhead: float) -> float:
+        tokens = self._costs.efficient_tokens(overhead)
+        return _SLACK * self._costs.chunk_seconds(prompt.computed, tokens)
 
     def _demand(self, lane: Lane) -> float:
         return min(self._seconds(lane.running), self._capped(lane))
@@ -77,7 +95,7 @@ class Filling:
     def _capped(self, lane: Lane) -> float:
         """A capped lane takes a little of each step rather than all of one and then a pause."""
         part = min(1, (lane.share.max_threads or self._threads) / self._threads)
-        return max(part * self._step_seconds, ROW_TOKENS * self._token_seconds)
+        return max(part * self._step_seconds, self._shortest_seconds)
 
     def _serve(self, lane: Lane, seconds: float) -> float:
         """Adds up to `seconds` of a lane's work, and returns how much."""
@@ -89,10 +107,11 @@ class Filling:
             if self._costs.chunk_seconds(sequence.computed, 1) > left - reserved:
                 break
             left -= self._add(sequence, 1)
-        may_tile = len(tile) > 1 and self._prompt_tokens_left >= TILE_TOKENS
+        tile_tokens = sum(len(chunk.tokens) for chunk in tile)
+        may_tile = len(tile) > 1 and self._prompt_tokens_left >= tile_tokens
         if may_tile and (tile_seconds := self._costs.call_seconds(tile)) <= _SLACK * left:
             self.tiles.append(tile)
-            self._prompt_tokens_left -= TILE_TOKENS
+            self._prompt_tokens_left -= tile_tokens
             left, served = left - tile_seconds, [chunk.sequence for chunk in tile]
         else:
             left, served = self._read(line, left)
@@ -117,10 +136,7 @@ class Filling:
         count = self._costs.tokens_within(seconds, sequence.computed, at_most)
         if count == at_most:
             return count
-        if count >= TILE_TOKENS:
-            return count - count % TILE_TOKENS
-        odd_tokens = (sum(len(chunk.tokens) for chunk in self.chunks) + count) % ROW_TOKENS
-        return count - odd_tokens if count > odd_tokens else count
+        return self._costs.profile.trim(count, sum(len(chunk.tokens) for chunk in self.chunks))
 
     def _age(self, lane: Lane, left_out: list[Sequence]) -> None:
         lane.full_steps = lane.full_steps + 1 if left_out else 0

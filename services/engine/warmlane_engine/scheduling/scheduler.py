@@ -47,7 +47,7 @@ class Scheduler(Turns):
         if not ready:
             return Plan(self.cache.take_edits(), [], self._residency.take_preempted())
         self._line_up(ready)
-        calls = self._fill(ready)
+        calls = self._fill(ready, alone=len(busy) == 1)
         chunks = [chunk for call in calls for chunk in call]
         ours = any(chunk.sequence.purpose is not Purpose.LIVE for chunk in chunks)
         self.cache.make_room(sum(len(chunk.tokens) for chunk in chunks), now, spare_hot=ours)
@@ -95,8 +95,8 @@ class Scheduler(Turns):
             batch_sequences=sum(0 < sequence.last_step == self._step for sequence in running),
         )
 
-    def _fill(self, ready: list[Lane]) -> list[Call]:
-        filling = Filling(ready, self._costs, self._limits, self.threads)
+    def _fill(self, ready: list[Lane], alone: bool) -> list[Call]:
+        filling = Filling(ready, self._costs, self._limits, self.threads, alone)
         filling.fill()
         chunks = filling.chunks
         reads_prompts = filling.tiles or any(len(chunk.tokens) > 1 for chunk in chunks)

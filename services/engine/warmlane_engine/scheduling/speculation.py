@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection
 
-from warmlane_engine.scheduling.costs import ROW_TOKENS, CostModel
+from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.plan import Call, Sequence
 
 MOST_STEP_TOKENS = 32  # Each needs a row of logits. Past this, batching has little left to give.
@@ -34,7 +34,7 @@ def speculate(
         chunk = call[index]
         call[index] = chunk._replace(tokens=[*chunk.tokens, token], logits=chunk.logits + 1)
         expected += chance
-        if (len(decodes) + count) % ROW_TOKENS == 0:
+        if costs.profile.fills_rows(len(decodes) + count):
             call_seconds = costs.call_seconds(call)
             if call_seconds <= seconds and expected / call_seconds > best_rate:
                 best, best_rate = list(call), expected / call_seconds

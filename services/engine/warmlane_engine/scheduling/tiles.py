@@ -1,6 +1,6 @@
 """Gathers prompts on one long prefix into a whole tile, where attention reads that prefix once."""
 
-from warmlane_engine.scheduling.costs import TILE_TOKENS, CostModel
+from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.origins import common_length
 from warmlane_engine.scheduling.plan import Call, Sequence
 
@@ -9,8 +9,10 @@ _LEAST_GAIN = 1.15
 
 def gather_tile(line: list[Sequence], costs: CostModel) -> Call:
     """A tile of the first prompt and those that share most of its cells, if that pays. Or []."""
+    if not costs.profile.whole_tiles:
+        return []
     tile: Call = []
-    room = TILE_TOKENS
+    room = costs.profile.tile_tokens
     for sequence in line:
         shared = _shared_cells(line[0], sequence) if tile else 0
         if not tile or 2 * shared > sequence.computed:

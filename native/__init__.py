@@ -1,0 +1,1 @@
+"""The kernel library: its C++ source, and what compiles it."""

@@ -1,0 +1,30 @@
+// One instruction set's kernels. build.py compiles this once for each, and names it in SET.
+
+#if defined(PRIMITIVES)  // The tests' stand-ins.
+#include PRIMITIVES
+#elif defined(__x86_64__)
+#include "x86.h"
+#else
+#include "arm.h"
+#endif
+
+#include "../kernels/attention.h"
+#include "../kernels/product.h"
+#include "../kernels/rows.h"
+
+namespace warmlane {
+
+extern constexpr Kernels SET = {
+    .product = product_for,
+    .tile_queries = WIDE_QUERIES,
+    .read_mask = read_mask,
+    .attend = attend,
+    .add = add,
+    .scale = scale,
+    .swiglu = swiglu,
+    .normalize = normalize,
+    .to_halves = to_halves,
+    .rotate = rotate,
+};
+
+}  // namespace warmlane

@@ -1,0 +1,30 @@
+"""Measures what calls cost on this machine, with this model and these kernels."""
+
+from collections.abc import Callable
+
+from warmlane_engine.scheduling.costs import CostModel, Terms
+from warmlane_engine.scheduling.profile import Profile
+
+# Attention is not timed, since that takes a long prompt. These are the kernels' own thresholds.
+STOCK_ATTENTION = Profile(tile_tokens=64, whole_tiles=True)
+OWN_ATTENTION = Profile(tile_tokens=8)
+
+_FEW, _MANY = 4, 32
+
+
+def calibrate(time_call: Callable[[int], float], max_tokens: int, attention: Profile) -> CostModel:
+    """Times prompts of four sizes. The other terms start from typical ratios, and are learned."""
+    few, many = min(_FEW, max_tokens - 1), min(_MANY, max_tokens)
+    sizes = many, few, max(1, few - 1), 1
+    rounds = [[time_call(size) for size in sizes] for _ in range(2)]
+    many_seconds, few_seconds, odd_seconds, one_seconds = map(min, zip(*rounds, strict=True))
+
+    token = max((many_seconds - few_seconds) / (many - few), few_seconds / 100)
+    call = max(few_seconds - few * token, few_seconds / 10)
+    in_rows = odd_seconds > 1.1 * few_seconds  # Fewer tokens can cost more only if they miss a row.
+    profile = attention._replace(
+        row_tokens=few if in_rows else 1,
+        free_tokens=1 if in_rows else min(max(round((one_seconds - call) / token), 1), few),
+    )
+    cell = token / 400
+    return CostModel(Terms(call, token, token / 2, token / 8, cell, cell / 3, cell / 40), profile)

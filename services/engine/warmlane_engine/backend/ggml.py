@@ -1,0 +1,150 @@
+"""Builds and runs small ggml graphs, with no model, to time and to test single operations."""
+
+import contextlib
+import ctypes
+import itertools
+from collections.abc import Iterator
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from typing import Any, Self
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from llama_cpp.llama_cpp import _lib
+from numpy.typing import NDArray
+
+Tensor = c_void_p
+_LIBRARY = ctypes.CDLL(_lib._name)  # Its symbols include those of ggml.
+_TYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32, "int64": Type.I64}
+_CONTEXT_BYTES = 2**20  # For the descriptions of tensors, not their data.
+_BUFFER_OFFSET = 8  # Of `buffer` in a tensor.
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
+
+
+def call(name: str, *arguments: Any, returns: Any = c_void_p) -> Any:
+    """Calls `ggml_<name>`. A Python int is a C int, and a Python float is a C float."""
+    function = _LIBRARY[f"ggml_{name}"]
+    function.restype = returns
+    result = function(*(c_float(a) if isinstance(a, float) else a for a in arguments))
+    return c_void_p(result) if returns is c_void_p else result
+
+
+def cpu_device() -> c_void_p:
+    device: c_void_p = call("backend_dev_by_type", 0)
+    return device
+
+
+class Graph:
+    """Owns the tensors that it makes. Shapes are NumPy's: the fastest axis is the last."""
+
+    def __init__(self, threads: int) -> None:
+        self._owned = contextlib.ExitStack()
+        self._context = self._new_context()
+        self._backend = self._own(call("backend_dev_init", cpu_device(), None), "backend_free")
+        registry = call("backend_dev_backend_reg", cpu_device())
+        set_threads = call("backend_reg_get_proc_address", registry, b"ggml_backend_set_n_threads")
+        ctypes.CFUNCTYPE(None, c_void_p, c_int)(set_threads.value)(self._backend, threads)
+        self._graph = call("new_graph", self._context)
+        self._scheduler: c_void_p | None = None
+        self._registry = registry
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._owned.close()
+
+    def op(self, name: str, *arguments: Any) -> Tensor:
+        node: Tensor = call(name, self._context, *arguments)
+        return node
+
+    def tensor(self, array: NDArray[Any]) -> Tensor:
+        context = self._new_context()
+        tensor = _describe(context, _TYPES[array.dtype.name], array.shape)
+        self._fill(context, tensor, call("backend_cpu_buffer_type"), array)
+        return tensor
+
+    def weights(
+        self, kind: Type, shape: tuple[int, ...], blocks: NDArray[Any], repack: bool = True
+    ) -> Tensor:
+        """Goes where llama.cpp would put it: into the first kind of buffer that can multiply it."""
+        context = self._new_context()
+        tensor = _describe(context, kind, shape)
+        inputs = _describe(context_of_probe := self._new_context(), Type.F32, (512, 1, shape[-1]))
+        if len(shape) == 2:
+            probe = call("mul_mat", context_of_probe, tensor, inputs)
+        else:
+            ids = _describe(context_of_probe, Type.I32, (512, 1))
+            probe = call("mul_mat_id", context_of_probe, tensor, inputs, ids)
+        extra_types = self._extra_buffer_types() if repack else ()
+        fitting = (each for each in extra_types if _supports(each, tensor, probe))
+        self._fill(context, tensor, next(fitting, call("backend_cpu_buffer_type")), blocks)
+        return tensor
+
+    def add_output(self, node: Tensor) -> None:
+        call("set_output", node)
+        call("build_forward_expand", self._graph, node)
+
+    def run(self) -> None:
+        """Through ggml's scheduler, which orders the nodes and reuses their memory."""
+        if not self._scheduler:
+            backends, size = ctypes.byref(self._backend), c_size_t(4096)
+            scheduler = call("backend_sched_new", backends, None, 1, size, False, False)
+            self._scheduler = self._own(scheduler, "backend_sched_free")
+        if status := call(
+            "backend_sched_graph_compute", self._scheduler, self._graph, returns=c_int
+        ):
+            raise RuntimeError(f"ggml's graph ended with status {status}")
+
+    def read(self, node: Tensor) -> NDArray[np.float32]:
+        values = np.empty(call("nelements", node, returns=c_int64), np.float32)
+        ctypes.memmove(values.ctypes.data, call("get_data", node), values.nbytes)
+        return values
+
+    def _own(self, handle: c_void_p, destructor: str) -> c_void_p:
+        self._owned.callback(call, destructor, handle)
+        return handle
+
+    def _new_context(self) -> c_void_p:
+        return self._own(call("init", _InitParams(_CONTEXT_BYTES, None, True)), "free")
+
+    def _fill(self, context: c_void_p, tensor: Tensor, kind: c_void_p, data: NDArray[Any]) -> None:
+        self._own(call("backend_alloc_ctx_tensors_from_buft", context, kind), "backend_buffer_free")
+        data = np.ascontiguousarray(data)
+        call(
+            "backend_tensor_set",
+            tensor,
+            c_void_p(data.ctypes.data),
+            c_size_t(0),
+            c_size_t(data.nbytes),
+        )
+
+    def _extra_buffer_types(self) -> Iterator[c_void_p]:
+        name = b"ggml_backend_dev_get_extra_bufts"
+        address = call("backend_reg_get_proc_address", self._registry, name).value
+        types = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address)(cpu_device())
+        return map(c_void_p, itertools.takewhile(bool, (types[n] for n in itertools.count())))
+
+
+def version() -> tuple[str, str]:
+    """ggml's version, and the commit of llama.cpp that it was built from."""
+    return call("version", returns=c_char_p).decode(), call("commit", returns=c_char_p).decode()
+
+
+def _describe(context: c_void_p, kind: Type, shape: tuple[int, ...]) -> Tensor:
+    sizes = (c_int64 * len(shape))(*reversed(shape))
+    tensor: Tensor = call("new_tensor", context, int(kind), len(shape), sizes)
+    return tensor
+
+
+def _supports(buffer_type: c_void_p, weights: Tensor, node: Tensor) -> bool:
+    assert weights.value
+    field = c_void_p.from_address(weights.value + _BUFFER_OFFSET)
+    empty = call("backend_buft_alloc_buffer", buffer_type, c_size_t(0))
+    field.value = empty.value
+    supported: bool = call("backend_dev_supports_op", cpu_device(), node, returns=c_bool)
+    field.value = None
+    call("backend_buffer_free", empty)
+    return supported
