@@ -4,6 +4,9 @@ ROUNDS ?= 5
 MINUTES ?= 20
 LISTEN ?= 127.0.0.1:50051
 
+NATIVE_SOURCES := $(wildcard native/*.h native/*/*.h native/*/*.cpp)
+CXX_SOURCES := $(NATIVE_SOURCES) $(wildcard benchmarks/*.cpp tests/native/*.h tests/native/*.cpp)
+
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: run install test lint bench dist soak stubs tools
@@ -13,7 +16,7 @@ run: install
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt scripts/compile-llama scripts/llama.cmake $(wildcard native/*.* native/*/*.h native/*/*.cpp)
+.venv/installed: pyproject.toml constraints.txt scripts/compile-llama scripts/llama.cmake $(NATIVE_SOURCES) $(wildcard native/*.py)
 	@scripts/install
 	@touch $@
 
@@ -25,6 +28,7 @@ test: install tools
 lint: install tools
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
+	.venv/bin/clang-format --dry-run --Werror $(CXX_SOURCES)
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache
 	scripts/check-protos

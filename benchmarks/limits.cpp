@@ -28,7 +28,8 @@ double best_seconds(int threads, auto work) {
     std::vector<std::thread> pool;
     for (int t = 0; t < threads; t++) pool.emplace_back(work, t);
     for (std::thread& thread : pool) thread.join();
-    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    best = std::min(
+        best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   return best;
 }
@@ -38,11 +39,12 @@ template <int STREAMS>
 double bytes_per_second(const Words* memory, int threads) {
   const size_t count = MEMORY_BYTES / sizeof(Words) / threads / STREAMS;
   return MEMORY_BYTES / best_seconds(threads, [&](int thread) {
-    const Words* own = memory + thread * STREAMS * count;
-    Words sum = {};
-    for (size_t i = 0; i < count; i++) EACH(s, STREAMS) sum += own[s * count + i];
-    volatile Words kept [[maybe_unused]] = sum;
-  });
+           const Words* own = memory + thread * STREAMS * count;
+           Words sum = {};
+           for (size_t i = 0; i < count; i++)
+             EACH(s, STREAMS) sum += own[s * count + i];
+           volatile Words kept [[maybe_unused]] = sum;
+         });
 }
 
 double multiply_adds_per_second(int threads) {
@@ -50,16 +52,18 @@ double multiply_adds_per_second(int threads) {
   constexpr int GROUPS = 8, ROUNDS = 2'000'000;
   const double count = 4.0 * LANES * PANEL_VECTORS * TOKENS * GROUPS * ROUNDS * threads;
   return count / best_seconds(threads, [](int) {
-    Words sums[TOKENS][PANEL_VECTORS] = {}, weights[PANEL_VECTORS] = {};
-    int8_t inputs[TOKENS][4 * GROUPS] = {};
-    for (int round = 0; round < ROUNDS; round++) {
-      asm volatile("" : : "r"(weights), "r"(inputs) : "memory");  // As if they had changed.
-      add_dots<GROUPS>(sums, [&](int, int v) { return weights[v]; }, [&](int t) { return inputs[t]; });
-    }
-    Words total = {};
-    EACH(t, TOKENS) EACH(v, PANEL_VECTORS) total += sums[t][v];
-    volatile Words kept [[maybe_unused]] = total;
-  });
+           Words sums[TOKENS][PANEL_VECTORS] = {}, weights[PANEL_VECTORS] = {};
+           int8_t inputs[TOKENS][4 * GROUPS] = {};
+           for (int round = 0; round < ROUNDS; round++) {
+             asm volatile("" : : "r"(weights), "r"(inputs) : "memory");  // As if they had changed.
+             add_dots<GROUPS>(
+                 sums, [&](int, int v) { return weights[v]; }, [&](int t) { return inputs[t]; });
+           }
+           Words total = {};
+           EACH(t, TOKENS)
+             EACH(v, PANEL_VECTORS) total += sums[t][v];
+           volatile Words kept [[maybe_unused]] = total;
+         });
 }
 
 int main(int, char** arguments) {
@@ -69,7 +73,8 @@ int main(int, char** arguments) {
   madvise(memory, MEMORY_BYTES, MADV_HUGEPAGE);
 #endif
   std::memset(memory, 1, MEMORY_BYTES);
-  const double bandwidth = std::max({bytes_per_second<1>(memory, threads), bytes_per_second<2>(memory, threads),
-                                     bytes_per_second<4>(memory, threads), bytes_per_second<8>(memory, threads)});
+  const double bandwidth =
+      std::max({bytes_per_second<1>(memory, threads), bytes_per_second<2>(memory, threads),
+                bytes_per_second<4>(memory, threads), bytes_per_second<8>(memory, threads)});
   std::printf("%g %g\n", bandwidth, multiply_adds_per_second(threads));
 }

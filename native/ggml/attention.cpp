@@ -13,9 +13,9 @@ constexpr int PROMPT_TILES = 4;     // From so many on, it pays to keep one head
 bool is_covered(const Tensor* node) {
   const Tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
   const auto fits = [&](const Tensor* cache) {
-    return cache->type == Type::F16 && cache->nb[0] == sizeof(Half) && cache->ne[0] % WIDTH_MULTIPLE == 0 &&
-           cache->ne[0] <= MAX_HEAD_SIZE && cache->ne[2] == k->ne[2] &&
-           (node->src[5] || cache->ne[3] == q->ne[3]);
+    return cache->type == Type::F16 && cache->nb[0] == sizeof(Half) &&
+           cache->ne[0] % WIDTH_MULTIPLE == 0 && cache->ne[0] <= MAX_HEAD_SIZE &&
+           cache->ne[2] == k->ne[2] && (node->src[5] || cache->ne[3] == q->ne[3]);
   };
   const bool alibi = float_param(node, 1) != 0;
   return has_float_rows(q) && fits(k) && fits(v) && mask && mask->ne[2] == 1 && !alibi;
@@ -50,7 +50,8 @@ bool Planner::add_attention(Tensor* node) {
   const int64_t tile_tokens = std::min(most_tokens, fair_tokens);
   const int64_t tiles = divide_up(tokens, tile_tokens);
   const int64_t wanted_jobs = program.threads * (tokens == 1 ? 1 : JOBS_PER_THREAD);
-  const int64_t shares = tiles >= PROMPT_TILES ? kv_heads : std::min(kv_heads, divide_up(wanted_jobs, tiles * slices));
+  const int64_t shares =
+      tiles >= PROMPT_TILES ? kv_heads : std::min(kv_heads, divide_up(wanted_jobs, tiles * slices));
 
   const Attention& op = program.make<Attention>() = {
       .queries = array_of(q),
@@ -65,7 +66,8 @@ bool Planner::add_attention(Tensor* node) {
       .score_cap = float_param(node, 2),
   };
   const auto compute = [=, &op, kernels = kernels](int64_t job) {
-    const int64_t share = job / tiles / slices, slice = job / tiles % slices, first = job % tiles * tile_tokens;
+    const int64_t share = job / tiles / slices, slice = job / tiles % slices,
+                  first = job % tiles * tile_tokens;
     kernels->attend(op, slice, {first, std::min(first + tile_tokens, tokens)},
                     {kv_heads * share / shares, kv_heads * (share + 1) / shares});
   };

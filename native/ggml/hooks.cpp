@@ -56,7 +56,8 @@ constexpr char EXTRA_BUFFER_TYPES[] = "ggml_backend_dev_get_extra_bufts";
 BufferType** get_extra_buffer_types(Device*) { return extra_buffer_types.data(); }
 
 void* get_proc_address(Registry* registry, const char* name) {
-  if (!std::strcmp(name, EXTRA_BUFFER_TYPES)) return reinterpret_cast<void*>(get_extra_buffer_types);
+  if (!std::strcmp(name, EXTRA_BUFFER_TYPES))
+    return reinterpret_cast<void*>(get_extra_buffer_types);
   return stock_registry.get_proc_address(registry, name);
 }
 
@@ -86,8 +87,8 @@ extern "C" const char* warmlane_set_name(size_t n) {
 }
 
 // Fills in the Selection. Any other name than a supported set's leaves everything to ggml.
-extern "C" void warmlane_select(Device* cpu, const char* set_name, uint64_t weight_types, bool attention,
-                                int packing_threads) {
+extern "C" void warmlane_select(Device* cpu, const char* set_name, uint64_t weight_types,
+                                bool attention, int packing_threads) {
   selection = {nullptr, weight_types, attention, packing_threads};
   for (const Set& set : supported_sets()) {
     if (!std::strcmp(set.name, set_name)) selection.kernels = set.kernels;

@@ -1,7 +1,7 @@
 // The parts of ggml's internal interface that we use, as they are in the pinned llama.cpp.
 //
-// An installed llama.cpp lacks these headers. tests/native/test_layouts.py holds each declaration to the
-// real one. A struct that only ggml creates may end early, and `unused` marks what we skip.
+// An installed llama.cpp lacks these headers. tests/native/test_layouts.py holds each declaration
+// to the real one. A struct that only ggml creates may end early, and `unused` marks what we skip.
 #pragma once
 
 #include "../kernels.h"

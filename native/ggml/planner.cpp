@@ -7,8 +7,10 @@ namespace {
 
 bool needs_computing(const Tensor* node) {
   const Op op = node->op;
-  const bool is_view = op == Op::RESHAPE || op == Op::VIEW || op == Op::PERMUTE || op == Op::TRANSPOSE;
-  return op != Op::NONE && !is_view && node->flags & ggml::FLAG_COMPUTE && node->ne[0] && row_count(node);
+  const bool is_view =
+      op == Op::RESHAPE || op == Op::VIEW || op == Op::PERMUTE || op == Op::TRANSPOSE;
+  return op != Op::NONE && !is_view && node->flags & ggml::FLAG_COMPUTE && node->ne[0] &&
+         row_count(node);
 }
 
 }  // namespace

@@ -16,7 +16,8 @@ void gather_products(ggml::Graph& graph);
 class Planner {
  public:
   // `input_memory` is where the program keeps quantized activations.
-  Planner(Program& program, std::vector<char>& input_memory) : program(program), input_memory(input_memory) {}
+  Planner(Program& program, std::vector<char>& input_memory)
+      : program(program), input_memory(input_memory) {}
 
   void add(std::span<Tensor*> nodes);
 

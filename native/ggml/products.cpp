@@ -81,10 +81,12 @@ struct Inputs {
   char* at(int place) const { return &memory[offset + place * product.input_bytes]; }
 
   void fill(const float* row, std::span<const int> row_places) const {
-    for (int64_t column = 0, skip = 0; column < columns; column += CHUNK_COLUMNS, skip += stride()) {
+    for (int64_t column = 0, skip = 0; column < columns;
+         column += CHUNK_COLUMNS, skip += stride()) {
       char* first = at(row_places[0]) + skip;
       product.quantize(row + column, std::min<int64_t>(CHUNK_COLUMNS, columns - column), first);
-      for (int place : row_places.subspan(1)) std::memcpy(at(place) + skip, first, product.input_bytes);
+      for (int place : row_places.subspan(1))
+        std::memcpy(at(place) + skip, first, product.input_bytes);
     }
   }
 };
@@ -97,7 +99,8 @@ struct Multiplication {
   void compute(int64_t panel, Routes::Batch batch, const Routes& routes) const {
     float* outputs[BATCH_TOKENS];
     for (int t = 0; t < batch.count; t++) {
-      outputs[t] = results + routes.row_at[batch.first_place + t] * weights.rows + panel * weights.product.panel_rows;
+      outputs[t] = results + routes.row_at[batch.first_place + t] * weights.rows +
+                   panel * weights.product.panel_rows;
     }
     const int rows = weights.rows_in(panel);
     if (batch.expert == NO_EXPERT) {
@@ -125,7 +128,8 @@ const Routes& add_routes(Program& program, const Tensor* node) {
 void add_quantization(Program& program, const Tensor* source, const Routes& routes, Inputs inputs) {
   const int64_t uses = inputs.places / row_count(source);
   const auto compute = [=, &routes](int64_t row) {
-    inputs.fill(RowIndex(source, row).in(source), std::span(routes.place_of).subspan(row * uses, uses));
+    inputs.fill(RowIndex(source, row).in(source),
+                std::span(routes.place_of).subspan(row * uses, uses));
   };
   program.add_rows({row_count(source), source->ne[0], {{source, false, true}}, compute});
 }
@@ -137,7 +141,8 @@ void gather_products(ggml::Graph& graph) {
   for (Tensor** node = graph.nodes; node < end; node++) {
     if (!is_product(*node)) continue;
     Tensor** const limit = node + std::min<ptrdiff_t>(SIBLING_DISTANCE, end - node);
-    Tensor** const sibling = std::find_if(node + 1, limit, [&](Tensor* t) { return are_siblings(*node, t); });
+    Tensor** const sibling =
+        std::find_if(node + 1, limit, [&](Tensor* t) { return are_siblings(*node, t); });
     if (sibling < limit) std::rotate(node + 1, sibling, sibling + 1);
   }
 }
@@ -152,9 +157,10 @@ size_t Planner::add_products(std::span<Tensor*> nodes) {
     if (!are_siblings(nodes[0], node)) break;
     const Weights weights(node->src[0]);
     Inputs inputs = {weights.product, input_memory, used_bytes, source->ne[0], row_count(node)};
-    const auto same = std::find_if(multiplications.begin(), multiplications.end(), [&](auto& earlier) {
-      return earlier.weights.product.quantize == weights.product.quantize;
-    });
+    const auto same =
+        std::find_if(multiplications.begin(), multiplications.end(), [&](auto& earlier) {
+          return earlier.weights.product.quantize == weights.product.quantize;
+        });
     if (same != multiplications.end()) {
       inputs.offset = same->inputs.offset;
     } else {
@@ -179,10 +185,12 @@ size_t Planner::add_products(std::span<Tensor*> nodes) {
 void Planner::add_lookup(Tensor* node) {
   const Tensor* ids = node->src[1];
   const auto compute = [=, weights = Weights(node->src[0])](int64_t row) {
-    const int32_t id = *reinterpret_cast<int32_t*>(static_cast<char*>(ids->data) + row * ids->nb[0]);
+    const int32_t id =
+        *reinterpret_cast<int32_t*>(static_cast<char*>(ids->data) + row * ids->nb[0]);
     assert(0 <= id && id < weights.rows);
     const int size = weights.product.panel_rows;
-    weights.product.read_row(weights.panel(0, id / size), id % size, weights.blocks, RowIndex(node, row).in(node));
+    weights.product.read_row(weights.panel(0, id / size), id % size, weights.blocks,
+                             RowIndex(node, row).in(node));
   };
   program.add_rows({node->ne[1], node->ne[0], {{node, true, true}, {ids, false, false}}, compute});
 }

@@ -50,7 +50,9 @@ void Program::add_jobs(std::function<int64_t()> count, std::function<void(int64_
     for (int distance = 0; distance < thread.count; distance = std::max(1, 2 * distance)) {
       const int owner = (thread.index + distance) % thread.count;
       const int64_t first = jobs * owner / thread.count, end = jobs * (owner + 1) / thread.count;
-      const auto take = [&] { return first + ours[owner].taken.fetch_add(1, std::memory_order_relaxed); };
+      const auto take = [&] {
+        return first + ours[owner].taken.fetch_add(1, std::memory_order_relaxed);
+      };
       for (int64_t job = take(); job < end; job = take()) compute(job);
     }
   });
@@ -66,7 +68,8 @@ void Program::add_stage(Stage stage) {
   const auto run = [](Tensor*, int index, int count, void* stage) {
     (*static_cast<Stage*>(stage))({index, count});
   };
-  const ggml::CustomParams params = {run, ggml::ALL_THREADS, &stages.emplace_back(std::move(stage))};
+  const ggml::CustomParams params = {run, ggml::ALL_THREADS,
+                                     &stages.emplace_back(std::move(stage))};
   Tensor& node = stage_nodes.emplace_back();
   std::fill_n(node.ne, 4, 1);  // ggml skips an empty node.
   node.op = Op::CUSTOM;
@@ -78,7 +81,8 @@ void Program::add_stage(Stage stage) {
 bool Program::can_chain(const RowOperation& operation) const {
   const int64_t parts = std::gcd(chain_parts, operation.rows);
   const bool idles_threads = parts < threads && parts < std::max(chain_parts, operation.rows);
-  if (idles_threads && chain_elements + operation.rows * operation.width > FEW_ELEMENTS) return false;
+  if (idles_threads && chain_elements + operation.rows * operation.width > FEW_ELEMENTS)
+    return false;
   if (parts == 1) return true;  // One thread then does everything, in the graph's order.
   for (const RowOperation& earlier : chain) {
     for (const Access& a : earlier.accesses) {

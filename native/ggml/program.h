@@ -1,7 +1,7 @@
 // A graph as we run it: a list of stages, with one of ggml's barriers after each.
 //
-// A stage is a node that ggml computes, or a function of ours that all threads call. Operations that
-// work row by row share a stage: each thread takes some tokens through all of them.
+// A stage is a node that ggml computes, or a function of ours that all threads call. Operations
+// that work row by row share a stage: each thread takes some tokens through all of them.
 #pragma once
 
 #include <atomic>

@@ -16,7 +16,8 @@ bool fits(const Tensor* t, int64_t width) {
 RowOperation over_rows(const Tensor* node, const Tensor* a, const Tensor* b, auto compute) {
   std::vector<Access> accesses = {{node, true, true}, {a, false, true}};
   if (b) accesses.push_back({b, false, row_count(b) == row_count(node)});
-  return {row_count(node), node->ne[0], accesses, [=](int64_t row) { compute(RowIndex(node, row)); }};
+  return {row_count(node), node->ne[0], accesses,
+          [=](int64_t row) { compute(RowIndex(node, row)); }};
 }
 
 struct Rope {
@@ -36,7 +37,8 @@ bool Planner::add_row_operation(Tensor* node) {
   if (!fits(node, width) || !fits(a, width)) return false;
   const auto add_binary = [&](auto kernel) {
     if (!fits(b, width)) return false;
-    program.add_rows(over_rows(node, a, b, [=](RowIndex i) { kernel(i.in(node), i.in(a), i.in(b), width); }));
+    program.add_rows(
+        over_rows(node, a, b, [=](RowIndex i) { kernel(i.in(node), i.in(a), i.in(b), width); }));
     return true;
   };
   switch (node->op) {
@@ -82,8 +84,10 @@ const float* Planner::turns_of(const Tensor* node) {
   const size_t row_bytes = rope.width * sizeof(float);
   auto& pairs = program.make<std::vector<float>>(rope.width);
   for (int i = 0; i < rope.width / 2; i++) pairs[rope.pairs_neighbours() ? 2 * i : i] = 1;
-  Tensor& source = program.make<Tensor>() = {
-      .type = Type::F32, .ne = {rope.width, 1, tokens, 1}, .nb = {sizeof(float)}, .data = pairs.data()};
+  Tensor& source = program.make<Tensor>() = {.type = Type::F32,
+                                             .ne = {rope.width, 1, tokens, 1},
+                                             .nb = {sizeof(float)},
+                                             .data = pairs.data()};
 
   Tensor& table = program.make<Tensor>(*node);
   std::copy_n(source.ne, 4, table.ne);
@@ -99,15 +103,18 @@ const float* Planner::turns_of(const Tensor* node) {
 bool Planner::add_store(Tensor* node) {
   const Tensor *source = node->src[0], *cells = node->src[1];
   const int64_t width = node->ne[0], rows = source->ne[1];
-  if (node->type != Type::F16 || !fits(source, width) || row_count(source) != rows || cells->type != Type::I64) {
+  if (node->type != Type::F16 || !fits(source, width) || row_count(source) != rows ||
+      cells->type != Type::I64) {
     return false;
   }
   const auto compute = [=, to_halves = kernels->to_halves](int64_t row) {
-    const int64_t cell = *reinterpret_cast<int64_t*>(static_cast<char*>(cells->data) + row * cells->nb[0]);
+    const int64_t cell =
+        *reinterpret_cast<int64_t*>(static_cast<char*>(cells->data) + row * cells->nb[0]);
     assert(0 <= cell && cell < node->ne[1]);
     to_halves(array_of(node).row<Half>(cell), array_of(source).row<float>(row), width);
   };
-  program.add_rows({rows, width, {{node, true, false}, {source, false, true}, {cells, false, false}}, compute});
+  program.add_rows(
+      {rows, width, {{node, true, false}, {source, false, true}, {cells, false, false}}, compute});
   return true;
 }
 

@@ -20,7 +20,9 @@ inline float float_param(const Tensor* t, int index) {
   return value;
 }
 
-inline bool has_float_rows(const Tensor* t) { return t->type == Type::F32 && t->nb[0] == sizeof(float); }
+inline bool has_float_rows(const Tensor* t) {
+  return t->type == Type::F32 && t->nb[0] == sizeof(float);
+}
 
 inline bool has_even_rows(const Tensor* t) {
   return t->nb[1] == t->ne[0] * t->nb[0] && t->nb[2] == t->ne[1] * t->nb[1] &&
@@ -51,7 +53,8 @@ struct RowIndex {
       const uint32_t size = t->ne[axis];
       return (i < size ? i : size == 1 ? 0 : i % size) * t->nb[axis];
     };
-    return reinterpret_cast<T*>(static_cast<char*>(t->data) + offset(i1, 1) + offset(i2, 2) + offset(i3, 3));
+    return reinterpret_cast<T*>(static_cast<char*>(t->data) + offset(i1, 1) + offset(i2, 2) +
+                                offset(i3, 3));
   }
 };
 

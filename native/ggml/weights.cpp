@@ -32,8 +32,10 @@ void pack(Buffer*, Tensor* t, const void* source, size_t offset, size_t size) {
   const auto pack_share = [&](int share) {
     for (int64_t p = panels * share / count; p < panels * (share + 1) / count; p++) {
       const int64_t expert = p / weights.panels, index = p % weights.panels;
-      const char* rows = static_cast<const char*>(source) + expert * t->nb[2] + index * weights.panel_bytes();
-      weights.product.pack(rows, weights.rows_in(index), weights.blocks, weights.panel(expert, index));
+      const char* rows =
+          static_cast<const char*>(source) + expert * t->nb[2] + index * weights.panel_bytes();
+      weights.product.pack(rows, weights.rows_in(index), weights.blocks,
+                           weights.panel(expert, index));
     }
   };
   std::vector<std::thread> threads;
@@ -45,7 +47,8 @@ void pack(Buffer*, Tensor* t, const void* source, size_t offset, size_t size) {
 // Every step reads all the weights, and with small pages much of that time goes to page tables.
 void prefer_huge_pages([[maybe_unused]] void* base, [[maybe_unused]] size_t size) {
 #ifdef MADV_HUGEPAGE
-  if (std::align(HUGE_PAGE, HUGE_PAGE, base, size)) madvise(base, size / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+  if (std::align(HUGE_PAGE, HUGE_PAGE, base, size))
+    madvise(base, size / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
 #endif
 }
 
@@ -76,7 +79,9 @@ ggml::BufferType panels_buffer_type = {
     },
 };
 
-bool is_in_panels(const Tensor* t) { return t && t->buffer && t->buffer->buft == &panels_buffer_type; }
+bool is_in_panels(const Tensor* t) {
+  return t && t->buffer && t->buffer->buft == &panels_buffer_type;
+}
 
 bool supports_on_panels(const Tensor* node) {
   const Tensor *weights = node->src[0], *inputs = node->src[1];
@@ -87,10 +92,12 @@ bool supports_on_panels(const Tensor* node) {
   if (std::strstr(weights->name, "time_mix_w2")) return false;
   switch (node->op) {
     case Op::MUL_MAT: return weights->ne[2] == 1 && has_float_rows(inputs);
-    case Op::MUL_MAT_ID: return has_float_rows(inputs) && (inputs->ne[1] == 1 || inputs->ne[1] == node->ne[1]);
+    case Op::MUL_MAT_ID:
+      return has_float_rows(inputs) && (inputs->ne[1] == 1 || inputs->ne[1] == node->ne[1]);
     // Many models use their token embeddings as their output layer too, and so keep one copy.
     case Op::GET_ROWS:
-      return weights->ne[2] == 1 && (weights->extra || !std::strcmp(weights->name, "token_embd.weight"));
+      return weights->ne[2] == 1 &&
+             (weights->extra || !std::strcmp(weights->name, "token_embd.weight"));
     default: return false;
   }
 }

@@ -32,7 +32,9 @@ struct Weights {
   explicit Weights(const Tensor* t);
 
   size_t panel_bytes() const { return product.panel_rows * blocks * product.block_bytes; }
-  char* panel(int64_t expert, int64_t index) const { return data + (expert * panels + index) * panel_bytes(); }
+  char* panel(int64_t expert, int64_t index) const {
+    return data + (expert * panels + index) * panel_bytes();
+  }
   int rows_in(int64_t index) const;
 };
 

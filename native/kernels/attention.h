@@ -8,7 +8,8 @@
 namespace warmlane {
 namespace {
 
-// With fewer queries, the wide kernel's empty lanes cost more than the narrow one's sums over lanes.
+// With fewer queries, the wide kernel's empty lanes cost more than the narrow one's sums over
+// lanes.
 constexpr int FEWEST_WIDE_QUERIES = std::max(5, LANES * 5 / 8);
 
 // Not inlined, or their caller would take the stack that all the kernels need together.
@@ -35,8 +36,8 @@ bool attend_together(const Tokens& tokens, Range kv_heads) {
   return finite;
 }
 
-// Where the run of tokens from `first` on ends. Each query multiplies the cells of its whole run, if
-// only by 0. So a run may gain a cell with each token, as a prompt does, but not many more.
+// Where the run of tokens from `first` on ends. Each query multiplies the cells of its whole run,
+// if only by 0. So a run may gain a cell with each token, as a prompt does, but not many more.
 int64_t end_of_run(const Tokens& tokens, int64_t first) {
   int surplus = 0;
   for (int64_t token = first + 1; token < tokens.range.end; token++) {

@@ -1,4 +1,5 @@
-// What both attention kernels share: finding the cells that tokens see, and turning scores to base 2.
+// What both attention kernels share: finding the cells that tokens see, and turning scores to
+// base 2.
 #pragma once
 
 #include <cfloat>
@@ -39,7 +40,9 @@ struct Tokens {
   const MaskBits* bits(int64_t token) const {
     return op.mask_bits.row<MaskBits>(token, 0, slice % op.mask.size[3]);
   }
-  const Half* mask(int64_t token) const { return op.mask.row<Half>(token, 0, slice % op.mask.size[3]); }
+  const Half* mask(int64_t token) const {
+    return op.mask.row<Half>(token, 0, slice % op.mask.size[3]);
+  }
   const Half* cell(const Array& cache, int64_t kv_head, int64_t cell) const {
     return cache.row<Half>(cell, kv_head, op.cell_lists.data ? 0 : slice);
   }

@@ -111,14 +111,16 @@ class NarrowAttention {
   void attend_with_up_to(int count, Query* state, const Floats (*bias)[BLOCK_VECTORS],
                          const Rows& keys, const Rows& values, int cells) {
     if constexpr (COUNT > 1) {
-      if (count < COUNT) return attend_with_up_to<COUNT - 1>(count, state, bias, keys, values, cells);
+      if (count < COUNT)
+        return attend_with_up_to<COUNT - 1>(count, state, bias, keys, values, cells);
     }
     const int vectors = (cells + LANES - 1) / LANES;
     for (int v = 0; v < vectors; v++) score<COUNT>(state, keys, v * LANES);
     for (int i = 0; i < COUNT; i++) weigh(state[i], bias[i], vectors);
     constexpr int MOST = REGISTERS / 8;
     int d = 0;
-    for (; d + MOST * LANES <= value_size; d += MOST * LANES) add_values<COUNT, MOST>(state, values, cells, d);
+    for (; d + MOST * LANES <= value_size; d += MOST * LANES)
+      add_values<COUNT, MOST>(state, values, cells, d);
     for (; d < value_size; d += LANES) add_values<COUNT, 1>(state, values, cells, d);
   }
 
@@ -136,10 +138,12 @@ class NarrowAttention {
         }
       }
       EACH(j, CELLS) prefetch_row(keys.next[first + c + j], key_size);
-      EACH(i, COUNT) EACH(j, CELLS) products[i][c + j] = sums[i][j];
+      EACH(i, COUNT)
+        EACH(j, CELLS) products[i][c + j] = sums[i][j];
     }
     for (int i = 0; i < COUNT; i++) {
-      store(state[i].weights + first, reduce_each(SUM, [&](int c) INLINED { return products[i][c]; }));
+      store(state[i].weights + first,
+            reduce_each(SUM, [&](int c) INLINED { return products[i][c]; }));
     }
   }
 
@@ -153,7 +157,8 @@ class NarrowAttention {
     }
     if (const float top = reduce(MAXIMUM, tops); top > state.highest) {
       const Floats shrink = power_of_two(all(state.highest - top));
-      for (int d = 0; d < value_size; d += LANES) store(state.sum + d, load(state.sum + d) * shrink);
+      for (int d = 0; d < value_size; d += LANES)
+        store(state.sum + d, load(state.sum + d) * shrink);
       state.total *= shrink;
       state.highest = top;
     }
@@ -167,7 +172,8 @@ class NarrowAttention {
   template <int COUNT, int VECTORS>
   INLINE void add_values(Query* state, const Rows& values, int cells, int first) {
     Floats sums[COUNT][VECTORS];
-    EACH(i, COUNT) EACH(v, VECTORS) sums[i][v] = load(state[i].sum + first + v * LANES);
+    EACH(i, COUNT)
+      EACH(v, VECTORS) sums[i][v] = load(state[i].sum + first + v * LANES);
     for (int c = 0; c < cells; c++) {
       prefetch_row(values.next[c] + first, VECTORS * LANES);
       EACH(v, VECTORS) {
@@ -175,7 +181,8 @@ class NarrowAttention {
         EACH(i, COUNT) sums[i][v] = fused(value, all(state[i].weights[c]), sums[i][v]);
       }
     }
-    EACH(i, COUNT) EACH(v, VECTORS) store(state[i].sum + first + v * LANES, sums[i][v]);
+    EACH(i, COUNT)
+      EACH(v, VECTORS) store(state[i].sum + first + v * LANES, sums[i][v]);
   }
 
   const Tokens& tokens;

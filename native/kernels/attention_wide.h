@@ -55,7 +55,8 @@ class WideAttention {
   void attend_to(const Cells& block, const Cells& next) {
     const int padded = (block.count + AT_ONCE - 1) / AT_ONCE * AT_ONCE;
     widen_cells(op.keys, block, padded, next);
-    multiply<STRIDE, 1>(score, padded, query, key_size, [](Floats*, int) INLINED { return Floats{}; });
+    multiply<STRIDE, 1>(score, padded, query, key_size,
+                        [](Floats*, int) INLINED { return Floats{}; });
     for (int c = 0; op.score_cap && c < block.count; c++) {
       EACH(v, VECTORS) score[c][v] = capped(op, score[c][v]);
     }
@@ -89,14 +90,17 @@ class WideAttention {
                        auto start) {
     for (int first = 0; first < outs; first += AT_ONCE) {
       Floats sums[AT_ONCE][VECTORS];
-      EACH(i, AT_ONCE) EACH(v, VECTORS) sums[i][v] = start(out[first + i], v);
+      EACH(i, AT_ONCE)
+        EACH(v, VECTORS) sums[i][v] = start(out[first + i], v);
       const float* factors = wide + first * I_STEP;
       for (int j = 0; j < ins; j++, factors += J_STEP) {
-        EACH(i, AT_ONCE) EACH(v, VECTORS) {
-          sums[i][v] = fused(all(factors[i * I_STEP]), in[j][v], sums[i][v]);
-        }
+        EACH(i, AT_ONCE)
+          EACH(v, VECTORS) {
+            sums[i][v] = fused(all(factors[i * I_STEP]), in[j][v], sums[i][v]);
+          }
       }
-      EACH(i, AT_ONCE) EACH(v, VECTORS) out[first + i][v] = sums[i][v];
+      EACH(i, AT_ONCE)
+        EACH(v, VECTORS) out[first + i][v] = sums[i][v];
     }
   }
 
@@ -104,7 +108,8 @@ class WideAttention {
   INLINE void weigh(int cells, Floats (&shrink)[VECTORS]) {
     Floats now[VECTORS], weights[VECTORS];
     EACH(v, VECTORS) now[v] = highest[v];
-    for (int c = 0; c < cells; c++) EACH(v, VECTORS) now[v] = larger(now[v], score[c][v]);
+    for (int c = 0; c < cells; c++)
+      EACH(v, VECTORS) now[v] = larger(now[v], score[c][v]);
     EACH(v, VECTORS) weights[v] = total[v] * (shrink[v] = power_of_two(highest[v] - now[v]));
     for (int c = 0; c < cells; c++) {
       EACH(v, VECTORS) weights[v] += score[c][v] = power_of_two(score[c][v] - now[v]);
@@ -116,7 +121,8 @@ class WideAttention {
     Floats zero_if_finite = {};
     for (int v = 0; v < VECTORS; v++) {
       float* rows[LANES];
-      EACH(i, LANES) rows[i] = tokens.result(kv_head, first_query + std::min(v * LANES + i, queries - 1));
+      EACH(i, LANES)
+        rows[i] = tokens.result(kv_head, first_query + std::min(v * LANES + i, queries - 1));
       const Floats factor = total[v] == 0.f ? Floats{} : 1.f / total[v];
       for (int d = 0; d < value_size; d += LANES) {
         Floats square[LANES];

@@ -120,7 +120,8 @@ struct MXFP4 {
 };
 
 // A large block has eight parts of 32 columns, and an integer factor for each FACTOR_COLUMNS.
-// weight = scale * factor * (code - ZERO) - min_scale * min. `part` returns a function from a group to its codes.
+// weight = scale * factor * (code - ZERO) - min_scale * min. `part` returns a function from a group
+// to its codes.
 
 template <int BITS>
 struct WithMins {
@@ -165,8 +166,9 @@ struct Q4_K : WithMins<4> {
 };
 
 // Q4_K for VNNI, which multiplies eight-bit codes as quickly as four-bit ones. A code takes in its
-// factor, as code * factor / 4, rounded. Then one sum runs through the whole block, and the registers
-// hold twice the tokens. The rounding adds about 1% to the squared error that Q4_K has already.
+// factor, as code * factor / 4, rounded. Then one sum runs through the whole block, and the
+// registers hold twice the tokens. The rounding adds about 1% to the squared error that Q4_K has
+// already.
 struct RoundedQ4_K : Q4_K {
   static constexpr int FACTOR_COLUMNS = 0;
 
@@ -215,12 +217,13 @@ struct Q6_K {
     factors.pack(row, source + 192);
     EACH(pair, 4) {
       uint32_t low[8] = {}, high[4] = {};
-      EACH(odd, 2) EACH(g, 8) {
-        const auto nibbles = load<uint32_t>(source + pair / 2 * 64 + odd * 32 + 4 * g);
-        const auto bits = load<uint32_t>(source + 128 + pair / 2 * 32 + 4 * g);
-        low[g] |= (nibbles >> pair % 2 * 4 & NIBBLES) << 4 * odd;
-        high[g % 4] |= (bits >> (pair % 2 * 4 + 2 * odd) & 0x03030303) << (g / 4 * 4 + 2 * odd);
-      }
+      EACH(odd, 2)
+        EACH(g, 8) {
+          const auto nibbles = load<uint32_t>(source + pair / 2 * 64 + odd * 32 + 4 * g);
+          const auto bits = load<uint32_t>(source + 128 + pair / 2 * 32 + 4 * g);
+          low[g] |= (nibbles >> pair % 2 * 4 & NIBBLES) << 4 * odd;
+          high[g % 4] |= (bits >> (pair % 2 * 4 + 2 * odd) & 0x03030303) << (g / 4 * 4 + 2 * odd);
+        }
       pairs[pair].low.pack(row, reinterpret_cast<uint8_t*>(low));
       pairs[pair].high.pack(row, reinterpret_cast<uint8_t*>(high));
     }

@@ -39,7 +39,8 @@ struct SmallInput {
 
   int8_t bytes[BLOCKS][32];
   float scales[BLOCKS];
-  uint32_t starts[BLOCKS];  // A sum from here ends as the float WHOLE + the sum of (code - ZERO) * byte.
+  uint32_t
+      starts[BLOCKS];  // A sum from here ends as the float WHOLE + the sum of (code - ZERO) * byte.
 
   template <int ZERO>
   static void quantize(const float* x, int columns, void* input) {
@@ -77,7 +78,9 @@ struct LargeInput {
   int16_t sums[8];        // Of each 32 bytes, in the order of the weights' mins.
   float scale;
 
-  static void quantize(const float* x, int, void* input) { static_cast<LargeInput*>(input)->fill(x); }
+  static void quantize(const float* x, int, void* input) {
+    static_cast<LargeInput*>(input)->fill(x);
+  }
 
  private:
   void fill(const float* x) {
@@ -91,7 +94,8 @@ struct LargeInput {
 
     const float inverse = 1 / scale;
     Floats runs[RUNS];
-    const auto rounded = [&](int c) INLINED { return round_into(bytes + c, load(x + c) * inverse); };
+    const auto rounded = [&](int c)
+                             INLINED { return round_into(bytes + c, load(x + c) * inverse); };
     EACH(r, RUNS) runs[r] = across<16>(SUM, 16 * r, rounded);
     Words low_half;
     EACH(lane, LANES) low_half[lane] = lane % 4 < 2 ? ~0u : 0;

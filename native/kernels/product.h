@@ -23,7 +23,8 @@ template <typename Kernel, int TOKENS, typename Source>
                                 const typename Kernel::Input* inputs, Prefetch& shared) {
   Prefetch prefetch = shared;
   Kernel::template add<TOKENS>(results, chunk, blocks, inputs, [&]() INLINED {
-    for (prefetch.end += prefetch.step_bytes; prefetch.next < prefetch.end; prefetch.next += CACHE_LINE) {
+    for (prefetch.end += prefetch.step_bytes; prefetch.next < prefetch.end;
+         prefetch.next += CACHE_LINE) {
       __builtin_prefetch(reinterpret_cast<void*>(prefetch.next));
     }
   });
@@ -50,7 +51,8 @@ class Panels {
     for (int64_t b = 0; b < blocks; b++) {
       for (int row = 0; row < PANEL_ROWS; row++) {
         const auto* bytes = static_cast<const uint8_t*>(source);
-        static_cast<Block*>(panel)[b].pack(row, row < rows ? bytes + (row * blocks + b) * BLOCK_BYTES : ZEROS);
+        static_cast<Block*>(panel)[b].pack(
+            row, row < rows ? bytes + (row * blocks + b) * BLOCK_BYTES : ZEROS);
       }
     }
   }
@@ -62,8 +64,8 @@ class Panels {
     }
   }
 
-  static void multiply(const void* panel, int rows, int64_t blocks, const char* inputs, size_t stride,
-                       float* const* outputs, int tokens) {
+  static void multiply(const void* panel, int rows, int64_t blocks, const char* inputs,
+                       size_t stride, float* const* outputs, int tokens) {
     Results results[BATCH_TOKENS];
     std::memset(results, 0, tokens * sizeof(Results));
     const int tiles = (tokens + LARGEST_TILE - 1) / LARGEST_TILE;
@@ -85,12 +87,14 @@ class Panels {
         for (int i = t; first + count == blocks && i < t + size; i++) {
           EACH(v, PANEL_VECTORS) __builtin_prefetch(outputs[i] + v * LANES, 0, 2);
         }
-        add_tile_of<Kernel, SMALLEST_TILE, LARGEST_TILE>(size, results + t, &unpacked[0], count, input + t, prefetch);
+        add_tile_of<Kernel, SMALLEST_TILE, LARGEST_TILE>(size, results + t, &unpacked[0], count,
+                                                         input + t, prefetch);
         t += size;
       }
     }
     for (int t = 0; t < tokens; t++) {
-      if (rows == PANEL_ROWS) EACH(v, PANEL_VECTORS) store(outputs[t] + v * LANES, results[t][v]);
+      if (rows == PANEL_ROWS)
+        EACH(v, PANEL_VECTORS) store(outputs[t] + v * LANES, results[t][v]);
       else std::memcpy(outputs[t], results[t], rows * sizeof(float));
     }
   }
@@ -109,7 +113,8 @@ class Panels {
 };
 
 template <typename Block>
-constexpr const Product* SMALL = &Panels<Block, SmallKernel<SUMS_IN_HALVES ? Block::CODE_BITS : 8>>::PRODUCT;
+constexpr const Product* SMALL =
+    &Panels<Block, SmallKernel<SUMS_IN_HALVES ? Block::CODE_BITS : 8>>::PRODUCT;
 template <typename Block>
 constexpr const Product* LARGE = &Panels<Block, LargeKernel<Block>>::PRODUCT;
 
@@ -120,7 +125,8 @@ const Product* product_for(Type weights) {
     case Type::Q5_0: return SMALL<Q5_0>;
     case Type::Q8_0: return SMALL<Q8_0>;
     case Type::MXFP4: return SMALL<MXFP4>;
-    case Type::Q4_K: return LARGE<std::conditional_t<SUMS_IN_HALVES || SIGNED_WEIGHTS, Q4_K, RoundedQ4_K>>;
+    case Type::Q4_K:
+      return LARGE<std::conditional_t<SUMS_IN_HALVES || SIGNED_WEIGHTS, Q4_K, RoundedQ4_K>>;
     case Type::Q5_K: return LARGE<Q5_K>;
     case Type::Q6_K: return LARGE<Q6_K>;
     default: return nullptr;

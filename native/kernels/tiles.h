@@ -26,26 +26,31 @@ struct FloatKernel {
     Floats columns[32][PANEL_VECTORS];
 
     INLINE void fill(const auto& block) {
-      EACH(c, 32) EACH(v, PANEL_VECTORS) columns[c][v] = block.column(c, v);
+      EACH(c, 32)
+        EACH(v, PANEL_VECTORS) columns[c][v] = block.column(c, v);
     }
     INLINE Floats column(int c, int v) const { return columns[c][v]; }
   };
 
   template <int TOKENS>
-  INLINE static void add(Results* results, const auto* blocks, int count, const Input* inputs, auto step) {
+  INLINE static void add(Results* results, const auto* blocks, int count, const Input* inputs,
+                         auto step) {
     Results totals[TOKENS];
-    EACH(t, TOKENS) EACH(v, PANEL_VECTORS) totals[t][v] = results[t][v];
+    EACH(t, TOKENS)
+      EACH(v, PANEL_VECTORS) totals[t][v] = results[t][v];
     for (int b = 0; b < count; b++) {
       step();
       _Pragma("GCC unroll 2") for (int c = 0; c < 32; c++) {
         Floats column[PANEL_VECTORS];
         EACH(v, PANEL_VECTORS) column[v] = blocks[b].column(c, v);
-        EACH(t, TOKENS) EACH(v, PANEL_VECTORS) {
-          totals[t][v] = fused(column[v], all(inputs[t].values[32 * b + c]), totals[t][v]);
-        }
+        EACH(t, TOKENS)
+          EACH(v, PANEL_VECTORS) {
+            totals[t][v] = fused(column[v], all(inputs[t].values[32 * b + c]), totals[t][v]);
+          }
       }
     }
-    EACH(t, TOKENS) EACH(v, PANEL_VECTORS) results[t][v] = totals[t][v];
+    EACH(t, TOKENS)
+      EACH(v, PANEL_VECTORS) results[t][v] = totals[t][v];
   }
 
   static void read_row(const auto& block, int v, int lane, float* weights) {
@@ -66,7 +71,8 @@ struct SmallKernel {
     Floats scales[PANEL_VECTORS];
 
     INLINE void fill(const auto& block) {
-      EACH(g, 8) EACH(v, PANEL_VECTORS) groups[g][v] = block.codes(g, v);
+      EACH(g, 8)
+        EACH(v, PANEL_VECTORS) groups[g][v] = block.codes(g, v);
       EACH(v, PANEL_VECTORS) scales[v] = block.scale(v);
     }
     INLINE Words codes(int g, int v) const { return groups[g][v]; }
@@ -74,13 +80,16 @@ struct SmallKernel {
   };
 
   template <int TOKENS>
-  INLINE static void add(Results* results, const auto* blocks, int count, const Input* inputs, auto step) {
+  INLINE static void add(Results* results, const auto* blocks, int count, const Input* inputs,
+                         auto step) {
     Results totals[TOKENS];
-    EACH(t, TOKENS) EACH(v, PANEL_VECTORS) totals[t][v] = results[t][v];
+    EACH(t, TOKENS)
+      EACH(v, PANEL_VECTORS) totals[t][v] = results[t][v];
     for (int b = 0; b < count; b++) {
       step();
       Words sums[TOKENS][PANEL_VECTORS];
-      EACH(t, TOKENS) EACH(v, PANEL_VECTORS) sums[t][v] = all(inputs[t].starts[b]);
+      EACH(t, TOKENS)
+        EACH(v, PANEL_VECTORS) sums[t][v] = all(inputs[t].starts[b]);
       add_block(
           sums, [&](int g, int v) INLINED { return blocks[b].codes(g, v); },
           [&](int t) INLINED { return inputs[t].bytes[b]; });
@@ -92,7 +101,8 @@ struct SmallKernel {
         }
       }
     }
-    EACH(t, TOKENS) EACH(v, PANEL_VECTORS) results[t][v] = totals[t][v];
+    EACH(t, TOKENS)
+      EACH(v, PANEL_VECTORS) results[t][v] = totals[t][v];
   }
 
   template <typename Block>
@@ -113,17 +123,21 @@ struct SmallKernel {
     } else {
       // Eight-bit codes are taken as two nibbles. Five-bit ones are widened after half a block.
       constexpr int PLANES = CODE_BITS == 8 ? 2 : 1, GROUPS = CODE_BITS == 5 ? 4 : 8;
-      EACH(plane, PLANES) EACH(run, 8 / GROUPS) {
-        const auto some_codes = [&](int g, int v) INLINED {
-          const Words whole = codes(run * GROUPS + g, v);
-          return PLANES == 1 ? whole : whole >> 4 * plane & NIBBLES;
-        };
-        Words halves[TOKENS][PANEL_VECTORS] = {};
-        add_dots<GROUPS>(halves, some_codes, [&](int t) INLINED { return bytes(t) + 4 * run * GROUPS; });
-        EACH(t, TOKENS) EACH(v, PANEL_VECTORS) {
-          sums[t][v] = add_scaled(sums[t][v], halves[t][v], as_factor((1 << 4 * plane) + Ints{}));
+      EACH(plane, PLANES)
+        EACH(run, 8 / GROUPS) {
+          const auto some_codes = [&](int g, int v) INLINED {
+            const Words whole = codes(run * GROUPS + g, v);
+            return PLANES == 1 ? whole : whole >> 4 * plane & NIBBLES;
+          };
+          Words halves[TOKENS][PANEL_VECTORS] = {};
+          add_dots<GROUPS>(halves, some_codes,
+                           [&](int t) INLINED { return bytes(t) + 4 * run * GROUPS; });
+          EACH(t, TOKENS)
+            EACH(v, PANEL_VECTORS) {
+              sums[t][v] =
+                  add_scaled(sums[t][v], halves[t][v], as_factor((1 << 4 * plane) + Ints{}));
+            }
         }
-      }
     }
   }
 };
@@ -132,7 +146,8 @@ template <typename Block>
 struct LargeKernel {
   using Input = LargeInput;
   static constexpr bool HAS_MINS = Block::ZERO == 0, HAS_FACTORS = Block::FACTOR_COLUMNS != 0;
-  static constexpr int RUNS = Block::FACTOR_COLUMNS == 16 ? 2 : 1, GROUPS = 8 / RUNS;  // In a part, a run.
+  static constexpr int RUNS = Block::FACTOR_COLUMNS == 16 ? 2 : 1,
+                       GROUPS = 8 / RUNS;  // In a part, a run.
   static constexpr int TILE_TOKENS = std::max(4, tile_tokens(HAS_FACTORS ? 2 : 1));
   template <typename>
   static constexpr auto QUANTIZE = Input::quantize;
@@ -144,12 +159,14 @@ struct LargeKernel {
 
     INLINE void fill(const Block& __restrict block) {
       EACH(v, PANEL_VECTORS) {
-        for (int pair = 0; pair < 4; pair++) EACH(odd, 2) {
-          const int part = 2 * pair + odd;
-          const auto codes = block.part(pair, odd, v);
-          EACH(g, 8) groups[part][g][v] = codes(g);
-          if constexpr (HAS_FACTORS) EACH(run, RUNS) factors[part][run][v] = factor_of(block, part, run, v);
-        }
+        for (int pair = 0; pair < 4; pair++)
+          EACH(odd, 2) {
+            const int part = 2 * pair + odd;
+            const auto codes = block.part(pair, odd, v);
+            EACH(g, 8) groups[part][g][v] = codes(g);
+            if constexpr (HAS_FACTORS)
+              EACH(run, RUNS) factors[part][run][v] = factor_of(block, part, run, v);
+          }
         scales[v] = block.scale(v);
         if constexpr (HAS_MINS) {
           EACH(i, 4) min_pairs[i][v] = block.mins(i, v);
@@ -166,21 +183,26 @@ struct LargeKernel {
   };
 
   template <int TOKENS>
-  INLINE static void add(Results* results, const auto* blocks, int, const Input* inputs, auto step) {
+  INLINE static void add(Results* results, const auto* blocks, int, const Input* inputs,
+                         auto step) {
     const auto& block = *blocks;  // A chunk is one block.
     Words scaled[TOKENS][PANEL_VECTORS];
-    EACH(t, TOKENS) EACH(v, PANEL_VECTORS) scaled[t][v] = Words{};
+    EACH(t, TOKENS)
+      EACH(v, PANEL_VECTORS) scaled[t][v] = Words{};
     const auto add_part = [&](int pair, int odd) INLINED {
       step();
       const int part = 2 * pair + odd;
       EACH(run, RUNS) {
-        const auto codes = [&](int g, int v) INLINED { return block.part(pair, odd, v)(run * GROUPS + g); };
-        const auto bytes = [&](int t) INLINED { return inputs[t].bytes + 32 * part + 4 * GROUPS * run; };
+        const auto codes = [&](int g, int v)
+                               INLINED { return block.part(pair, odd, v)(run * GROUPS + g); };
+        const auto bytes = [&](int t)
+                               INLINED { return inputs[t].bytes + 32 * part + 4 * GROUPS * run; };
         if constexpr (HAS_FACTORS) {
           Words sums[TOKENS][PANEL_VECTORS];
-          EACH(t, TOKENS) EACH(v, PANEL_VECTORS) {
-            sums[t][v] = HAS_MINS ? Words{} : all(inputs[t].starts[2 * part + run]);
-          }
+          EACH(t, TOKENS)
+            EACH(v, PANEL_VECTORS) {
+              sums[t][v] = HAS_MINS ? Words{} : all(inputs[t].starts[2 * part + run]);
+            }
           add_dots<GROUPS>(sums, codes, bytes);
           EACH(v, PANEL_VECTORS) {
             const Words factor = factor_of(block, part, run, v);
@@ -239,7 +261,8 @@ struct LargeKernel {
         Floats sum = to_floats(scaled[t][v]) * scale;
         if constexpr (HAS_MINS) {
           Words offset = {};
-          EACH(i, 4) offset = add_pair_dot(offset, mins[i], all(load<uint32_t>(inputs[t].sums + 2 * i)));
+          EACH(i, 4)
+            offset = add_pair_dot(offset, mins[i], all(load<uint32_t>(inputs[t].sums + 2 * i)));
           sum = fused(-to_floats(offset), min_scale, sum);
         }
         results[t][v] = fused(sum, all(inputs[t].scale), results[t][v]);

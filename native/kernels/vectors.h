@@ -94,8 +94,13 @@ INLINE void transpose(Floats (&square)[LANES]) {
 INLINE Floats power_of_two(Floats x) {
   const Floats rounded = x + WHOLE, fraction = x - (rounded - WHOLE);
   // ln(2)^n / n!, from n = 6 down.
-  constexpr float TERMS[] = {1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f,
-                             2.4022651e-1f, 6.9314718e-1f, 1.f};
+  constexpr float TERMS[] = {1.5403530e-4f,
+                             1.3333558e-3f,
+                             9.6181291e-3f,
+                             5.5504109e-2f,
+                             2.4022651e-1f,
+                             6.9314718e-1f,
+                             1.f};
   Floats series = all(TERMS[0]);
   EACH(n, 6) series = fused(series, fraction, all(TERMS[n + 1]));
   const Floats result = series * (Floats)(((Words)rounded + 127) << 23);

@@ -41,7 +41,8 @@ INLINE void add_dots_of_two(Words& first, Words& second, auto weights, const int
   auto high_rows = (int32x4_t)vzip2q_u64((uint64x2_t)first, (uint64x2_t)second);
   EACH(pair, GROUPS / 2) {
     const Words left = weights(2 * pair), right = weights(2 * pair + 1);
-    const auto tokens = vcombine_s8(vld1_s8(first_input + 8 * pair), vld1_s8(second_input + 8 * pair));
+    const auto tokens =
+        vcombine_s8(vld1_s8(first_input + 8 * pair), vld1_s8(second_input + 8 * pair));
     low_rows = vmmlaq_s32(low_rows, tokens, (int8x16_t)vzip1q_u32(left, right));
     high_rows = vmmlaq_s32(high_rows, tokens, (int8x16_t)vzip2q_u32(left, right));
   }
@@ -54,28 +55,32 @@ template <int GROUPS, int TOKENS>
 INLINE void add_dots(Words (&sums)[TOKENS][PANEL_VECTORS], auto weights, auto inputs) {
 #ifdef __ARM_FEATURE_MATMUL_INT8
   constexpr int PAIRED = TOKENS / 2 * 2;
-  EACH(v, PANEL_VECTORS) EACH(pair, PAIRED / 2) {
-    const int t = 2 * pair;
-    const auto vector = [&](int g) INLINED { return weights(g, v); };
-    add_dots_of_two<GROUPS>(sums[t][v], sums[t + 1][v], vector, inputs(t), inputs(t + 1));
-  }
+  EACH(v, PANEL_VECTORS)
+    EACH(pair, PAIRED / 2) {
+      const int t = 2 * pair;
+      const auto vector = [&](int g) INLINED { return weights(g, v); };
+      add_dots_of_two<GROUPS>(sums[t][v], sums[t + 1][v], vector, inputs(t), inputs(t + 1));
+    }
 #else
   constexpr int PAIRED = 0;
 #endif
-  EACH(pair, GROUPS / 2) EACH(v, PANEL_VECTORS) {
-    const auto left = (int8x16_t)weights(2 * pair, v), right = (int8x16_t)weights(2 * pair + 1, v);
-    EACH(other, TOKENS - PAIRED) {
-      const int t = PAIRED + other;
-      const int8x8_t bytes = vld1_s8(inputs(t) + 8 * pair);
-      const int32x4_t sum = vdotq_lane_s32((int32x4_t)sums[t][v], left, bytes, 0);
-      sums[t][v] = (Words)vdotq_lane_s32(sum, right, bytes, 1);
+  EACH(pair, GROUPS / 2)
+    EACH(v, PANEL_VECTORS) {
+      const auto left = (int8x16_t)weights(2 * pair, v),
+                 right = (int8x16_t)weights(2 * pair + 1, v);
+      EACH(other, TOKENS - PAIRED) {
+        const int t = PAIRED + other;
+        const int8x8_t bytes = vld1_s8(inputs(t) + 8 * pair);
+        const int32x4_t sum = vdotq_lane_s32((int32x4_t)sums[t][v], left, bytes, 0);
+        sums[t][v] = (Words)vdotq_lane_s32(sum, right, bytes, 1);
+      }
     }
-  }
 }
 
 INLINE Words add_pair_dot(Words total, Words a, Words b) {
   const auto x = (int16x8_t)a, y = (int16x8_t)b;
-  return total + (Words)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+  return total +
+         (Words)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }
 
 INLINE Words as_factor(Ints factor) { return (Words)factor; }

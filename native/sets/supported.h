@@ -25,7 +25,8 @@ inline std::vector<Set> supported_sets() {
   std::vector<Set> sets;
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
     if (__builtin_cpu_supports("avx512vnni")) sets.push_back({"avx512-vnni", &avx512_vnni});
     sets.push_back({"avx512", &avx512});
   }

@@ -20,7 +20,8 @@ constexpr int LANES = 8, REGISTERS = 16;
 #if defined(__AVX512VNNI__)
 #define VNNI(name, sum, a, b) asm volatile(name " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #elif defined(__AVXVNNI__)
-#define VNNI(name, sum, a, b) asm volatile("%{vex%} " name " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#define VNNI(name, sum, a, b) \
+  asm volatile("%{vex%} " name " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #endif
 
 #ifdef VNNI
@@ -55,7 +56,8 @@ INLINE void keep_low_bytes(Words words, int8_t* bytes) {
   const __m128i low = _mm512_cvtepi32_epi8((Raw)words);
 #else
   const Raw fours = _mm256_shuffle_epi8((Raw)words, _mm256_set1_epi32(0x0C080400));
-  const __m128i low = _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
+  const __m128i low =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
 #endif
   std::memcpy(bytes, &low, LANES);
 }

@@ -9,7 +9,7 @@ import llama_cpp
 import pytest
 
 from tests.chats import CAPITAL
-from tests.processes import Stack
+from tests.processes import Stack, warmlane
 from warmlane.client import Client
 
 ROOT = Path(__file__).parents[2]
@@ -56,8 +56,13 @@ def environment(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_warmlane_serves(origin, source, environment, tmp_path, model_table):
+@pytest.mark.parametrize("origin", ["wheel", "git", "git, with no compiler"])
+def test_an_installed_warmlane_serves(
+    origin, source, environment, tmp_path, model_table, monkeypatch
+):
+    has_compiler = "no compiler" not in origin
+    if not has_compiler:
+        monkeypatch.setenv("CXX", "no-such-compiler")
     requirement = f"git+{source.as_uri()}"
     if origin == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, source)
@@ -67,6 +72,11 @@ def test_an_installed_warmlane_serves(origin, source, environment, tmp_path, mod
     options = {"config": f"[models.a]\n{model_table}", "executable": environment / "bin/warmlane"}
     with Stack(tmp_path, **options) as stack, Client(stack.address) as client:
         assert "Paris" in client.generate(**CAPITAL).text
+        (loaded,) = stack.logs("engine loaded")
+        assert (loaded["kernels"] != "stock") == loaded["own_kernels"] == has_compiler
+        assert bool(stack.logs("running on stock kernels")) != has_compiler
+        status = warmlane("status", "--state-dir", stack.state_dir).stdout
+        assert "KERNELS" in status and f"  {loaded['kernels']}\n" in status
 
 
 def test_the_client_works_alone_on_the_oldest_grpcio_and_protobuf(source, stack, tmp_path):

@@ -25,7 +25,9 @@ vector<T> take(size_t count) {
   return values;
 }
 
-void give(const auto& values) { std::fwrite(values.data(), sizeof values[0], values.size(), stdout); }
+void give(const auto& values) {
+  std::fwrite(values.data(), sizeof values[0], values.size(), stdout);
+}
 
 // Gives the results, and then the weights as they are read back.
 void product() {
@@ -51,7 +53,8 @@ void product() {
     vector<float*> outputs;
     for (int t = 0; t < tokens; t++) outputs.push_back(&results[t * rows + first]);
     product.multiply(panel.data(), count, blocks, inputs.data(), stride, outputs.data(), tokens);
-    for (int r = 0; r < count; r++) product.read_row(panel.data(), r, blocks, &weights[(first + r) * columns]);
+    for (int r = 0; r < count; r++)
+      product.read_row(panel.data(), r, blocks, &weights[(first + r) * columns]);
   }
   give(results), give(weights);
 }
@@ -66,7 +69,8 @@ Array view(vector<T>& values, int64_t n0, int64_t n1, int64_t n2, int64_t n3) {
 void attention() {
   const int slices = number(), heads = number(), tokens = number(), key_size = number();
   const int streams = number(), kv_heads = number(), cells = number(), value_size = number();
-  const int columns = number(), listed = number(), has_sinks = number(), words = (columns + 63) / 64;
+  const int columns = number(), listed = number(), has_sinks = number(),
+            words = (columns + 63) / 64;
   const float scale = number(), cap = number();
   auto q = take<float>(slices * heads * tokens * key_size);
   auto k = take<Half>(streams * kv_heads * cells * key_size);
@@ -75,7 +79,8 @@ void attention() {
   auto lists = take<int32_t>(listed * slices * columns);
   auto sinks = take<float>(has_sinks * heads);
   vector<MaskBits> bits(slices * tokens * words);
-  for (int row = 0; row < slices * tokens; row++) kernels.read_mask(&mask[row * columns], columns, &bits[row * words]);
+  for (int row = 0; row < slices * tokens; row++)
+    kernels.read_mask(&mask[row * columns], columns, &bits[row * words]);
   vector<float> results(slices * tokens * heads * value_size);
   const Attention op = {
       .queries = view(q, key_size, tokens, heads, slices),
@@ -89,7 +94,8 @@ void attention() {
       .scale = scale,
       .score_cap = cap,
   };
-  for (int slice = 0; slice < slices; slice++) kernels.attend(op, slice, {0, tokens}, {0, kv_heads});
+  for (int slice = 0; slice < slices; slice++)
+    kernels.attend(op, slice, {0, tokens}, {0, kv_heads});
   give(results);
 }
 
@@ -102,8 +108,10 @@ void rows() {
   for (auto kernel : {kernels.add, kernels.scale, kernels.swiglu}) {
     kernel(out.data(), a.data(), b.data(), width), give(out);
   }
-  for (bool centers : {false, true}) kernels.normalize(out.data(), a.data(), width, epsilon, centers), give(out);
-  for (bool neighbours : {false, true}) kernels.rotate(out.data(), a.data(), b.data(), width, neighbours), give(out);
+  for (bool centers : {false, true})
+    kernels.normalize(out.data(), a.data(), width, epsilon, centers), give(out);
+  for (bool neighbours : {false, true})
+    kernels.rotate(out.data(), a.data(), b.data(), width, neighbours), give(out);
   vector<Half> halves(width);
   kernels.to_halves(halves.data(), a.data(), width), give(halves);
 }

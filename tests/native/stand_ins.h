@@ -42,7 +42,8 @@ INLINE void keep_low_bytes(Words words, int8_t* bytes) {
 INLINE Words look_up(const uint8_t (&table)[16], Words bytes) {
   return by_lane<Words>([&table, bytes](int i) {
     uint32_t word = 0;
-    for (int shift = 0; shift < 32; shift += 8) word |= uint32_t(table[uint8_t(bytes[i] >> shift)]) << shift;
+    for (int shift = 0; shift < 32; shift += 8)
+      word |= uint32_t(table[uint8_t(bytes[i] >> shift)]) << shift;
     return word;
   });
 }
@@ -52,7 +53,9 @@ INLINE Words look_up(const uint8_t (&table)[16], Words bytes) {
     const auto product = [&](int c) { return uint8_t(weights[i] >> 8 * c) * inputs[c]; };
     const int low = product(0) + product(1), high = product(2) + product(3);
     if (!SUMS_IN_HALVES) return sums[i] + low + high;
-    const auto add = [](uint32_t half, int pair) { return uint16_t(half + std::clamp(pair, -32768, 32767)); };
+    const auto add = [](uint32_t half, int pair) {
+      return uint16_t(half + std::clamp(pair, -32768, 32767));
+    };
     return add(sums[i], low) | uint32_t(add(sums[i] >> 16, high)) << 16;
   });
 }
@@ -61,7 +64,8 @@ template <int GROUPS, int TOKENS>
 INLINE void add_dots(Words (&sums)[TOKENS][PANEL_VECTORS], auto weights, auto inputs) {
   for (int g = 0; g < GROUPS; g++) {
     for (int v = 0; v < PANEL_VECTORS; v++) {
-      for (int t = 0; t < TOKENS; t++) sums[t][v] = add_dot(sums[t][v], weights(g, v), inputs(t) + 4 * g);
+      for (int t = 0; t < TOKENS; t++)
+        sums[t][v] = add_dot(sums[t][v], weights(g, v), inputs(t) + 4 * g);
     }
   }
 }
@@ -72,9 +76,13 @@ INLINE Words add_pair_dot(Words total, Words a, Words b) {
   });
 }
 
-INLINE Words as_factor(Ints factor) { return ((Words)factor & 0xFFFF) * (SUMS_IN_HALVES ? 0x10001 : 1); }
+INLINE Words as_factor(Ints factor) {
+  return ((Words)factor & 0xFFFF) * (SUMS_IN_HALVES ? 0x10001 : 1);
+}
 
-INLINE Words add_scaled(Words total, Words sum, Words factor) { return add_pair_dot(total, sum, factor); }
+INLINE Words add_scaled(Words total, Words sum, Words factor) {
+  return add_pair_dot(total, sum, factor);
+}
 
 }  // namespace
 }  // namespace warmlane

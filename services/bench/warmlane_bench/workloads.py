@@ -40,10 +40,11 @@ async def shared(target: Target) -> list[Figure]:
 async def read(target: Target) -> list[Figure]:
     """Tokens that came from a cache are not counted."""
     prose = Prose()
-    replies = await closed_loop(target, [Request(prose.question(250), 1) for _ in range(6)], 1)
+    requests = [Request(prose.question(250), 1) for _ in range(6)]
+    replies = [reply for reply in await closed_loop(target, requests, users=1) if reply.finished]
     tokens = sum(reply.prompt_tokens - (reply.cached_tokens or 0) for reply in replies)
     seconds = sum(reply.first_token_seconds for reply in replies)
-    return [Figure("prompt speed", tokens / seconds, "tokens/s")]
+    return [Figure("prompt speed", tokens / seconds if replies else 0, "tokens/s")]
 
 
 async def stall(target: Target) -> list[Figure]:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.engine.scheduling.simulation import LARGE, SMALL, Simulation
+from tests.engine.scheduling.simulation import LARGE, OURS, SMALL, STOCK, Simulation
 
 
 def test_a_new_prompt_is_read_in_the_step_that_decodes_the_others():
@@ -23,7 +23,7 @@ def test_a_short_prompt_waits_behind_a_long_one_for_max_waiting_tokens_steps():
     assert [engine.step() for _ in range(3)] == [{long: 100}, {long: 100}, {short: 10, long: 90}]
 
 
-@pytest.mark.parametrize("machine", [SMALL, LARGE])
+@pytest.mark.parametrize("machine", [SMALL, LARGE, OURS])
 @pytest.mark.parametrize("reader", ["streaming", "other"])
 def test_pauses_stay_near_the_target_while_a_long_prompt_is_read(machine, reader):
     engine = Simulation(machine)
@@ -42,6 +42,46 @@ def test_steps_are_large_when_no_stream_waits_but_end_in_half_a_second():
     engine.add(2000)
     assert 192 <= sum(engine.step().values()) < 512
     assert engine.now < 0.6
+
+
+@pytest.mark.parametrize("machine", [OURS, STOCK])
+def test_a_prompt_that_keeps_nobody_waiting_is_read_near_the_kernels_best_rate(machine):
+    engine = Simulation(machine)
+    prompt = engine.add(1024, 1)
+    calls = []
+    while prompt in engine.ends:
+        before = engine.now
+        engine.step()
+        calls.append(engine.now - before)
+    assert len(calls) * machine.seconds.call < 0.06 * engine.now
+    assert max(calls) < 4
+
+
+@pytest.mark.parametrize("company", [{"tenant": "other"}, {"live_lane": "batch"}, None])
+def test_steps_stay_short_beside_another_lane_and_for_a_batch_request(company):
+    engine = Simulation(STOCK)
+    engine.add(1024, live_lane="" if company else "batch")
+    if company:
+        engine.add(1024, **company)
+    engine.step()
+    assert engine.now < 0.65
+
+
+def test_a_default_target_gives_way_to_a_burst_of_unrelated_prompts_too():
+    def seconds_and_worst_pause(yields):
+        engine = Simulation(OURS)
+        engine.share("", yields_to_bursts=yields)
+        stream = engine.add(1)
+        engine.run(1)
+        start, burst = engine.now, [engine.add(70, 1) for _ in range(16)]
+        while engine.ends.keys() & burst:
+            engine.step()
+        pauses = [b - a for a, b in itertools.pairwise(engine.token_times[stream])]
+        return engine.now - start, max(pauses)
+
+    (strict_seconds, strict_pause), (seconds, pause) = map(seconds_and_worst_pause, (False, True))
+    assert seconds < 0.7 * strict_seconds
+    assert strict_pause < 0.13 and pause < 0.65
 
 
 def test_a_target_that_cannot_be_met_still_batches_four_sequences():

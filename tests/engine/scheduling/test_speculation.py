@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engine.scheduling.simulation import LARGE, SMALL, Simulation
+from tests.engine.scheduling.simulation import LARGE, OURS, SMALL, Simulation
 
 
 def copying(machine, streams=1, **options):
@@ -21,7 +21,7 @@ def steps_to_finish(engine):
     return steps
 
 
-@pytest.mark.parametrize("machine", [SMALL, LARGE])
+@pytest.mark.parametrize("machine", [SMALL, LARGE, OURS])
 def test_an_answer_that_copies_its_prompt_takes_few_steps(machine):
     assert len(steps_to_finish(copying(machine))) < 40
 
@@ -31,9 +31,10 @@ def test_a_state_that_cannot_be_rewound_gets_no_drafts():
 
 
 @pytest.mark.parametrize("period", [3, 5, 7, 9])
-def test_an_answer_that_keeps_misleading_its_drafts_is_hardly_slower(period):
+@pytest.mark.parametrize("machine", [SMALL, OURS])
+def test_an_answer_that_keeps_misleading_its_drafts_is_hardly_slower(machine, period):
     def seconds(partial_hits):
-        engine = Simulation(SMALL, partial_hits=partial_hits)
+        engine = Simulation(machine, partial_hits=partial_hits)
         engine.next_token = lambda tokens: len(tokens) % period or len(tokens)
         engine.answer(40, 600)
         return engine.now

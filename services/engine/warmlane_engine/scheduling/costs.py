@@ -29,14 +29,10 @@ class CostModel:
         self.profile = profile
         self._floors = [term / 100 for term in seconds]
 
-    @property
-    def fewest_tokens(self) -> int:
-        """The smallest step that is worth making: its tokens cost half as much as its call."""
-        return round_up(self._tokens_costing(0.5), self.profile.row_tokens)
-
     def efficient_tokens(self, overhead: float) -> int:
         """The shortest chunk of a prompt to which its call adds only that fraction."""
-        return round_up(self._tokens_costing(1 / overhead), self.profile.prompt_multiple)
+        tokens = self.seconds.call / overhead / self.seconds.token
+        return round_up(tokens, self.profile.prompt_multiple)
 
     def call_seconds(self, call: Call) -> float:
         return float(sum(map(operator.mul, self._count(call), self.seconds)))
@@ -94,9 +90,6 @@ class CostModel:
             max(floor, cost * error ** (_LEARNING_RATE * part / predicted))
             for cost, part, floor in zip(self.seconds, parts, self._floors, strict=True)
         )
-
-    def _tokens_costing(self, calls: float) -> float:
-        return calls * self.seconds.call / self.seconds.token
 
     def _count(self, call: Call) -> Terms:
         profile = self.profile

@@ -6,7 +6,7 @@ the very same tokens. So it changes when tokens come, and not which, up to float
 
 from collections.abc import Iterator
 
-_MATCH_TOKENS = 2, 3, 4, 6, 8, 12, 16, 32
+_MATCH_TOKENS = 1, 2, 3, 4, 6, 8, 12, 16, 32
 _EVEN_ODDS_TOKENS = 4  # After a match this long, the next token repeats about half of the time.
 _PRIOR_TOKENS = 4.0
 _MEMORY = 0.97  # For each draft, so that an answer which starts to copy gets another chance.

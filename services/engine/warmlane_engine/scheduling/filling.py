@@ -13,6 +13,7 @@ _LONGEST_STEP_SECONDS = 0.5
 _LONGEST_LONE_STEP_SECONDS = 3.0  # What a request that arrives just then may have to wait for.
 _SHADOW_STEP_SECONDS = 0.02  # What a live request may have to wait for.
 _AIM = 0.9  # Of a target. The rest is for sampling, delivery and the cost model's error.
+_LEAST_WORK = 0.5  # Of a call's own cost. Less would hardly shorten a step, and would waste it.
 _LEAD = 0.25  # Of a step: how far a lane may get ahead, so that its work comes in useful batches.
 _OVERDUE_PART = 0.25  # Of a lane's time, which its decodes must leave to overdue prompts.
 _WORTH_SHARING_TOKENS = 8  # Fewer are computed twice sooner than a step has passed.
@@ -40,7 +41,8 @@ class Filling:
         self._tile_of = {lane: gather_tile(line, costs) for lane, line in self._lines.items()}
         deepest = max(sequence.computed for lane in lanes for sequence in lane.running)
         self._token_seconds = _SLACK * costs.chunk_seconds(deepest, 1)
-        self._shortest_seconds = costs.fewest_tokens * self._token_seconds
+        row_seconds = costs.profile.row_tokens * self._token_seconds
+        self._shortest_seconds = max(row_seconds, _LEAST_WORK * costs.seconds.call)
         self._step_seconds = self._choose_step_seconds(alone)
 
     @property

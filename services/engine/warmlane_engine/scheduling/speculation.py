@@ -8,7 +8,7 @@ from warmlane_engine.scheduling.plan import Call, Sequence
 
 MOST_STEP_TOKENS = 32  # Each needs a row of logits. Past this, batching has little left to give.
 _LONGEST_DRAFT = 15
-_LEAST_CHANCE = 0.2
+_LEAST_CHANCE = 0.05
 _LEAST_GAIN = 1.05
 
 
@@ -29,16 +29,17 @@ def speculate(
         return decodes
     guesses.sort(key=lambda guess: -guess[0])
     call, expected = list(decodes), float(len(decodes))
-    best, best_rate = decodes, _LEAST_GAIN * expected / costs.call_seconds(decodes)
+    best, best_rate = decodes, (plain_rate := expected / costs.call_seconds(decodes))
     for count, (chance, index, token) in enumerate(guesses[:room], start=1):
         chunk = call[index]
         call[index] = chunk._replace(tokens=[*chunk.tokens, token], logits=chunk.logits + 1)
         expected += chance
         if costs.profile.fills_rows(len(decodes) + count):
             call_seconds = costs.call_seconds(call)
-            if call_seconds <= seconds and expected / call_seconds > best_rate:
-                best, best_rate = list(call), expected / call_seconds
-    return best
+            if call_seconds > seconds or expected / call_seconds < best_rate:
+                break  # The guesses that remain are less likely still.
+            best, best_rate = list(call), expected / call_seconds
+    return best if best_rate > _LEAST_GAIN * plain_rate else decodes
 
 
 def _draft(sequence: Sequence) -> list[tuple[int, float]]:
