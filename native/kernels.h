@@ -35,8 +35,8 @@ struct Array {
   }
 };
 
-constexpr int BATCH_TOKENS =
-    96;  // The most in one call of `multiply`. Their sums fit the L1 cache.
+// The most in one call of `multiply`. Their sums fit the L1 cache.
+constexpr int BATCH_TOKENS = 96;
 constexpr int CHUNK_COLUMNS = 256;
 
 // The matrix product for one type of weights. A panel is `panel_rows` whole rows, repacked.
@@ -69,12 +69,13 @@ constexpr int MAX_HEAD_SIZE = 576;
 constexpr int WIDTH_MULTIPLE = 16;  // Of head sizes, and of the rows that the row kernels take.
 
 struct Attention {
-  Array queries;       // float [dimension, token, head, slice]
-  Array keys;          // Half [dimension, cell, KV head, slice or 1]
-  Array values;        // Like `keys`.
-  Array mask;          // Half [column, token, 1, slice or 1], which is added to the scores.
-  Array mask_bits;     // MaskBits [column / 64, token, 1, slice or 1]
-  Array cell_lists;    // int32_t [column, slice]. Without them, a column is a cell.
+  Array queries;    // float [dimension, token, head, slice]
+  Array keys;       // Half [dimension, cell, KV head, slice or 1]
+  Array values;     // Like `keys`.
+  Array mask;       // Half [column, token, 1, slice or 1], which is added to the scores.
+  Array mask_bits;  // MaskBits [column / 64, token, 1, slice or 1]
+  // int32_t [column, slice]. Without them, a column is a cell. The mask hides any negative one.
+  Array cell_lists;
   Array results;       // float [dimension, head, token, slice]
   const float* sinks;  // If not null: for each head, the score of a cell whose value is zero.
   float scale;

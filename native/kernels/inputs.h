@@ -39,8 +39,8 @@ struct SmallInput {
 
   int8_t bytes[BLOCKS][32];
   float scales[BLOCKS];
-  uint32_t
-      starts[BLOCKS];  // A sum from here ends as the float WHOLE + the sum of (code - ZERO) * byte.
+  // A sum from here ends as the float WHOLE + the sum of (code - ZERO) * byte.
+  uint32_t starts[BLOCKS];
 
   template <int ZERO>
   static void quantize(const float* x, int columns, void* input) {

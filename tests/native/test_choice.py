@@ -73,9 +73,15 @@ def test_only_the_kernels_that_win_are_used(choose, untimed, monkeypatch, tmp_pa
             return 2
         return 1 if name in winning else 3
 
+    def products(kind):
+        """Q4_0 always wins on average, and loses on a single token."""
+        if kind == "Q4_0" and kernel_library.active() != STOCK_KERNELS:
+            return [3, 0.5]
+        return [seconds(kind)] * 2
+
     if cache == "unwritable":
         (tmp_path / "cache").touch()
-    monkeypatch.setattr(kernel_race, "product_seconds", lambda kind, *_: [seconds(kind)])
+    monkeypatch.setattr(kernel_race, "product_seconds", lambda kind, *_: products(kind))
     monkeypatch.setattr(kernel_race, "attention_seconds", lambda *_: seconds("attention"))
     winning = ["Q6_K", "attention"]
     assert choose() == Kernels(kernel_library.instruction_sets()[0], ("Q6_K",), attention=True)

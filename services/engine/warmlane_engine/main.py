@@ -78,7 +78,7 @@ async def _serve(settings: EngineSettings) -> None:
                 model=settings.name,
                 threads=settings.threads,
                 kernels=kernels.name,
-                own_kernels=kernels.name != STOCK,
+                own_kernels=kernels.name != STOCK,  # A released field.
                 **dataclasses.asdict(limits),
             )
             await _run(settings, server, presence, engine, step_thread)

@@ -15,13 +15,14 @@ _FEW, _MANY = 4, 32
 def calibrate(time_call: Callable[[int], float], max_tokens: int, attention: Profile) -> CostModel:
     """Times prompts of four sizes. The other terms start from typical ratios, and are learned."""
     few, many = min(_FEW, max_tokens - 1), min(_MANY, max_tokens)
-    sizes = many, few, max(1, few - 1), 1
-    rounds = [[time_call(size) for size in sizes] for _ in range(2)]
-    many_seconds, few_seconds, odd_seconds, one_seconds = map(min, zip(*rounds, strict=True))
+    many_seconds = min(time_call(many), time_call(many))
+    rounds = [[time_call(size) for size in (few, max(1, few - 1), 1)] for _ in range(3)]
+    few_seconds, odd_seconds, one_seconds = map(min, zip(*rounds, strict=True))
 
     token = max((many_seconds - few_seconds) / (many - few), few_seconds / 100)
     call = max(few_seconds - few * token, few_seconds / 10)
-    in_rows = odd_seconds > 1.1 * few_seconds  # Fewer tokens can cost more only if they miss a row.
+    # Tokens that miss a row each cost much of a call. Noise seldom feigns both signs of that.
+    in_rows = odd_seconds > max(1.1 * few_seconds, 1.5 * one_seconds)
     profile = attention._replace(
         row_tokens=few if in_rows else 1,
         free_tokens=1 if in_rows else min(max(round((one_seconds - call) / token), 1), few),

@@ -72,12 +72,13 @@ class Graph:
         """Goes where llama.cpp would put it: into the first kind of buffer that can multiply it."""
         context = self._new_context()
         tensor = _describe(context, kind, shape)
-        inputs = _describe(context_of_probe := self._new_context(), Type.F32, (512, 1, shape[-1]))
+        scratch = self._new_context()
+        inputs = _describe(scratch, Type.F32, (512, 1, shape[-1]))
         if len(shape) == 2:
-            probe = call("mul_mat", context_of_probe, tensor, inputs)
+            probe = call("mul_mat", scratch, tensor, inputs)
         else:
-            ids = _describe(context_of_probe, Type.I32, (512, 1))
-            probe = call("mul_mat_id", context_of_probe, tensor, inputs, ids)
+            ids = _describe(scratch, Type.I32, (512, 1))
+            probe = call("mul_mat_id", scratch, tensor, inputs, ids)
         extra_types = self._extra_buffer_types() if repack else ()
         fitting = (each for each in extra_types if _supports(each, tensor, probe))
         self._fill(context, tensor, next(fitting, call("backend_cpu_buffer_type")), blocks)

@@ -25,6 +25,7 @@ _BATCHES = 1, 16, 64  # One stream, many streams, and a prompt.
 _ROWS_PER_THREAD = 1024
 _CELLS = 1024
 _ROUNDS = 3
+_TIE = 0.9
 
 
 class _Record(pydantic.BaseModel):
@@ -53,15 +54,15 @@ def winners(name: str, threads: int, cache_folder: Path) -> Kernels:
 
 def _race(name: str, threads: int) -> _Record:
     def speedup(measure: Callable[[], list[float]]) -> float:
-        """The median over alternating rounds, of the mean over the sizes of batch."""
-        ratios = []
+        """The mean over the sizes of batch, unless we clearly lose at one of them."""
+        rounds = []
         for _ in range(_ROUNDS):
             activate(STOCK_KERNELS)
             stock = measure()
             activate(Kernels(name), threads)
-            pairs = zip(stock, measure(), strict=True)
-            ratios.append(statistics.geometric_mean(theirs / ours for theirs, ours in pairs))
-        return round(statistics.median(ratios), 2)
+            rounds.append([theirs / ours for theirs, ours in zip(stock, measure(), strict=True)])
+        ratios = [statistics.median(size) for size in zip(*rounds, strict=True)]
+        return round(min(ratios) if min(ratios) < _TIE else statistics.geometric_mean(ratios), 2)
 
     rows = _ROWS_PER_THREAD * min(threads, 16)
     products = {

@@ -101,11 +101,13 @@ class CostModel:
 
     def _cells_by_chunk(self, call: Call, _tokens: int) -> tuple[float, float, float]:
         """Returns the counts of `cell`, `tiled_cell` and `masked_cell`, as the next one does."""
-        cells = [0.0, 0.0]
+        cells = tiled_cells = 0.0
         for chunk in call:
-            length = len(chunk.tokens)
-            cells[length >= self.profile.tile_tokens] += _cells(chunk.start, length)
-        return cells[False], cells[True], 0
+            if (length := len(chunk.tokens)) < self.profile.tile_tokens:
+                cells += _cells(chunk.start, length)
+            else:
+                tiled_cells += _cells(chunk.start, length)
+        return cells, tiled_cells, 0
 
     def _cells_in_whole_tiles(self, call: Call, tokens: int) -> tuple[float, float, float]:
         cells = tiled_cells = distinct_cells = 0.0
