@@ -37,6 +37,15 @@ def test_pauses_stay_near_the_target_while_a_long_prompt_is_read(machine, reader
     assert max(pauses) < 0.2 * 1.2  # The simulated machine is up to a fifth slower than predicted.
 
 
+def test_a_target_is_not_used_up_where_a_shorter_step_is_efficient():
+    engine = Simulation(OURS)
+    engine.share("", inter_token_seconds=0.4)
+    engine.add(1)
+    engine.step()
+    prompt = engine.add(1000)
+    assert 35 < engine.step()[prompt] < 50  # The target has room for 70.
+
+
 def test_steps_are_large_when_no_stream_waits_but_end_in_half_a_second():
     engine = Simulation(SMALL)
     engine.add(2000)

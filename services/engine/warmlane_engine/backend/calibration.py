@@ -28,5 +28,5 @@ def calibrate(time_call: Callable[[int], float], max_tokens: int, attention: Pro
         free_tokens=1 if in_rows else min(max(round((one_seconds - call) / token), 1), few),
     )
     cell = token / 400
-    tiled_cell = cell / (3 if profile.whole_tiles else 8)
+    tiled_cell = cell / (3 if profile.whole_tiles else 5)
     return CostModel(Terms(call, token, token / 2, token / 8, cell, tiled_cell, cell / 40), profile)

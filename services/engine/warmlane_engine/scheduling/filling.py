@@ -3,6 +3,9 @@
 When aims collide, the order is: a tenant's cap, its guarantee, inter-token targets, throughput.
 """
 
+import functools
+import math
+
 from warmlane_engine.limits import Limits
 from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.lanes import Lane
@@ -18,8 +21,10 @@ _LEAD = 0.25  # Of a step: how far a lane may get ahead, so that its work comes 
 _OVERDUE_PART = 0.25  # Of a lane's time, which its decodes must leave to overdue prompts.
 _WORTH_SHARING_TOKENS = 8  # Fewer are computed twice sooner than a step has passed.
 _BURST_PROMPTS = 3
-_BURST_OVERHEAD = 0.1  # What a call may add to the cost of the prompts that it reads in a burst.
-_LONE_OVERHEAD = 0.04  # The same, for prompts that keep nobody else waiting.
+# What a call may add to the cost of the prompts that it reads.
+_STREAMING_OVERHEAD = 0.2  # Beside streams.
+_BURST_OVERHEAD = 0.1  # Beside streams, in a burst.
+_LONE_OVERHEAD = 0.04  # When they keep nobody else waiting.
 _SLACK = 1.001  # So that rounding never leaves a token out.
 
 
@@ -85,7 +90,17 @@ class Filling:
                 needed += self._costs.call_seconds(tile)
             else:
                 needed += self._efficient_seconds(lane.prompts[0], _BURST_OVERHEAD)
-        return max(_AIM * lane.share.inter_token_seconds - self._costs.seconds.call, needed)
+        allowed = _AIM * lane.share.inter_token_seconds - self._costs.seconds.call
+        # Where a shorter step is efficient already, the rest of the target is kept as a margin.
+        return max(min(allowed, self._ample_seconds), allowed / 2, needed)
+
+    @functools.cached_property
+    def _ample_seconds(self) -> float:
+        """For all decodes, and an efficient chunk of the deepest prompt."""
+        decodes = sum(self._seconds(lane.decodes) for lane in self._lanes)
+        prompts = [prompt for line in self._lines.values() for prompt in line]
+        chunks = (self._efficient_seconds(prompt, _STREAMING_OVERHEAD) for prompt in prompts)
+        return decodes + max(chunks, default=math.inf)
 
     def _efficient_seconds(self, prompt: Sequence, overhead: float) -> float:
         tokens = self._costs.efficient_tokens(overhead)
