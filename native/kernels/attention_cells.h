@@ -106,6 +106,17 @@ class CellScan {
   MaskBits left = {};
 };
 
+// Calls visit(block, next), so that the next block can be prefetched. The last `next` is empty.
+INLINE void for_each_block(const Tokens& tokens, auto visit) {
+  CellScan scan(tokens);
+  Cells blocks[2];
+  scan.next(blocks[0]);
+  for (int b = 0; blocks[b].count; b ^= 1) {
+    scan.next(blocks[b ^ 1]);
+    visit(blocks[b], blocks[b ^ 1]);
+  }
+}
+
 // Scores are kept in base 2. Queries are scaled once, so that most scores need nothing more.
 float query_factor(const Attention& op) { return op.scale * LOG2_E; }
 

@@ -18,13 +18,7 @@ class WideAttention {
   // Returns whether all results are finite.
   [[gnu::noinline]] bool compute() {
     begin();
-    CellScan scan(tokens);
-    Cells blocks[2];
-    scan.next(blocks[0]);
-    for (int b = 0; blocks[b].count; b ^= 1) {
-      scan.next(blocks[b ^ 1]);
-      attend_to(blocks[b], blocks[b ^ 1]);
-    }
+    for_each_block(tokens, [&](const Cells& block, const Cells& next) { attend_to(block, next); });
     return finish();
   }
 

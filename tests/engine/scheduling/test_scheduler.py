@@ -7,6 +7,15 @@ from hypothesis import strategies as st
 from tests.engine.scheduling.simulation import LARGE, OURS, SMALL, STOCK, Simulation
 
 
+def read_beside(stream, engine, prompts):
+    """Returns the seconds that a burst of prompts takes, and the stream's worst pause."""
+    start, burst = engine.now, [engine.add(prompt, 1) for prompt in prompts]
+    while engine.ends.keys() & burst:
+        engine.step()
+    pauses = [b - a for a, b in itertools.pairwise(engine.token_times[stream])]
+    return engine.now - start, max(pauses)
+
+
 def test_a_new_prompt_is_read_in_the_step_that_decodes_the_others():
     engine = Simulation(prefill=100)
     a, b = engine.add(3), engine.add(3)
@@ -82,11 +91,7 @@ def test_a_default_target_gives_way_to_a_burst_of_unrelated_prompts_too():
         engine.share("", yields_to_bursts=yields)
         stream = engine.add(1)
         engine.run(1)
-        start, burst = engine.now, [engine.add(70, 1) for _ in range(16)]
-        while engine.ends.keys() & burst:
-            engine.step()
-        pauses = [b - a for a, b in itertools.pairwise(engine.token_times[stream])]
-        return engine.now - start, max(pauses)
+        return read_beside(stream, engine, [70] * 16)
 
     (strict_seconds, strict_pause), (seconds, pause) = map(seconds_and_worst_pause, (False, True))
     assert seconds < 0.7 * strict_seconds
@@ -159,11 +164,7 @@ def test_a_burst_on_one_prefix_is_read_in_tiles_only_if_the_tenants_target_yield
         prefix = engine.text(800)
         stream = engine.add([*prefix, 1])
         engine.run(5)
-        start, burst = engine.now, [engine.add(prefix + engine.text(22), 1) for _ in range(16)]
-        while engine.ends.keys() & burst:
-            engine.step()
-        pauses = [b - a for a, b in itertools.pairwise(engine.token_times[stream])]
-        return engine.now - start, max(pauses)
+        return read_beside(stream, engine, [prefix + engine.text(22) for _ in range(16)])
 
     (strict_seconds, strict_pause), (seconds, pause) = map(seconds_and_worst_pause, (False, True))
     assert seconds < 0.7 * strict_seconds
