@@ -10,7 +10,7 @@ import typer
 
 from native import compile as native
 from warmlane_common.machine import usable_cores
-from warmlane_engine.backend import kernel_library
+from warmlane_engine.backend import kernel_library, native_log  # noqa: F401 (it quiets ggml)
 from warmlane_engine.backend.kernel_library import STOCK_KERNELS, WEIGHT_TYPES, Kernels
 from warmlane_engine.backend.kernel_timing import (
     WIDTH,
