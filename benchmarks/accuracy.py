@@ -12,11 +12,12 @@ import typer
 from numpy.typing import NDArray
 
 from warmlane_bench.prose import Prose
-from warmlane_common.config import LimitSettings
+from warmlane_common.config.schema import LimitSettings
 from warmlane_common.machine import usable_cores, usable_memory_bytes
-from warmlane_engine.backend import kernel_library, native_log
+from warmlane_engine.backend import native_log
 from warmlane_engine.backend.context import Context
-from warmlane_engine.backend.kernel_library import STOCK_KERNELS, Kernels
+from warmlane_engine.backend.kernels import library
+from warmlane_engine.backend.kernels.library import STOCK_KERNELS, Kernels
 from warmlane_engine.backend.model import Model
 from warmlane_engine.limits import resolve_limits
 from warmlane_engine.models.pull import pull
@@ -47,8 +48,8 @@ def main(
         with tempfile.TemporaryDirectory() as folder:
             _quantize_every_matrix(source, path := Path(folder, "model.gguf"), kind)
             figures = {}
-            for kernels in STOCK_KERNELS, *map(Kernels, kernel_library.instruction_sets()):
-                kernel_library.activate(kernels, threads)
+            for kernels in STOCK_KERNELS, *map(Kernels, library.instruction_sets()):
+                library.activate(kernels, threads)
                 figures[kernels.name] = divergence(exact, log_probabilities(path, text, threads))
         stock = figures.pop(STOCK_KERNELS.name)
         ratios = ", ".join(f"{name} {value / stock:.3f}x" for name, value in figures.items())

@@ -10,9 +10,10 @@ import typer
 
 from native import compile as native
 from warmlane_common.machine import usable_cores
-from warmlane_engine.backend import kernel_library, native_log  # noqa: F401 (it quiets ggml)
-from warmlane_engine.backend.kernel_library import STOCK_KERNELS, WEIGHT_TYPES, Kernels
-from warmlane_engine.backend.kernel_timing import (
+from warmlane_engine.backend import native_log  # noqa: F401 (it quiets ggml)
+from warmlane_engine.backend.kernels import library
+from warmlane_engine.backend.kernels.library import STOCK_KERNELS, WEIGHT_TYPES, Kernels
+from warmlane_engine.backend.kernels.timing import (
     WIDTH,
     attention_seconds,
     matrix_bytes,
@@ -32,7 +33,7 @@ def main(
     rounds: Annotated[int, typer.Option(min=1)] = 3,
 ) -> None:
     threads = usable_cores()
-    ours = Kernels(instruction_set or kernel_library.instruction_sets()[0])
+    ours = Kernels(instruction_set or library.instruction_sets()[0])
     bandwidth, multiply_adds = _limits(threads)
     print(f"Limits on {threads} threads: {bandwidth / 1e9:.1f} GB/s of reads, and")
     print(f"{multiply_adds / 1e9:.0f} billion 8-bit multiply-adds a second.")
@@ -43,7 +44,7 @@ def main(
         rates = defaultdict(list)
         for _ in range(rounds):
             for side in (ours, True), (STOCK_KERNELS, True), (STOCK_KERNELS, False):
-                kernel_library.activate(side[0], threads)
+                library.activate(side[0], threads)
                 rates[side].append(_rates(kind, threads, repack=side[1]))
         medians = [map(statistics.median, zip(*rows, strict=True)) for rows in rates.values()]
         limits = bandwidth, *[multiply_adds] * len(_BATCHES)
@@ -77,9 +78,9 @@ def _rates(kind: str, threads: int, repack: bool) -> list[float]:
 
 
 def _attention_speedup(ours: Kernels, tokens: int, cells: int, threads: int) -> float:
-    kernel_library.activate(STOCK_KERNELS)
+    library.activate(STOCK_KERNELS)
     stock_seconds = attention_seconds(tokens, cells, threads)
-    kernel_library.activate(ours)
+    library.activate(ours)
     return stock_seconds / attention_seconds(tokens, cells, threads)
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 NATIVE = Path(__file__).parent
-LIBRARY = "services/engine/warmlane_engine/backend/libwarmlane_kernels.so"
+LIBRARY = "services/engine/warmlane_engine/backend/kernels/libwarmlane_kernels.so"
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mpopcnt"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]

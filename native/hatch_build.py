@@ -27,7 +27,8 @@ class KernelsHook(BuildHookInterface[Any]):
             return
         platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
         build_data.update(pure_python=False, tag=f"py3-none-{platform}")
-        build_data["force_include"][str(library)] = f"warmlane_engine/backend/{library.name}"
+        in_wheel = native["LIBRARY"].removeprefix("services/engine/")
+        build_data["force_include"][str(library)] = in_wheel
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._folder.cleanup()

@@ -16,9 +16,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session")
 def best_kernels():
     """The kernels that an engine would run on. Tests that switch to others switch back."""
-    from warmlane_engine.backend import kernel_library
+    from warmlane_engine.backend.kernels import library
 
-    kernel_library.activate(kernels := kernel_library.Kernels(kernel_library.instruction_sets()[0]))
+    library.activate(kernels := library.Kernels(library.instruction_sets()[0]))
     return kernels
 
 

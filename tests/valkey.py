@@ -6,7 +6,7 @@ import subprocess
 import valkey
 
 from tests.processes import free_address, tool, wait_until
-from warmlane_common.addresses import split_address
+from warmlane_common.rpc.addresses import split_address
 
 
 class Valkey:

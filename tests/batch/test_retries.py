@@ -11,8 +11,8 @@ from warmlane_batch.caller import Caller
 from warmlane_batch.retries import Outage, Verdict, judge, wait_seconds
 from warmlane_batch.streams import Streams
 from warmlane_common.errors import UserError
-from warmlane_common.router_address import RouterAddress
-from warmlane_router.statuses import CODES
+from warmlane_common.rpc.router_address import RouterAddress
+from warmlane_router.api.statuses import CODES
 
 
 def test_only_a_fault_of_the_line_itself_becomes_an_error_record():

@@ -7,9 +7,9 @@ import tomllib
 import pytest
 
 from tests.deploy.files import built, flags, pod_templates
-from warmlane_common.config import Config
-from warmlane_common.config_file import validate
-from warmlane_common.units import parse_seconds
+from warmlane_common.config.load import validate
+from warmlane_common.config.schema import Config
+from warmlane_common.config.units import parse_seconds
 
 
 @pytest.fixture(scope="module")

@@ -16,8 +16,8 @@ from warmlane.client import Client, WarmlaneError
 from warmlane.v1 import admin_pb2 as admin
 
 HOSTS = "127.0.0.2", "127.0.0.3"
-QUICK_DNS = "import warmlane_common.discovery as d; d._RESOLVE_SECONDS = 0.05\n"
-QUICK_PINGS = """import warmlane_common.grpc_channel as c
+QUICK_DNS = "import warmlane_common.rpc.discovery as d; d._RESOLVE_SECONDS = 0.05\n"
+QUICK_PINGS = """import warmlane_common.rpc.grpc_channel as c
 c._OPTIONS[:] = [(k, v // 8 if "keepalive" in k or "ping" in k else v) for k, v in c._OPTIONS]"""
 
 

@@ -26,7 +26,7 @@ def stack(tmp_path_factory, model_table):
     env = patching(
         folder / "patches",
         router="import warmlane_router.main as m; m._MAX_CONNECTION_AGE_SECONDS = 0.3",
-        up="import warmlane_cli.pulse as p; p._CHECK_SECONDS = 0.15",
+        up="import warmlane_cli.supervisor.process as p; p._CHECK_SECONDS = 0.15",
     )
     config = f"[models.default]\n{model_table}engines = 1\n{TLS}"
     with Stack(folder, "--sample", config=config, env=env) as stack:

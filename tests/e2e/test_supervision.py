@@ -76,7 +76,7 @@ def masks(process):
 
 
 def pulls(stack):
-    return stack.children("warmlane_cli.model_files")
+    return stack.children("warmlane_cli.supervisor.model_files")
 
 
 def test_a_killed_engine_is_restarted_and_its_stream_goes_on(stack, client):

@@ -5,10 +5,10 @@ import pytest
 
 from warmlane.internal.v1.engine_pb2 import Submission
 from warmlane.v1 import inference_pb2 as api
-from warmlane_engine.intake import Intake
-from warmlane_engine.prompts import Prompts
-from warmlane_engine.template import ChatTemplate
-from warmlane_engine.tokenizer import Tokenizer
+from warmlane_engine.input.prepare import Intake
+from warmlane_engine.input.prompts import Prompts
+from warmlane_engine.input.template import ChatTemplate
+from warmlane_engine.input.tokenizer import Tokenizer
 
 END_ID, VOCABULARY_SIZE = 2, 49_152
 # llguidance calls it for every token.

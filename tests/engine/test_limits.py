@@ -1,6 +1,6 @@
 import pytest
 
-from warmlane_common.config import LimitSettings
+from warmlane_common.config.schema import LimitSettings
 from warmlane_common.errors import UserError
 from warmlane_engine.limits import Shape, engine_bytes, resolve_limits
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from native import compile as native
 from tests.processes import tool
-from warmlane_engine.backend import kernel_library
+from warmlane_engine.backend.kernels import library
 
 HERE = Path(__file__).parent
 X86_SETS, ARM_SETS = native.SETS["x86_64"], native.SETS["aarch64"]
@@ -53,14 +53,14 @@ class Builds:
         folder = self._new_folder("library")
         units = [[*SANITIZED, *unit] for unit in native.graph_units()]
         objects = [*native.compile_units(native.compiler(), units, folder), *self._x86.values()]
-        library = folder / kernel_library.PATH.name
-        native.run([*native.compiler(), *SANITIZED, "-shared", *objects, "-o", library])
-        return library
+        built = folder / library.PATH.name
+        native.run([*native.compiler(), *SANITIZED, "-shared", *objects, "-o", built])
+        return built
 
     @functools.cached_property
     def _x86(self):
         """Under AddressSanitizer. A set that this CPU lacks has stand-ins for its primitives."""
-        present = [name.replace("-", "_") for name in kernel_library.instruction_sets()]
+        present = [name.replace("-", "_") for name in library.instruction_sets()]
         sets = {
             name: [*SANITIZED, *(flags if name in present else _stand_ins(name))]
             for name, flags in X86_SETS.items()

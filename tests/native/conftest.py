@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from tests.native.builds import ARM_SETS, X86_SETS, Builds
-from warmlane_engine.backend import kernel_library
+from warmlane_engine.backend.kernels import library
 
-if library := os.environ.get("SANITIZED_LIBRARY"):  # Set by test_sanitized.py for its child.
-    kernel_library.PATH = Path(library)
+if sanitized := os.environ.get("SANITIZED_LIBRARY"):  # Set by test_sanitized.py for its child.
+    library.PATH = Path(sanitized)
 
 
 @pytest.fixture(scope="session")
@@ -20,9 +20,9 @@ def driver(request, builds):
     return builds.driver(request.param)
 
 
-@pytest.fixture(scope="module", params=kernel_library.instruction_sets())
+@pytest.fixture(scope="module", params=library.instruction_sets())
 def kernels(request, best_kernels):
     """Each set that this CPU has, from the installed library."""
-    kernel_library.activate(kernels := kernel_library.Kernels(request.param), packing_threads=3)
+    library.activate(kernels := library.Kernels(request.param), packing_threads=3)
     yield kernels
-    kernel_library.activate(best_kernels)
+    library.activate(best_kernels)

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from warmlane_engine.backend import kernel_library
+from warmlane_engine.backend.kernels import library
 
 HIDDEN = -np.inf
 # Where a block's F16 scales lie.
@@ -77,9 +77,9 @@ def attention(q, k, v, mask, cell_lists=None, sinks=None, scale=1.0, cap=0.0):
 
 @contextlib.contextmanager
 def stock_kernels():
-    before = kernel_library.active()
-    kernel_library.activate(kernel_library.STOCK_KERNELS)
+    before = library.active()
+    library.activate(library.STOCK_KERNELS)
     try:
         yield
     finally:
-        kernel_library.activate(before)
+        library.activate(before)

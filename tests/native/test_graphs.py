@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from tests.native import references as plain
 from tests.native.attention_cases import TOLERANCE, any_call, tensors, visible
-from warmlane_engine.backend import ggml
-from warmlane_engine.backend.kernel_library import WEIGHT_TYPES
+from warmlane_engine.backend.kernels import ggml
+from warmlane_engine.backend.kernels.library import WEIGHT_TYPES
 
 kinds, seeds = st.sampled_from(WEIGHT_TYPES), st.integers(0, 10**6)
 thread_counts = st.sampled_from([1, 2, 5])

@@ -4,10 +4,10 @@ import re
 import tomllib
 
 from native import compile as native
-from warmlane_engine.backend import ggml, kernel_library
+from warmlane_engine.backend.kernels import ggml, library
 
 ROOT = native.NATIVE.parent
-SOURCE = ROOT / f".tools/ggml-{kernel_library.PINNED_BINDING}"
+SOURCE = ROOT / f".tools/ggml-{library.PINNED_BINDING}"
 LAYOUTS = native.NATIVE / "ggml/layouts.h"
 STRUCTS = {
     "Tensor": "ggml_tensor",
@@ -80,5 +80,5 @@ struct ggml_backend_cpu_context {{ {context} }};
 
 def test_the_library_is_for_the_binding_that_is_pinned_and_installed():
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert f"llama-cpp-python=={kernel_library.PINNED_BINDING}" in dependencies
-    assert ggml.version()[0] == kernel_library.PINNED_GGML
+    assert f"llama-cpp-python=={library.PINNED_BINDING}" in dependencies
+    assert ggml.version()[0] == library.PINNED_GGML

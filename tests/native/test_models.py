@@ -7,7 +7,7 @@ from benchmarks.accuracy import divergence, english, log_probabilities
 from tests.conftest import MODEL
 from tests.native import tiny_models
 from tests.native.references import stock_kernels
-from warmlane_common.config import LimitSettings
+from warmlane_common.config.schema import LimitSettings
 from warmlane_engine.backend.context import Context
 from warmlane_engine.backend.model import Model
 from warmlane_engine.limits import resolve_limits

@@ -3,7 +3,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from tests.native import references as plain
-from warmlane_engine.backend.kernel_library import WEIGHT_TYPES
+from warmlane_engine.backend.kernels.library import WEIGHT_TYPES
 
 pytestmark = pytest.mark.parametrize("kind", WEIGHT_TYPES)
 

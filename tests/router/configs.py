@@ -1,9 +1,8 @@
 """Configs and clocks for the router's tests."""
 
-from warmlane_common.config import Config
-from warmlane_common.config_checks import check_whole
-from warmlane_common.config_file import validate
-from warmlane_router.policy import Policy
+from warmlane_common.config.load import check_whole, validate
+from warmlane_common.config.schema import Config
+from warmlane_router.policy.tenants import Policy
 
 
 def config(tenants=(), models=("chat",), lanes=None, aliases=None, **root):

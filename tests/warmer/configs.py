@@ -1,7 +1,7 @@
 import tomllib
 
-from warmlane_common.config import Config
-from warmlane_common.config_file import validate
+from warmlane_common.config.load import validate
+from warmlane_common.config.schema import Config
 
 
 def config_of(text="", **caches):

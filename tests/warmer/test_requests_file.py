@@ -4,7 +4,7 @@ import pytest
 
 from tests.processes import warmlane
 from tests.warmer.configs import config_of
-from warmlane_common.config_file import ConfigSource
+from warmlane_common.config.load import ConfigSource
 from warmlane_common.errors import UserError
 from warmlane_warmer.requests_file import read_requests
 

@@ -17,7 +17,7 @@ from warmlane_batch.requests import Failure, Request
 from warmlane_batch.retries import Verdict
 from warmlane_batch.streams import Streams
 from warmlane_common.errors import Reason, UserError
-from warmlane_common.router_address import RouterAddress
+from warmlane_common.rpc.router_address import RouterAddress
 
 _PROBE_SECONDS = 20
 

@@ -19,7 +19,7 @@ from warmlane_batch.progress import Tally
 from warmlane_batch.records import Outcome
 from warmlane_batch.requests import Failure, parse
 from warmlane_common.errors import UserError
-from warmlane_common.router_address import RouterAddress
+from warmlane_common.rpc.router_address import RouterAddress
 
 _SHOWN_FAILURES = 5
 

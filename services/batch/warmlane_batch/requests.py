@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest
 from warmlane_batch.input_file import MAX_LINE_BYTES
+from warmlane_common.config.units import format_bytes
 from warmlane_common.errors import Reason, UserError
-from warmlane_common.json_lines import fill, parse_object
+from warmlane_common.files import fill, parse_object
 from warmlane_common.requests import MAX_REQUEST_BYTES
-from warmlane_common.units import format_bytes
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # Tools such as jq could not read its record.
 

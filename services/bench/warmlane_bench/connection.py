@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 from warmlane.client import AsyncClient
 from warmlane_bench.openai_target import OpenAITarget, open_session
 from warmlane_bench.targets import GrpcTarget, RequestFailed, Target, Unreachable, WrongKey
-from warmlane_common.addresses import check_address
 from warmlane_common.errors import UserError, quote
-from warmlane_common.router_address import RouterAddress
+from warmlane_common.rpc.addresses import check_address
+from warmlane_common.rpc.router_address import RouterAddress
 
 _KEY_VARIABLES = {"a": "WARMLANE_API_KEY", "b": "WARMLANE_SECOND_API_KEY"}
 

@@ -10,8 +10,7 @@ from typing import Any
 from warmlane_bench.targets import Messages, Request
 from warmlane_bench.trial import marked
 from warmlane_common.errors import UserError, quote
-from warmlane_common.json_lines import parse_object
-from warmlane_common.text_files import read_text
+from warmlane_common.files import parse_object, read_text
 
 MAX_FILE_BYTES = 64 * 2**20
 ROLES = ("system", "user", "assistant")

@@ -5,16 +5,7 @@ import sys
 
 import typer
 
-from warmlane_cli import (
-    ask_commands,
-    batch_command,
-    bench_command,
-    forget_command,
-    gateway_command,
-    serve_commands,
-    setup_commands,
-    status_command,
-)
+from warmlane_cli.commands import ask, batch, bench, forget, gateway, serve, setup, status
 from warmlane_common.errors import UserError
 
 app = typer.Typer(
@@ -26,21 +17,21 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (
-    serve_commands.up,
-    ask_commands.generate,
-    ask_commands.chat,
-    batch_command.batch,
-    status_command.status,
-    bench_command.bench,
-    forget_command.forget,
-    setup_commands.pull,
-    setup_commands.init,
-    setup_commands.check,
-    setup_commands.key,
-    serve_commands.router,
-    serve_commands.engine,
-    serve_commands.warmer,
-    gateway_command.gateway,
+    serve.up,
+    ask.generate,
+    ask.chat,
+    batch.batch,
+    status.status,
+    bench.bench,
+    forget.forget,
+    setup.pull,
+    setup.init,
+    setup.check,
+    setup.key,
+    serve.router,
+    serve.engine,
+    serve.warmer,
+    gateway.gateway,
 ):
     app.command()(command)
 

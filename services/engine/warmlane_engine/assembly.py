@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceServicer
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common.config import EngineSettings
-from warmlane_engine import link
+from warmlane_common.config.schema import EngineSettings
 from warmlane_engine.backend.context import LAYOUT, Context
 from warmlane_engine.backend.encoder import Encoder
 from warmlane_engine.backend.input_tokenizers import input_tokenizer
@@ -17,17 +16,18 @@ from warmlane_engine.backend.model import Model
 from warmlane_engine.embedding.engine import EmbeddingEngine
 from warmlane_engine.embedding.intake import EmbeddingIntake
 from warmlane_engine.embedding.warming_service import CachelessWarmingService
-from warmlane_engine.engine import Engine
-from warmlane_engine.intake import Intake
+from warmlane_engine.input.prepare import Intake
+from warmlane_engine.input.prompts import Prompts
+from warmlane_engine.input.template import ChatTemplate
+from warmlane_engine.input.tokenizer import Tokenizer
 from warmlane_engine.limits import Limits
-from warmlane_engine.presence import Presence
-from warmlane_engine.prompts import Prompts
+from warmlane_engine.loop.step_loop import Engine
+from warmlane_engine.rpc import link
+from warmlane_engine.rpc.readiness import Presence
 from warmlane_engine.scheduling.packing import Packer
 from warmlane_engine.scheduling.scheduler import Scheduler
-from warmlane_engine.snapshots import Snapshots
-from warmlane_engine.template import ChatTemplate
-from warmlane_engine.tokenizer import Tokenizer
-from warmlane_engine.warming_service import WarmingService
+from warmlane_engine.warming.service import WarmingService
+from warmlane_engine.warming.snapshots import Snapshots
 
 
 class Parts(NamedTuple):

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from warmlane_common.config import LimitSettings
+from warmlane_common.config.schema import LimitSettings
+from warmlane_common.config.units import format_bytes
 from warmlane_common.errors import UserError
-from warmlane_common.units import format_bytes
 
 DEFAULT_CELLS = 32_768
 _DEFAULT_EMBEDDING_CELLS = 16_384

@@ -11,29 +11,30 @@ import structlog
 
 from warmlane.internal.v1 import engine_pb2, engine_pb2_grpc, warming_pb2, warming_pb2_grpc
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common import engine_key, internal_tls, lifecycle
-from warmlane_common.addresses import socket_path
-from warmlane_common.config import EngineSettings
-from warmlane_common.grpc_server import Server
+from warmlane_common import lifecycle
+from warmlane_common.config.schema import EngineSettings
+from warmlane_common.rpc import engine_key, tls
+from warmlane_common.rpc.addresses import socket_path
+from warmlane_common.rpc.grpc_server import Server
 from warmlane_engine import assembly
-from warmlane_engine.backend.kernel_library import STOCK
-from warmlane_engine.backend.kernels import use_best_kernels
+from warmlane_engine.backend.kernels.choice import use_best_kernels
+from warmlane_engine.backend.kernels.library import STOCK
 from warmlane_engine.backend.model import Model
-from warmlane_engine.engine import Engine
 from warmlane_engine.limits import resolve_limits
+from warmlane_engine.loop.step_loop import Engine
+from warmlane_engine.loop.watchdog import exit_if_hung
 from warmlane_engine.models import cache
 from warmlane_engine.models.pull import pull
 from warmlane_engine.models.shards import shards
-from warmlane_engine.presence import Presence
-from warmlane_engine.service import EngineService
-from warmlane_engine.watchdog import exit_if_hung
+from warmlane_engine.rpc.link import EngineService
+from warmlane_engine.rpc.readiness import Presence
 
 log = structlog.get_logger()
 
 
 async def serve(settings: EngineSettings) -> None:
     lifecycle.exit_on_sigterm()
-    with internal_tls.using(settings.internal_tls):
+    with tls.using(settings.internal_tls):
         await _serve(settings)
 
 
@@ -44,7 +45,7 @@ async def _serve(settings: EngineSettings) -> None:
         settings.listen,
         max_message_bytes=-1,
         other_names=[warming_pb2.DESCRIPTOR.services_by_name["WarmingService"].full_name],
-        certificates=internal_tls.certificates_for(settings.listen),
+        certificates=tls.certificates_for(settings.listen),
         health_address=settings.health_listen,
         interceptors=[engine_key.Guard()],
     )

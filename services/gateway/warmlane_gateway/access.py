@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from warmlane_common.addresses import is_local
+from warmlane_common.rpc.addresses import is_local
 
 
 @dataclass(frozen=True)

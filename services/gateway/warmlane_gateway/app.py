@@ -8,8 +8,8 @@ from aiohttp import hdrs, web
 from opentelemetry.trace import Span, SpanKind
 
 from warmlane.client import WarmlaneError
-from warmlane_common import tracing
 from warmlane_common.errors import Reason, quote
+from warmlane_common.telemetry import tracing
 from warmlane_gateway import errors
 from warmlane_gateway.access import Access
 from warmlane_gateway.errors import HttpError

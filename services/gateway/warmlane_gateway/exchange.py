@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common.units import format_bytes
+from warmlane_common.config.units import format_bytes
 from warmlane_gateway import bodies
 from warmlane_gateway.errors import HttpError, Json, too_large
 from warmlane_gateway.router import Calls

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import ssl
 
-from warmlane_common.config import TlsSettings
-from warmlane_common.tls import Certificates
+from warmlane_common.config.schema import TlsSettings
+from warmlane_common.rpc.tls import Certificates
 
 _POLL_SECONDS = 0.5
 
@@ -13,7 +13,7 @@ _POLL_SECONDS = 0.5
 class Https:
     def __init__(self, settings: TlsSettings) -> None:
         self._settings = settings
-        self._certificates = Certificates.of(settings)
+        self._certificates = Certificates(*settings.files)
         self._newest = self._load()
         self.context = self._load()
         self.context.sni_callback = self._use_newest  # Called too if the client names no server.

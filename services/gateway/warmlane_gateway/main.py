@@ -12,10 +12,10 @@ from aiohttp import web
 
 from warmlane.client import WarmlaneError
 from warmlane_common import lifecycle
-from warmlane_common.addresses import split_address
-from warmlane_common.config import Config
+from warmlane_common.config.schema import Config
 from warmlane_common.errors import UserError
-from warmlane_common.router_address import RouterAddress
+from warmlane_common.rpc.addresses import split_address
+from warmlane_common.rpc.router_address import RouterAddress
 from warmlane_gateway.access import Access
 from warmlane_gateway.app import create_app
 from warmlane_gateway.https import Https

@@ -14,9 +14,9 @@ from warmlane.client import WarmlaneError
 from warmlane.v1 import inference_pb2 as api
 from warmlane.v1.inference_pb2_grpc import InferenceServiceStub
 from warmlane_common.errors import Reason, UserError
-from warmlane_common.grpc_channel import OPTIONS
 from warmlane_common.requests import MAX_REQUEST_BYTES
-from warmlane_common.router_address import RouterAddress
+from warmlane_common.rpc.grpc_channel import OPTIONS
+from warmlane_common.rpc.router_address import RouterAddress
 from warmlane_gateway.errors import too_large
 
 if TYPE_CHECKING:

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import structlog
 
 from warmlane.internal.v1.warmer_pb2 import Move
-from warmlane_common.config import Config
+from warmlane_common.config.schema import Config
 from warmlane_common.errors import UserError
-from warmlane_router.admission import Admission
-from warmlane_router.dispatch import Dispatcher
-from warmlane_router.feed import Feed
-from warmlane_router.mismatches import mismatches
-from warmlane_router.policy import Policy
-from warmlane_router.pool import Pool
-from warmlane_router.switch import Switch
-from warmlane_router.warmer import Warmer
+from warmlane_router.admission.local_limits import Admission
+from warmlane_router.engines.dispatch import Dispatcher
+from warmlane_router.engines.pool import Pool
+from warmlane_router.policy.checks import mismatches
+from warmlane_router.policy.tenants import Policy
+from warmlane_router.policy.transition import Switch
+from warmlane_router.warming.client import Warmer
+from warmlane_router.warming.sample_queue import Feed
 
 log = structlog.get_logger()
 

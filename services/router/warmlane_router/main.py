@@ -9,25 +9,27 @@ from pathlib import Path
 import structlog
 
 from warmlane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
-from warmlane_common import config_watch, discovery, internal_tls, lifecycle
-from warmlane_common.config import Config
-from warmlane_common.config_file import ConfigSource
-from warmlane_common.grpc_server import Server, listen
-from warmlane_common.renewing_channel import RenewingChannel
+from warmlane_common import lifecycle
+from warmlane_common.config import watch
+from warmlane_common.config.load import ConfigSource
+from warmlane_common.config.schema import Config
 from warmlane_common.requests import MAX_REQUEST_BYTES
-from warmlane_common.tls import Certificates
+from warmlane_common.rpc import discovery, tls
+from warmlane_common.rpc.grpc_server import Server, listen
+from warmlane_common.rpc.renewing_channel import RenewingChannel
+from warmlane_common.rpc.tls import Certificates
 from warmlane_router import metrics
-from warmlane_router.admin import AdminService
-from warmlane_router.calls import Calls
-from warmlane_router.dispatch import Dispatcher
-from warmlane_router.feed import Feed
-from warmlane_router.ledger import Ledger
+from warmlane_router.admission.shared_limits import Quotas
+from warmlane_router.admission.valkey import Ledger
+from warmlane_router.api.admin import AdminService
+from warmlane_router.api.inference import InferenceService
+from warmlane_router.api.rpc_scope import Calls
+from warmlane_router.engines.dispatch import Dispatcher
+from warmlane_router.engines.pool import Pool
+from warmlane_router.engines.selection import Steering
 from warmlane_router.live_config import LiveConfig
-from warmlane_router.pool import Pool
-from warmlane_router.quotas import Quotas
-from warmlane_router.service import InferenceService
-from warmlane_router.steering import Steering
-from warmlane_router.warmer import Warmer
+from warmlane_router.warming.client import Warmer
+from warmlane_router.warming.sample_queue import Feed
 
 log = structlog.get_logger()
 
@@ -51,13 +53,13 @@ class Network:
 
 async def serve(source: ConfigSource, network: Network, earlier: Sequence[Config] = ()) -> None:
     """`earlier` has the configs, oldest first, that an unfinished switch has come through."""
-    with internal_tls.using(network.internal_tls):
+    with tls.using(network.internal_tls):
         await _serve(source, network, earlier)
 
 
 async def _serve(source: ConfigSource, network: Network, earlier: Sequence[Config]) -> None:
     config = source.load()
-    public = Certificates.of(config.tls) if config.tls else None
+    public = Certificates(*config.tls.files) if config.tls else None
     quotas = Quotas(Ledger(network.valkey, network.internal_tls) if network.valkey else None)
     stop = lifecycle.stop_on_signal()
     server = Server(
@@ -129,7 +131,7 @@ async def _connect(address: str | None, feed: Feed) -> AsyncIterator[Warmer | No
 
 
 async def _follow_config(source: ConfigSource, live: LiveConfig) -> None:
-    async for loaded in config_watch.watch(source):
+    async for loaded in watch.watch(source):
         live.reload(loaded)
 
 

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from opentelemetry.metrics import CallbackOptions, Observation
 
 from warmlane.v1.admin_pb2 import ENGINE_STATE_WARMING
-from warmlane_router.accounts import Account, Lane
-from warmlane_router.link import Link
+from warmlane_router.admission.accounts import Account, Lane
+from warmlane_router.admission.shared_limits import Quotas
+from warmlane_router.api.statuses import CODES
+from warmlane_router.engines.link import Link
+from warmlane_router.engines.pool import Pool
+from warmlane_router.jobs.metrics import meter, queue_labels, statuses_without_tenant
 from warmlane_router.live_config import LiveConfig
-from warmlane_router.pool import Pool
-from warmlane_router.quotas import Quotas
-from warmlane_router.request_metrics import meter, queue_labels, statuses_without_tenant
-from warmlane_router.statuses import CODES
-from warmlane_router.warmer import Warmer
+from warmlane_router.warming.client import Warmer
 
 Series = Iterable[tuple[float, Mapping[str, str]]]
 

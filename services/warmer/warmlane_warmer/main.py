@@ -7,17 +7,19 @@ from pathlib import Path
 import structlog
 
 from warmlane.internal.v1 import warmer_pb2, warmer_pb2_grpc
-from warmlane_common import config_watch, discovery, engine_key, internal_tls, lifecycle
-from warmlane_common.config import Config, check_replacement
-from warmlane_common.config_file import ConfigSource
+from warmlane_common import lifecycle
+from warmlane_common.config import watch
+from warmlane_common.config.load import ConfigSource
+from warmlane_common.config.schema import Config, check_replacement
 from warmlane_common.errors import UserError
-from warmlane_common.grpc_server import Server
-from warmlane_warmer.attendant import Attendant, save_last
+from warmlane_common.rpc import discovery, engine_key, tls
+from warmlane_common.rpc.grpc_server import Server
+from warmlane_warmer.engines.attendant import Attendant, save_last
+from warmlane_warmer.engines.state import State
+from warmlane_warmer.engines.warm_up import check_requests_file
 from warmlane_warmer.service import WarmerService
-from warmlane_warmer.state import State
-from warmlane_warmer.store import Store, on_disk_thread
+from warmlane_warmer.storage.store import Store, on_disk_thread
 from warmlane_warmer.tenants import cache_of
-from warmlane_warmer.warm_up import check_requests_file
 
 log = structlog.get_logger()
 
@@ -32,7 +34,7 @@ async def serve(
     tls_folder: Path | None = None,
     health_listen: str | None = None,
 ) -> None:
-    with internal_tls.using(tls_folder):
+    with tls.using(tls_folder):
         await _serve(source, state_dir, listen, engines, health_listen)
 
 
@@ -51,7 +53,7 @@ async def _serve(
         name,
         listen,
         max_message_bytes=-1,
-        certificates=internal_tls.certificates_for(listen),
+        certificates=tls.certificates_for(listen),
         health_address=health_listen,
         interceptors=[engine_key.Guard()],
     )
@@ -87,7 +89,7 @@ async def _serve(
 
 async def _follow(source: ConfigSource, state: State) -> None:
     """Takes each config that a router takes. Reporting the others is the router's job."""
-    async for loaded in config_watch.watch(source):
+    async for loaded in watch.watch(source):
         if isinstance(loaded, Config) and _may_replace(state.config, loaded):
             await _apply(state, loaded)
         await check_requests_file(state)

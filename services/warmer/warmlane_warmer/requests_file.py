@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warmlane.v1.inference_pb2 import GenerateRequest
-from warmlane_common.config import Config
+from warmlane_common.config.schema import Config
 from warmlane_common.errors import RequestError, UserError, quote
-from warmlane_common.json_lines import fill, parse_object
+from warmlane_common.files import fill, parse_object, read_text
 from warmlane_common.requests import CONSTRAINTS, add_system_prompt, check_constraints, check_input
-from warmlane_common.text_files import read_text
 from warmlane_warmer.tenants import models_behind
 
 MAX_FILE_BYTES = 16 * 2**20

@@ -14,10 +14,10 @@ from warmlane.internal.v1 import warmer_pb2 as wire
 from warmlane.internal.v1.warmer_pb2_grpc import WarmerServiceServicer
 from warmlane.v1.admin_pb2 import StoredPrefix, WarmerStatus
 from warmlane_common.errors import UserError
-from warmlane_warmer import shadowing
-from warmlane_warmer.state import State
-from warmlane_warmer.store import on_disk_thread
-from warmlane_warmer.warm_up import prepare
+from warmlane_warmer.engines import shadowing
+from warmlane_warmer.engines.state import State
+from warmlane_warmer.engines.warm_up import prepare
+from warmlane_warmer.storage.store import on_disk_thread
 
 Context = grpc.aio.ServicerContext[Any, Any]
 log = structlog.get_logger()

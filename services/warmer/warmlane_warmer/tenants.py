@@ -1,7 +1,7 @@
 """What a config says of whose prompts may be kept, and of where they will be sent."""
 
 from warmlane.v1.inference_pb2 import GenerateRequest, Message
-from warmlane_common.config import Config
+from warmlane_common.config.schema import Config
 
 
 def cache_of(config: Config, tenant: str) -> str:

@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from tests.certificates import Authority
 from tests.processes import warmlane
 from tests.web import Gateway, send
-from warmlane_common.router_address import RouterAddress
+from warmlane_common.rpc.router_address import RouterAddress
 from warmlane_gateway import exchange
 from warmlane_gateway.access import Access
 from warmlane_gateway.app import create_app

@@ -10,10 +10,11 @@ import llama_cpp
 import numpy as np
 
 from warmlane_common.errors import UserError
-from warmlane_engine.backend import calibration, kernel_library, native_log
+from warmlane_engine.backend import calibration, native_log
+from warmlane_engine.backend.kernels import library
 from warmlane_engine.backend.model import Model
 from warmlane_engine.limits import Limits
-from warmlane_engine.sampling import Logits
+from warmlane_engine.output.sampling import Logits
 from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.plan import Call, Copy, Drop, Plan, Sequence
 from warmlane_engine.scheduling.speculation import MOST_STEP_TOKENS
@@ -99,7 +100,7 @@ class Context:
         llama_cpp.llama_set_n_threads(self._handle, threads, threads)
 
     def calibrate(self) -> CostModel:
-        own_attention = kernel_library.active().attention
+        own_attention = library.active().attention
         attention = calibration.OWN_ATTENTION if own_attention else calibration.STOCK_ATTENTION
         costs = calibration.calibrate(self._time_prompt, self._batch_tokens, attention)
         self.decode_seconds = 0

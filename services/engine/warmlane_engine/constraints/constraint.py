@@ -9,7 +9,7 @@ import numpy as np
 from llguidance import LLMatcher
 
 from warmlane_common.errors import Reason, RequestError, invalid, quote
-from warmlane_engine.sampling import Logits
+from warmlane_engine.output.sampling import Logits
 
 # The step loop waits in slices, so that a pause of the whole process counts as one.
 _SLICE_SECONDS, _MOST_SLICES = 0.01, 25

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from warmlane_engine.backend.encoder import Encoder, Outcome
-from warmlane_engine.engine import Engine
+from warmlane_engine.loop.step_loop import Engine
 from warmlane_engine.scheduling.packing import Packer
 from warmlane_engine.scheduling.plan import Plan
 

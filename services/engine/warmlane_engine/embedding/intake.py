@@ -6,7 +6,7 @@ from warmlane.internal.v1.engine_pb2 import Submission
 from warmlane.v1.inference_pb2 import Model, TokenizeRequest, TokenizeResponse
 from warmlane_common.errors import Reason, RequestError, invalid
 from warmlane_engine.embedding.vectors import Vectors
-from warmlane_engine.tokenizer_thread import TokenizerThread
+from warmlane_engine.input.tokenizer_thread import TokenizerThread
 
 
 class InputTokenizer(Protocol):

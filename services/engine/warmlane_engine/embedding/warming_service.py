@@ -5,8 +5,8 @@ import grpc
 from warmlane.internal.v1 import warming_pb2 as wire
 from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceServicer
 from warmlane.v1.inference_pb2 import Model
-from warmlane_engine.presence import Presence
-from warmlane_engine.service import Context
+from warmlane_engine.rpc.link import Context
+from warmlane_engine.rpc.readiness import Presence
 
 
 class CachelessWarmingService(WarmingServiceServicer):

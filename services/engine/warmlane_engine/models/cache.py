@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from warmlane_common.config.units import format_bytes
 from warmlane_common.errors import UserError
-from warmlane_common.units import format_bytes
 from warmlane_engine.models import progress
 from warmlane_engine.models.choice import POOLING
 from warmlane_engine.models.source import Repository

@@ -39,8 +39,8 @@ def cached(source: str) -> Path | None:
     parsed = parse(source)
     path = _find(parsed)
     if path is None and isinstance(parsed, Folder):
-        from warmlane_engine.models.checkpoint import Checkpoint
-        from warmlane_engine.models.convert import architecture_of
+        from warmlane_engine.models.conversion.checkpoint import Checkpoint
+        from warmlane_engine.models.conversion.convert import architecture_of
 
         architecture_of(Checkpoint(parsed.path, str(parsed.path)))
     return path
@@ -96,8 +96,8 @@ def _entry(repository: Repository) -> Path:
 
 
 def _convert(folder: Folder) -> None:
-    from warmlane_engine.models.checkpoint import Checkpoint
-    from warmlane_engine.models.convert import Conversion
+    from warmlane_engine.models.conversion.checkpoint import Checkpoint
+    from warmlane_engine.models.conversion.convert import Conversion
 
     choice, entry = _survey(folder)
     with cache.writing(entry.parent) as work:
@@ -111,8 +111,8 @@ def _convert(folder: Folder) -> None:
 
 
 def _fetch(repository: Repository) -> None:
-    from warmlane_engine.models.checkpoint import DESCRIPTION_FILES, Checkpoint
-    from warmlane_engine.models.convert import Conversion
+    from warmlane_engine.models.conversion.checkpoint import DESCRIPTION_FILES, Checkpoint
+    from warmlane_engine.models.conversion.convert import Conversion
     from warmlane_engine.models.hub import Commit
 
     shelf = cache.repository_shelf(repository)

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Iterator
 
 from warmlane_engine.limits import Limits
+from warmlane_engine.scheduling.fair_queue import Load, Turns
 from warmlane_engine.scheduling.lanes import Lane
 from warmlane_engine.scheduling.plan import Call, Chunk, Plan, Sequence
-from warmlane_engine.scheduling.turns import Load, Turns
 
 # A token costs the same in any step of 64 to 512, and small steps keep queries waiting less.
 _STEP_TOKENS_PER_THREAD = 128

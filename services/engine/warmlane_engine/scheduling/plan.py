@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from warmlane_engine.scheduling.drafts import Lookup
-from warmlane_engine.scheduling.origins import Origin
+from warmlane_engine.cache.origins import Origin
+from warmlane_engine.scheduling.prompt_lookup import Lookup
 from warmlane_engine.scheduling.timeline import Timeline
 
 

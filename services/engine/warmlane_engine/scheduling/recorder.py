@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from warmlane_engine.scheduling.fair_queue import Turns
 from warmlane_engine.scheduling.plan import Chunk, Plan, Purpose, Sequence
 from warmlane_engine.scheduling.timeline import Mark, Phase, Stage, Timeline
-from warmlane_engine.scheduling.turns import Turns
 
 # A sequence that is preempted without end must not flood its trace. Its last phase takes the rest.
 MOST_PAUSES = 16

@@ -1,14 +1,14 @@
 """Continuous batching, with no prefill phase and no decode phase, shared fairly among tenants."""
 
+from warmlane_engine.cache.cache import PrefixCache
 from warmlane_engine.limits import Limits
-from warmlane_engine.scheduling.cache import PrefixCache
 from warmlane_engine.scheduling.costs import CostModel
-from warmlane_engine.scheduling.filling import Filling
+from warmlane_engine.scheduling.fair_queue import Load, Turns
+from warmlane_engine.scheduling.kv_admission import Residency
 from warmlane_engine.scheduling.lanes import Lane
 from warmlane_engine.scheduling.plan import Call, Plan, Purpose, Sequence
-from warmlane_engine.scheduling.residency import Residency
 from warmlane_engine.scheduling.speculation import speculate
-from warmlane_engine.scheduling.turns import Load, Turns
+from warmlane_engine.scheduling.step_builder import Filling
 
 _TYPICAL_STEP_TOKENS = 32
 _RETRY_SECONDS = 0.1  # For a shadow, which waits for idle cores or for the cache to cool.

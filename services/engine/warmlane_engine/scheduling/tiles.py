@@ -1,7 +1,7 @@
 """Gathers prompts on one long prefix into a whole tile, where attention reads that prefix once."""
 
+from warmlane_engine.cache.origins import common_length
 from warmlane_engine.scheduling.costs import CostModel
-from warmlane_engine.scheduling.origins import common_length
 from warmlane_engine.scheduling.plan import Call, Sequence
 
 _LEAST_GAIN = 1.15

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from warmlane.v1.inference_pb2 import Message, Tool, ToolCall
 from warmlane_common.errors import RequestError
-from warmlane_engine.template import ChatTemplate, Json
+from warmlane_engine.input.template import ChatTemplate, Json
 from warmlane_engine.tools.formats import FORMATS, HERMES, MISTRAL, CallFormat, parameters_of
 
 _INSTRUCTIONS = """You can call these tools:

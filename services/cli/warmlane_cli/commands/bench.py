@@ -1,0 +1,124 @@
+"""The command that sizes a machine."""
+
+import os
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from typer import Argument, Option
+
+from warmlane_cli.commands.ask import Address, CaFile, ModelName, Tls
+from warmlane_common.errors import UserError, quote
+from warmlane_common.rpc.addresses import DEFAULT_ADDRESS
+
+Number = TypeVar("Number", int, float)
+
+
+def bench(
+    workloads: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[WORKLOAD]...",
+            help="sweep, chat, single, crowd, crowd-sampled, shared, read, stall, neighbour "
+            "or edit. "
+            "[default: sweep]",
+        ),
+    ] = None,
+    address: Address = DEFAULT_ADDRESS,
+    tls: Tls = False,
+    ca_file: CaFile = None,
+    url: Annotated[
+        str | None,
+        Option("--url", metavar="URL", help="An OpenAI-compatible server to call instead."),
+    ] = None,
+    model: ModelName = "",
+    users: Annotated[
+        str | None,
+        Option(metavar="N,N,...", help="Users for sweep and chat. [default: search for the most]"),
+    ] = None,
+    rate: Annotated[
+        str | None,
+        Option(metavar="R,R,...", help="Sweep Poisson arrivals, in requests/s, and not users."),
+    ] = None,
+    requests: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            max=100_000,
+            help="Requests in each trial of sweep. [default: 3 per user, or 30 seconds' worth]",
+        ),
+    ] = None,
+    prompts: Annotated[
+        Path | None, Option(metavar="FILE", help="Prompts for sweep: JSON Lines, or one a line.")
+    ] = None,
+    prompt_words: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=100_000, help="Of sweep's own prompts. [default: 30]"),
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=1_000_000, help="Of sweep's answers. [default: 48]"),
+    ] = None,
+    slo: Annotated[
+        float, Option(metavar="TOKENS/S", help="What each user should get, waiting included.")
+    ] = 5,
+    json: Annotated[Path | None, Option(metavar="FILE", help="Write JSON. - is stdout.")] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE.svg", help="Draw TP and IS against users.")
+    ] = None,
+) -> None:
+    """Measure how many users a running server can take. The key is WARMLANE_API_KEY."""
+    from warmlane_bench.connection import Endpoint
+    from warmlane_bench.main import run
+    from warmlane_bench.prompt_file import read_prompts
+    from warmlane_bench.runner import NAMES, Plan
+    from warmlane_bench.search import MAX_USERS
+
+    names = list(dict.fromkeys(workloads or ["sweep"]))
+    for name in names:
+        if name not in NAMES:
+            raise UserError(f"{quote(name)} is not a workload. Choose from {', '.join(NAMES)}.")
+    _require(["sweep", "chat"], names, users=users, plot=plot)
+    _require(["sweep"], names, rate=rate, requests=requests, prompts=prompts)
+    _require(["sweep"], names, prompt_words=prompt_words, max_new_tokens=max_new_tokens)
+    if rate is not None and (users is not None or "chat" in names):
+        raise UserError("--rate goes with neither --users nor chat, which are closed loops.")
+    if prompts and prompt_words:
+        raise UserError("pass --prompts or --prompt-words, not both.")
+    if plot and plot.suffix.lower() != ".svg":
+        raise UserError("--plot draws an SVG, so name a file that ends in .svg.")
+    if not 0.01 <= slo <= 100_000:
+        raise UserError(f"--slo is {slo:g}, but should be from 0.01 to 100,000.")
+    tokens = max_new_tokens or 48
+    plan = Plan(
+        workloads=names,
+        users=_levels("--users", users, 1, MAX_USERS),
+        rates=_levels("--rate", rate, 0.001, 1000.0),
+        requests=requests,
+        prompts=read_prompts(prompts, tokens) if prompts else (),
+        prompt_words=prompt_words or 30,
+        tokens=tokens,
+        slo=slo,
+    )
+    run(Endpoint(address, url, model, os.environ, tls, ca_file), plan, json, plot)
+
+
+def _require(takers: list[str], workloads: list[str], **flags: object) -> None:
+    for name, value in flags.items():
+        if value is not None and not set(takers) & set(workloads):
+            raise UserError(f"--{name.replace('_', '-')} is only for {' and '.join(takers)}.")
+
+
+def _levels(flag: str, text: str | None, least: Number, most: Number) -> list[Number]:
+    if text is None:
+        return []
+    try:
+        levels = {type(least)(part) for part in text.replace(",", " ").split()}
+    except ValueError:
+        levels = set()
+    if not levels or not all(least <= level <= most for level in levels):
+        raise UserError(
+            f"{flag} is {quote(text)}, but should be numbers from {least:g} to {most:g}, "
+            "such as 1,2,4."
+        )
+    return sorted(levels)

@@ -1,0 +1,42 @@
+"""`warmlane gateway`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from warmlane_cli.commands.ask import CaFile, Tls
+from warmlane_cli.commands.serve import AllowAnonymous, InheritConfig, check_flag, run_service
+from warmlane_common.rpc.addresses import DEFAULT_ADDRESS, split_address
+
+
+def gateway(
+    router: Annotated[
+        str, Option(metavar="ADDRESS", help="The router's HOST:PORT or unix:PATH.")
+    ] = DEFAULT_ADDRESS,
+    listen: Annotated[
+        str, Option(metavar="HOST:PORT", help="Where it serves HTTP.")
+    ] = "127.0.0.1:8080",
+    tls: Tls = False,
+    ca_file: CaFile = None,
+    config: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A config, for its [tls], allow_anonymous and drain_timeout."),
+    ] = None,
+    allow_anonymous: AllowAnonymous = False,
+    inherit_config: InheritConfig = False,
+) -> None:
+    """Serve the HTTP APIs of TGI and OpenAI alone, in front of a router.
+
+    --tls and --ca-file are for its calls to the router.
+    """
+    from warmlane_cli.supervisor.configured_process import inherit
+    from warmlane_common.config.load import ConfigSource
+    from warmlane_common.rpc.router_address import RouterAddress
+    from warmlane_gateway.main import serve
+
+    check_flag("--router", router)
+    check_flag("--listen", listen, split_address)
+    source = ConfigSource(config, allow_anonymous=allow_anonymous)
+    settings = inherit(source)[0].load() if inherit_config else source.load_for_gateway()
+    run_service("gateway", serve(RouterAddress(router, tls, ca_file), listen, settings))

@@ -1,0 +1,240 @@
+"""Commands that run services."""
+
+import os
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from warmlane_common.errors import UserError, quote
+from warmlane_common.rpc.addresses import (
+    DEFAULT_ADDRESS,
+    check_address,
+    dns_target,
+    socket_path,
+    split_address,
+)
+
+ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A TOML config.")]
+DefaultModel = Annotated[
+    str | None,
+    Option(
+        metavar="SOURCE",
+        help='The model called "default": a .gguf path, a folder, or ORG/REPO[@REVISION][:QUANT].',
+    ),
+]
+Listen = Annotated[
+    str | None,
+    Option(
+        metavar="HOST:PORT", help=f"Overrides the config's listen. [default: {DEFAULT_ADDRESS}]"
+    ),
+]
+AllowAnonymous = Annotated[
+    bool,
+    Option("--allow-anonymous", help="With no tenants, serve callers beyond loopback too."),
+]
+Engines = Annotated[
+    list[str] | None,
+    Option(
+        metavar="ADDRESS",
+        help="An engine's HOST:PORT or unix:PATH, or dns:NAME:PORT for every address of NAME. "
+        "Repeatable. Required.",
+    ),
+]
+InternalTls = Annotated[
+    Path | None,
+    Option(
+        metavar="DIR",
+        envvar="WARMLANE_INTERNAL_TLS",
+        help="Mutual TLS between services, with the tls.crt, tls.key and ca.crt in DIR.",
+    ),
+]
+HealthListen = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="A port with health checks alone, without TLS.")
+]
+InheritConfig = Annotated[bool, Option("--inherit-config", hidden=True)]
+Limit = Annotated[int | None, Option(metavar="N", help="As in a config's model table.")]
+
+
+def up(
+    model: DefaultModel = None,
+    listen: Listen = None,
+    http: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Also serve the HTTP APIs of TGI and OpenAI there."),
+    ] = None,
+    config: ConfigFile = None,
+    state_dir: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="This stack's own folder. [default: ~/.local/state/warmlane/PORT]",
+        ),
+    ] = None,
+    engines: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            max=64,
+            help="Engines for each model that does not say. [default: one per NUMA node]",
+        ),
+    ] = None,
+    allow_anonymous: AllowAnonymous = False,
+    sample: Annotated[
+        bool, Option("--sample", help="Once serving, stream a sample answer.")
+    ] = False,
+) -> None:
+    """Run a router, its engines and a warmer in the foreground."""
+    from warmlane_cli.supervisor.stack import run_stack
+    from warmlane_common.config.load import ConfigSource
+
+    check_flag("--http", http, split_address)
+    source = ConfigSource(config, model, listen, allow_anonymous)
+    run_service("up", run_stack(source, state_dir, engines, http, sample))
+
+
+def router(
+    engine: Engines = None,
+    warmer: Annotated[
+        str | None, Option(metavar="ADDRESS", help="A warmer's HOST:PORT or unix:PATH.")
+    ] = None,
+    valkey: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            envvar="WARMLANE_VALKEY",
+            help="Where routers share limits: valkey://HOST:PORT, or valkeys:// for TLS.",
+        ),
+    ] = None,
+    config: ConfigFile = None,
+    model: DefaultModel = None,
+    listen: Listen = None,
+    allow_anonymous: AllowAnonymous = False,
+    internal_tls: InternalTls = None,
+    health_listen: HealthListen = None,
+    local_listen: Annotated[
+        str | None,
+        Option(metavar="unix:PATH", help="A socket with the same API and keys, and no TLS."),
+    ] = None,
+    inherit_config: InheritConfig = False,
+) -> None:
+    """Run a router alone, in front of engines that you start."""
+    from warmlane_cli.supervisor.configured_process import inherit
+    from warmlane_common.config.load import ConfigSource
+    from warmlane_router.main import Network, serve
+
+    _require_engine("router", engine)
+    check_flag("--warmer", warmer)
+    check_flag("--local-listen", local_listen, _check_socket)
+    check_flag("--health-listen", health_listen)
+    source = ConfigSource(config, model, listen, allow_anonymous)
+    source, earlier = inherit(source) if inherit_config else (source, [])
+    network = Network(engine or [], warmer, valkey, internal_tls, health_listen, local_listen)
+    run_service("router", serve(source, network, earlier))
+
+
+def warmer(
+    state_dir: Annotated[Path, Option(metavar="DIR", help="Where it keeps what it learns.")],
+    listen: Annotated[str, Option(metavar="ADDRESS", help="HOST:PORT or unix:PATH.")],
+    engine: Engines = None,
+    config: ConfigFile = None,
+    model: DefaultModel = None,
+    internal_tls: InternalTls = None,
+    health_listen: HealthListen = None,
+    inherit_config: InheritConfig = False,
+) -> None:
+    """Run a warmer alone, with the config and the engines of your router."""
+    from warmlane_cli.supervisor.configured_process import inherit
+    from warmlane_common.config.load import ConfigSource
+    from warmlane_warmer.main import serve
+
+    _require_engine("warmer", engine)
+    check_flag("--listen", listen)
+    check_flag("--health-listen", health_listen)
+    source = ConfigSource(config, model, allow_anonymous=True)  # That is for the router to judge.
+    if inherit_config:
+        source, _ = inherit(source)
+    run_service(
+        "warmer", serve(source, state_dir, listen, engine or [], internal_tls, health_listen)
+    )
+
+
+def engine(
+    model: Annotated[str, Option(metavar="SOURCE", help="The model, as for pull.")],
+    listen: Annotated[str, Option(metavar="ADDRESS", help="HOST:PORT or unix:PATH.")],
+    name: Annotated[str, Option(help="The model's name in the router's config.")] = "default",
+    threads: Annotated[
+        int | None, Option(metavar="N", help="Compute threads. [default: the usable cores]")
+    ] = None,
+    memory_budget: Annotated[
+        str | None, Option(metavar="SIZE", help="Such as 8GiB. [default: 3/4 of usable memory]")
+    ] = None,
+    drain_timeout: Annotated[
+        str | None,
+        Option(metavar="TIME", help="How long SIGTERM waits for answers. [default: 30s]"),
+    ] = None,
+    warming_timeout: Annotated[
+        str | None,
+        Option(metavar="TIME", help="How long a warmer may keep it closed. [default: not at all]"),
+    ] = None,
+    internal_tls: InternalTls = None,
+    health_listen: HealthListen = None,
+    max_input_length: Limit = None,
+    max_total_tokens: Limit = None,
+    max_batch_prefill_tokens: Limit = None,
+    max_batch_total_tokens: Limit = None,
+    max_waiting_tokens: Limit = None,
+) -> None:
+    """Run one engine alone, for routers to connect to."""
+    flags = {key: value for key, value in locals().items() if value is not None}
+    from warmlane_cli.supervisor.engine_process import PINNABLE
+    from warmlane_common.config.load import validate
+    from warmlane_common.config.schema import EngineSettings
+    from warmlane_common.lifecycle import tell_supervisor
+    from warmlane_engine.main import serve
+
+    tell_supervisor(PINNABLE)
+    run_service("engine", serve(validate(EngineSettings, flags)))
+
+
+def _require_engine(service: str, addresses: list[str] | None) -> None:
+    from warmlane_common.lifecycle import SUPERVISED
+
+    if not addresses and SUPERVISED not in os.environ:
+        raise UserError(
+            f"a {service} needs an engine. Pass --engine ADDRESS, or use `warmlane up`."
+        )
+    for address in addresses or []:
+        check_flag("--engine", address)
+
+
+def _check_socket(address: str) -> None:
+    if not socket_path(address):
+        raise ValueError("should be unix:PATH")
+
+
+def check_flag(
+    flag: str, address: str | None, check: Callable[[str], object] = check_address
+) -> None:
+    if address is None:
+        return
+    try:
+        if not (flag == "--engine" and dns_target(address)):
+            check(address)
+    except ValueError as error:
+        raise UserError(f"{flag} is {quote(address)}, but {error}.") from None
+
+
+def run_service(service: str, main: Coroutine[None, None, None]) -> None:
+    import asyncio
+    import contextlib
+
+    from warmlane_cli.supervisor.process import as_child
+    from warmlane_common.telemetry.logs import configure_logs
+    from warmlane_common.telemetry.setup import telemetry
+
+    configure_logs(service)
+    with contextlib.closing(main), as_child(), telemetry(service):
+        asyncio.run(main)

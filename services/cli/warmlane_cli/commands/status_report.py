@@ -1,0 +1,94 @@
+"""What `warmlane status` prints."""
+
+from google.protobuf import json_format
+
+from warmlane.v1 import admin_pb2 as admin
+from warmlane_common.config.units import format_bytes
+
+_SHOWN_PREFIXES = 10
+_TENANT_HEADS = ["TENANT", "STREAMS", "QUEUED", "THREADS USED", "GUARANTEED", "CAP", "HIT RATE"]
+_TENANT_HEADS += ["REFUSED"]
+_ENGINE_HEADS = ["MODEL", "STATE", "THREADS", "BATCH", "SLOTS", "WAITING", "KV CELLS", "CACHED"]
+_ENGINE_HEADS += ["ADDRESS", "KERNELS"]
+_PREFIX_HEADS = ["PREFIX", "TENANT", "MODEL", "TOKENS", "HEAT", "SNAPSHOTS", "EXPIRES"]
+
+
+def as_json(state: admin.GetStatusResponse) -> str:
+    return json_format.MessageToJson(
+        state, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+    )
+
+
+def as_tables(state: admin.GetStatusResponse) -> str:
+    summary = [f"{state.used_workers:,} of {state.workers:,} workers are in use."]
+    summary += [f"The config file is not fully in force: {p}" for p in state.config_problems]
+    if state.limits_shared:
+        summary.append("Limits are shared with other routers. The figures below are this one's.")
+    elif state.HasField("limits_shared"):
+        summary.append("Valkey is out of reach, so each router applies the limits by itself.")
+    parts = [
+        "\n".join(summary),
+        _table([_TENANT_HEADS, *map(_tenant_row, state.tenants)]),
+        _table([_ENGINE_HEADS, *map(_engine_row, state.engines)]),
+        *(_warmer_parts(state.warmer) if state.HasField("warmer") else ["No warmer answers."]),
+    ]
+    return "\n\n".join(parts)
+
+
+def _warmer_parts(warmer: admin.WarmerStatus) -> list[str]:
+    count, shown = len(warmer.prefixes), warmer.prefixes[:_SHOWN_PREFIXES]
+    lines = [f"Hot prefixes: {count:,}. Requests shadowed: {warmer.shadowed_requests:,}."]
+    lines += [f"The warmer has a problem: {problem}" for problem in warmer.problems]
+    if count > len(shown):
+        lines.append(f"These are the hottest {len(shown)}. --json lists the others too.")
+    table = [_table([_PREFIX_HEADS, *map(_prefix_row, shown)])] if shown else []
+    return ["\n".join(lines), *table]
+
+
+def _tenant_row(tenant: admin.TenantStatus) -> list[str]:
+    return [
+        tenant.name,
+        f"{tenant.streams:,}/{tenant.max_streams:,}",
+        f"{tenant.queued_streams:,}",
+        f"{tenant.used_threads:.2f}",
+        f"{tenant.threads:g}",
+        f"{tenant.max_threads:g}" if tenant.HasField("max_threads") else "-",
+        f"{tenant.cached_prompt_tokens / tenant.prompt_tokens:.0%}"
+        if tenant.prompt_tokens
+        else "-",
+        ", ".join(f"{n:,} {reason}" for reason, n in sorted(tenant.refusals.items())) or "0",
+    ]
+
+
+def _engine_row(engine: admin.EngineStatus) -> list[str]:
+    state = admin.EngineState.Name(engine.state).removeprefix("ENGINE_STATE_")
+    return [
+        engine.model or "-",
+        state.lower().replace("_", " "),
+        str(engine.threads),
+        str(engine.batch_sequences),
+        f"{engine.running_sequences}/{engine.max_sequences}",
+        f"{engine.waiting_sequences:,}",
+        f"{engine.used_cells:,}/{engine.total_cells:,}",
+        f"{engine.cached_cells:,}",
+        engine.address,
+        engine.kernels or "-",
+    ]
+
+
+def _prefix_row(prefix: admin.StoredPrefix) -> list[str]:
+    return [
+        prefix.id,
+        prefix.tenant,
+        prefix.model,
+        f"{prefix.tokens:,}",
+        f"{prefix.heat:.1f}",
+        format_bytes(prefix.snapshot_bytes) if prefix.snapshot_bytes else "-",
+        prefix.expire_time.ToJsonString(),
+    ]
+
+
+def _table(rows: list[list[str]]) -> str:
+    """Never wrapped or cut to the terminal's width, so that grep and awk can read it."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

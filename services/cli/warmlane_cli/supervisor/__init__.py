@@ -1,0 +1,1 @@
+"""`warmlane up`: starts, places, restarts and replaces the services of one machine."""

@@ -1,0 +1,34 @@
+"""What `up` prints once it serves."""
+
+import json
+
+from warmlane_common.config.schema import Config
+from warmlane_common.rpc.addresses import socket_path
+
+QUESTION = "Why is the sky blue?"
+
+
+def compose(config: Config, address: str, http_address: str | None, only_embeds: bool) -> str:
+    chat = {"messages": [{"role": "user", "content": QUESTION}]}
+    method, request = "GenerateStream", json.dumps(chat | {"max_new_tokens": 64})
+    path, body = "chat/completions", json.dumps(chat | {"max_tokens": 64})
+    if only_embeds:
+        method, request = "Embed", json.dumps({"inputs": [QUESTION]})
+        path, body = "embeddings", json.dumps({"input": QUESTION})
+    key = '-H "authorization: Bearer $KEY" ' if config.tenants else ""
+    # We know neither who signed the certificate nor a name in it that leads here.
+    secure = config.tls and not socket_path(address)
+    over, mode = (" with TLS", "-insecure") if secure else ("", "-plaintext")
+    text = (
+        f"\nServing on {address}{over}. Try:\n\n"
+        f"  grpcurl {mode} {key}-d '{request}' "
+        f"{address} warmlane.v1.InferenceService/{method}\n"
+    )
+    if not http_address:
+        return text
+    scheme, curl = ("https", "curl --insecure") if config.tls else ("http", "curl")
+    url = f"{scheme}://{http_address}"
+    return (
+        f"{text}\nThe APIs of TGI and OpenAI are at {url}. Try:\n\n"
+        f"  {curl} {key}-d '{body}' {url}/v1/{path}\n"
+    )

@@ -1,0 +1,130 @@
+"""A child process of `up`, from both sides of its pipes."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator, Iterator, Mapping, Set
+
+import psutil
+
+from warmlane_common import lifecycle
+from warmlane_common.errors import UserError
+from warmlane_common.lifecycle import PING
+
+_ERROR = "error: "
+_LONGEST_ERROR = 2000
+
+
+@contextlib.contextmanager
+def as_child() -> Iterator[None]:
+    """If `up` started this process: ends it with `up`, and leaves its error for `up` to report."""
+    lifecycle.exit_with_supervisor()
+    try:
+        yield
+    except UserError as error:
+        if lifecycle.SUPERVISED not in os.environ:
+            raise
+        lifecycle.tell_supervisor(_ERROR + json.dumps(str(error)[:_LONGEST_ERROR]))
+        sys.exit(1)
+
+
+class Child:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self.process = process
+        self.error = ""  # What it said of its own failure, if anything.
+        self.answered_pings = 0
+
+    async def lines(self) -> AsyncIterator[str]:
+        """Its stdout, which is how a child tells us of its progress. Ends once it has exited."""
+        assert self.process.stdout
+        async for data in self.process.stdout:
+            line = os.fsdecode(data).rstrip("\n")
+            if line == lifecycle.ALIVE:
+                self.answered_pings += 1
+            elif line.startswith(_ERROR):
+                self.error = json.loads(line.removeprefix(_ERROR))
+            else:
+                yield line
+        await self.process.wait()
+
+    def cause(self, name: str) -> str:
+        """Why it has exited, in one line."""
+        code = self.process.returncode or 0
+        how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+        return self.error or f"{name} ended: {how}."
+
+    def send(self, message: object) -> None:
+        assert self.process.stdin
+        if not self.process.stdin.is_closing():
+            self.process.stdin.write(json.dumps(message).encode() + b"\n")
+
+    def signal(self, number: signal.Signals) -> None:
+        if self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
+
+    def pin(self, cpus: Set[int]) -> None:
+        """Moves all its threads to `cpus`, where the system allows. Elsewhere they just float."""
+        if sys.platform != "linux" or self.process.returncode is not None:
+            return
+        pinned: set[str] = set()
+        with contextlib.suppress(OSError):
+            # A thread that we have not reached yet may start another, with its old mask.
+            while threads := set(os.listdir(f"/proc/{self.process.pid}/task")) - pinned:
+                pinned |= threads
+                for thread in threads:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.sched_setaffinity(int(thread), cpus)
+
+
+@contextlib.asynccontextmanager
+async def spawn(
+    *arguments: str,
+    module: str = "warmlane_cli",
+    env: Mapping[str, str] | None = None,
+    stdout: int | None = asyncio.subprocess.PIPE,
+) -> AsyncIterator[Child]:
+    """Runs a `warmlane` command, or another module. Leaving the scope kills it."""
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", module, *arguments),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=stdout,
+        env={**os.environ, **(env or {}), lifecycle.SUPERVISED: "1"},
+        # Ctrl-C must reach `up` alone, which then stops its children in the right order.
+        start_new_session=True,
+    )
+    child = Child(process)
+    try:
+        yield child
+    finally:
+        child.signal(signal.SIGKILL)
+        await process.wait()
+
+
+_CHECK_SECONDS = 1.0
+_SILENT_CHECKS = 10
+
+
+async def until_frozen(child: Child) -> None:
+    """Returns once it has neither answered a ping nor computed, for many checks in a row.
+
+    One that waits for a disk still answers, and one that is too busy to answer computes. It counts
+    checks and not time, so that a machine that slept, with `up` on it, does not seem frozen.
+    """
+    signs, silent_checks = None, 0
+    while silent_checks < _SILENT_CHECKS:
+        child.send(PING)
+        await asyncio.sleep(_CHECK_SECONDS)
+        earlier, signs = signs, (child.answered_pings, _cpu_seconds(child.process.pid))
+        silent_checks = silent_checks + 1 if signs == earlier else 0
+
+
+def _cpu_seconds(pid: int) -> float:
+    try:
+        times = psutil.Process(pid).cpu_times()
+    except psutil.Error:
+        return 0
+    return times.user + times.system

@@ -1,0 +1,1 @@
+"""The config file: its settings, how it is loaded and checked, and how it is watched."""

@@ -1,0 +1,225 @@
+"""Every setting, with its default. docs/configuration.md and docs/tenants.md explain them."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from warmlane_common import machine
+from warmlane_common.config import keys
+from warmlane_common.config.units import parse_bytes, parse_seconds
+from warmlane_common.errors import UserError
+from warmlane_common.rpc.addresses import DEFAULT_ADDRESS, check_address
+
+ANONYMOUS = "anonymous"
+
+
+def _anchor_file(path: str, info: ValidationInfo) -> str:
+    if "\0" in path:
+        raise ValueError("should be a path")
+    return str((info.context or Path()).absolute() / os.path.expanduser(path))
+
+
+def _to_digests(entries: list[str], info: ValidationInfo) -> list[str]:
+    return [digest for entry in entries for digest in keys.resolve(entry, info.context or Path())]
+
+
+Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
+Bytes = Annotated[int, BeforeValidator(parse_bytes), Field(gt=0)]
+Address = Annotated[str, AfterValidator(check_address)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]{0,63}$")]
+Threads = Annotated[float, Field(ge=0.01, le=100_000)]
+File = Annotated[str, Field(min_length=1), AfterValidator(_anchor_file)]
+KeyDigests = Annotated[list[str], AfterValidator(_to_digests)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class LimitSettings(Section):
+    """An engine's limits. None leaves one to the model and the memory budget."""
+
+    max_input_length: Count | None = None
+    max_total_tokens: Annotated[Count, Field(ge=2)] | None = None
+    max_batch_prefill_tokens: Count = 512
+    max_batch_total_tokens: Annotated[Count, Field(ge=2)] | None = None
+    max_waiting_tokens: Annotated[int, Field(ge=0)] = 20
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        prompt, total = self.max_input_length, self.max_total_tokens
+        cells = self.max_batch_total_tokens
+        for name, limit in ("max_total_tokens", total), ("max_batch_total_tokens", cells):
+            if prompt and limit and prompt >= limit:
+                raise ValueError(
+                    f"max_input_length ({prompt:,}) must be under {name} ({limit:,}), "
+                    "to leave room for an answer"
+                )
+        if total and cells and total > cells:
+            raise ValueError(
+                f"max_total_tokens ({total:,}) must fit in max_batch_total_tokens ({cells:,})"
+            )
+        return self
+
+
+class ModelSettings(LimitSettings):
+    source: Annotated[str, Field(min_length=1)]
+    engines: Annotated[int, Field(ge=1, le=64)] | None = None
+    dedicated_to: str | None = None
+
+    @field_validator("source")
+    @classmethod
+    def _anchor_path(cls, source: str, info: ValidationInfo) -> str:
+        folder = info.context or Path()
+        source = os.path.expanduser(source)
+        path = source if source.endswith(".gguf") else source.rpartition(":")[0] or source
+        is_path = path.startswith(".") or path.endswith(".gguf") or os.path.exists(folder / path)
+        return str(folder.absolute() / source) if is_path else source
+
+
+class EngineSettings(LimitSettings):
+    """The flags of `warmlane engine`."""
+
+    model: str
+    listen: Address
+    name: Name = "default"
+    threads: Annotated[int, Field(ge=1, le=512)] = Field(default_factory=machine.usable_cores)
+    memory_budget: Bytes = Field(default_factory=machine.default_memory_budget)
+    drain_timeout: Seconds = 30.0
+    warming_timeout: Seconds | None = None
+    internal_tls: Path | None = None
+    health_listen: Address | None = None
+
+    def flags(self) -> list[str]:
+        units = {"memory_budget": "B", "drain_timeout": "s", "warming_timeout": "s"}
+        return [
+            f"--{key.replace('_', '-')}={value}{units.get(key, '')}"
+            for key, value in self.model_dump(exclude_none=True).items()
+        ]
+
+
+class AliasSettings(Section):
+    targets: dict[str, Annotated[float, Field(ge=0, le=10**9)]]
+
+    @field_validator("targets")
+    @classmethod
+    def _check_weights(cls, targets: dict[str, float]) -> dict[str, float]:
+        if not any(targets.values()):
+            raise ValueError("at least one model needs a weight above 0")
+        return targets
+
+
+class TenantSettings(Section):
+    api_keys: KeyDigests = Field(repr=False)
+    models: Annotated[list[str], Field(min_length=1)] | None = None
+    default_model: str | None = None
+    system_prompt: Annotated[str, Field(max_length=100_000)] = ""
+    priority: Literal["interactive", "batch"] = "interactive"
+    threads: Threads = 1.0
+    max_threads: Threads | None = None
+    inter_token_target: Seconds | None = None
+    max_streams: Count | None = None
+    max_queue_wait: Seconds = 300.0
+    max_runtime: Seconds = 600.0
+    requests_per_minute: Count | None = None
+    tokens_per_minute: Count | None = None
+    max_input_length: Count | None = None
+    max_new_tokens: Count | None = None
+    cache: Literal["disk", "memory", "off"] = "disk"
+
+    @model_validator(mode="after")
+    def _check_threads(self) -> Self:
+        if "threads" in self.model_fields_set and self.threads > (self.max_threads or self.threads):
+            raise ValueError(
+                f"threads ({self.threads:g}) must not be above max_threads ({self.max_threads:g})"
+            )
+        return self
+
+
+class WarmingSettings(Section):
+    requests_file: File | None = None
+    timeout: Seconds = 60.0
+    shadow_fraction: Annotated[float, Field(ge=0, le=1)] = 0.25
+    disk_budget: Bytes = 8 * 2**30
+    retention: Seconds = 7 * 86_400.0
+
+
+class TlsSettings(Section):
+    cert_file: File
+    key_file: File
+
+    @property
+    def files(self) -> tuple[Path, Path]:
+        return Path(self.cert_file), Path(self.key_file)
+
+
+class Config(Section):
+    listen: Address = DEFAULT_ADDRESS
+    tls: TlsSettings | None = None
+    memory_budget: Bytes | None = None
+    drain_timeout: Seconds = 30.0
+    allow_anonymous: bool = False
+    admin_keys: KeyDigests = Field(default=[], repr=False)
+    router_memory: Bytes = 2**30
+    request_memory_limit: Bytes = 2**20
+    models: dict[Name, ModelSettings] = {}
+    warming: WarmingSettings = WarmingSettings()
+    aliases: dict[Name, AliasSettings] = {}
+    tenants: dict[Name, TenantSettings] = {}
+
+    @property
+    def workers(self) -> int:
+        return self.router_memory // self.request_memory_limit
+
+    @property
+    def served_tenants(self) -> dict[str, TenantSettings]:
+        """The configured tenants, or else the anonymous one."""
+        return self.tenants or {ANONYMOUS: TenantSettings(api_keys=[])}
+
+    def usable_names(self, tenant: str) -> list[str]:
+        """The models and aliases that a tenant may use. The first is its default, unless set."""
+        lanes = [name for name, model in self.models.items() if model.dedicated_to == tenant]
+        listed = self.tenants[tenant].models if tenant in self.tenants else None
+        if listed:
+            return list(dict.fromkeys(listed + lanes))
+        names = sorted([*self.models, *self.aliases], key=lambda name: name != "default")
+        return list(dict.fromkeys(lanes + [n for n in names if self.owners(n) <= {tenant}]))
+
+    def owners(self, name: str) -> set[str]:
+        """The tenants whose dedicated lanes a model or an alias leads to."""
+        models = self.aliases[name].targets if name in self.aliases else [name]
+        return {owner for model in models if (owner := self.models[model].dedicated_to)}
+
+
+def check_replacement(old: Config, new: Config) -> None:
+    """Refuses a config that is valid, but must not take over from the one that is running."""
+    if not new.models:
+        raise UserError("the new config removes every model.")
+    if old.tenants and not new.tenants:
+        raise UserError(
+            "the new config removes every tenant, which would let anyone in. "
+            "Restart warmlane if you mean that."
+        )
+    if new.listen != old.listen:
+        raise UserError(
+            f"listen cannot change from {old.listen} to {new.listen} without a restart."
+        )
+    if old.tls and new.tls and new.tls != old.tls:
+        raise UserError(
+            "the paths in [tls] cannot change without a restart. To rotate a certificate, "
+            "replace the files at the old paths."
+        )
+    if new.tls != old.tls:
+        raise UserError(f"[tls] cannot be turned {'on' if new.tls else 'off'} without a restart.")

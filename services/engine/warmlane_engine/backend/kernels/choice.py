@@ -1,0 +1,48 @@
+"""Chooses the kernels that an engine runs on. docs/kernels.md has the rules."""
+
+import os
+from pathlib import Path
+
+import llama_cpp
+import structlog
+
+from warmlane_common.errors import UserError
+from warmlane_engine.backend.kernels import library, race
+from warmlane_engine.backend.kernels.library import STOCK, STOCK_KERNELS, Kernels, Unavailable
+
+VARIABLE = "WARMLANE_KERNELS"
+# Measured to beat the stock kernels, unless those have AMX. Any other set must show that it does.
+_TIMED_SETS = "avx2", "avx512", "avx512-vnni"
+
+log = structlog.get_logger()
+
+
+def use_best_kernels(threads: int, cache_home: Path) -> Kernels:
+    """Call it before a model loads, and on the thread that will compute."""
+    forced = os.environ.get(VARIABLE, "").strip().lower()
+    kernels = _forced(forced) if forced else _best(threads, cache_home)
+    library.activate(kernels, threads)
+    return kernels
+
+
+def _forced(name: str) -> Kernels:
+    if name == STOCK:
+        return STOCK_KERNELS
+    try:
+        choices = [*library.instruction_sets(), STOCK]
+    except Unavailable as reason:
+        raise UserError(f'{VARIABLE} is "{name}", but {reason}.') from reason
+    if name not in choices:
+        raise UserError(f'{VARIABLE} is "{name}", but this CPU can run only {", ".join(choices)}.')
+    return Kernels(name)
+
+
+def _best(threads: int, cache_home: Path) -> Kernels:
+    try:
+        name = library.instruction_sets()[0]
+    except Unavailable as reason:
+        log.warning("running on stock kernels", reason=str(reason))
+        return STOCK_KERNELS
+    if name in _TIMED_SETS and b"AMX_INT8" not in llama_cpp.llama_print_system_info():
+        return Kernels(name)
+    return race.winners(name, threads, cache_home / "kernels")

@@ -1,0 +1,1 @@
+"""Owns the KV cells: which prefixes are shared, kept and evicted."""

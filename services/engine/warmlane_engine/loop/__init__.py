@@ -1,0 +1,1 @@
+"""The thread that runs steps, and what watches over its cores and its progress."""

@@ -1,0 +1,1 @@
+"""Converts a Hugging Face checkpoint to a GGUF file."""

@@ -1,0 +1,100 @@
+"""Sentence-transformers on BERT's layers: MiniLM, E5, BGE, GTE and their kin."""
+
+import numpy as np
+from gguf import GGUFWriter
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+
+from warmlane_common.errors import quote
+from warmlane_engine.models.conversion.architecture import Count, Positive, Weight
+from warmlane_engine.models.conversion.bert_tokens import BertTokens
+from warmlane_engine.models.conversion.checkpoint import Checkpoint
+from warmlane_engine.models.conversion.sentence_transformer import SentenceTransformer
+
+
+class _Config(BaseModel):
+    """The defaults are those of the transformers library."""
+
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: int = Field(gt=0, le=512)  # llama.cpp aborts on more.
+    num_attention_heads: Count
+    max_position_embeddings: Count = 512
+    type_vocab_size: Count = 2
+    layer_norm_eps: Positive = 1e-12
+    hidden_act: str = "gelu"
+    position_embedding_type: str = "absolute"
+    is_decoder: bool = False
+
+
+class Bert:
+    gguf_name = "bert"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._config = config = checkpoint.read("config.json", _Config)
+        self.vocabulary_size = config.vocab_size
+        if config.hidden_act not in ("gelu", "gelu_new", "gelu_pytorch_tanh"):
+            raise checkpoint.refusal(f"its activation is {quote(config.hidden_act)}, not gelu")
+        if (positions := config.position_embedding_type) != "absolute":
+            raise checkpoint.refusal(f"its positions are {quote(positions)}, not absolute")
+        if config.is_decoder:
+            raise checkpoint.refusal("it is a BERT that was made into a decoder")
+        if config.hidden_size % config.num_attention_heads:
+            raise checkpoint.damage("config.json", "has head counts or sizes that do not fit")
+        self._pipeline = SentenceTransformer(checkpoint, config.max_position_embeddings)
+
+    def tokens(self) -> BertTokens:
+        return BertTokens(self._checkpoint, self.vocabulary_size, self._pipeline.lowers_case)
+
+    def describe(self, writer: GGUFWriter) -> None:
+        config = self._config
+        writer.add_block_count(config.num_hidden_layers)
+        writer.add_context_length(config.max_position_embeddings)
+        writer.add_embedding_length(config.hidden_size)
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_head_count(config.num_attention_heads)
+        writer.add_layer_norm_eps(config.layer_norm_eps)
+        writer.add_causal_attention(False)
+        writer.add_token_type_count(config.type_vocab_size)
+        self._pipeline.describe(writer)
+
+    def weights(self) -> list[Weight]:
+        config, hidden = self._config, self._config.hidden_size
+        weights = [
+            Weight(f"embeddings.{source}.weight", f"{target}.weight", (rows, hidden), added=added)
+            for source, target, rows, added in (
+                ("word_embeddings", "token_embd", config.vocab_size, False),
+                ("position_embeddings", "position_embd", config.max_position_embeddings, True),
+                ("token_type_embeddings", "token_types", config.type_vocab_size, True),
+            )
+        ]
+        weights += _with_bias("embeddings.LayerNorm", "token_embd_norm", (hidden,))
+        for layer in range(config.num_hidden_layers):
+            for source, target, shape in (
+                ("attention.self.query", "attn_q", (hidden, hidden)),
+                ("attention.self.key", "attn_k", (hidden, hidden)),
+                ("attention.self.value", "attn_v", (hidden, hidden)),
+                ("attention.output.dense", "attn_output", (hidden, hidden)),
+                ("attention.output.LayerNorm", "attn_output_norm", (hidden,)),
+                ("intermediate.dense", "ffn_up", (config.intermediate_size, hidden)),
+                ("output.dense", "ffn_down", (hidden, config.intermediate_size)),
+                ("output.LayerNorm", "layer_output_norm", (hidden,)),
+            ):
+                source, target = f"encoder.layer.{layer}.{source}", f"blk.{layer}.{target}"
+                weights += _with_bias(source, target, shape)
+        return weights
+
+    def is_redundant(self, source: str) -> bool:
+        return source.startswith("pooler.dense.")  # A sentence-transformer pools by itself.
+
+    def computed_tensors(self) -> dict[str, NDArray[np.float32]]:
+        return {}
+
+
+def _with_bias(source: str, target: str, shape: tuple[int, ...]) -> list[Weight]:
+    return [
+        Weight(f"{source}.weight", f"{target}.weight", shape),
+        Weight(f"{source}.bias", f"{target}.bias", shape[:1]),
+    ]

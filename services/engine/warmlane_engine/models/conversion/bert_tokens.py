@@ -1,0 +1,106 @@
+"""A BERT's tokenizer, written into the GGUF file twice.
+
+llama.cpp's WordPiece is not faithful: it keeps only the first letter of a Korean syllable, for one.
+So our engine runs a copy of tokenizer.json, and the usual keys are there for other servers.
+"""
+
+import base64
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+from pydantic import BaseModel
+
+from warmlane_common.errors import quote
+from warmlane_engine.backend.model import TOKENIZER_KEY
+from warmlane_engine.models.conversion.checkpoint import Checkpoint
+from warmlane_engine.models.conversion.tokens import compile_tokenizer, texts_by_id
+
+
+class _Normalizer(BaseModel):
+    type: str = ""
+    lowercase: bool = False
+    strip_accents: bool | None = None
+    precompiled_charsmap: str | None = None
+    normalizers: list["_Normalizer"] = []
+
+
+class _Model(BaseModel):
+    type: str = "WordPiece"
+    vocab: dict[str, Any] | list[tuple[str, float]]
+    unk_token: str = ""
+    unk_id: int | None = None
+    continuing_subword_prefix: str | None = None
+
+
+class _TokenizerFile(BaseModel):
+    model: _Model
+    normalizer: _Normalizer | None = None
+
+
+class BertTokens:
+    def __init__(self, checkpoint: Checkpoint, vocabulary_size: int, lowers_case: bool) -> None:
+        """`lowers_case` says that the model's inputs are lowered before the tokenizer gets them."""
+        self._own = compile_tokenizer(checkpoint)
+        self._json = checkpoint.text("tokenizer.json")
+        file = checkpoint.read("tokenizer.json", _TokenizerFile)
+        self._model, self._normalizer = file.model, file.normalizer or _Normalizer()
+        self._ids = self._own.get_vocab()
+        self._texts = texts_by_id(checkpoint, self._ids, vocabulary_size)
+        self._frame = self._own.encode("", padding=None, truncation=None).ids
+        unknown_id = self._ids.get(self._model.unk_token, self._model.unk_id)
+        if self._model.type not in ("WordPiece", "Unigram"):
+            kind = quote(self._model.type)
+            raise checkpoint.refusal(f"its tokenizer is a {kind}, not a WordPiece or a Unigram")
+        if len(self._frame) != 2 or unknown_id is None:
+            raise checkpoint.refusal("its tokenizer lacks an opening, closing or unknown token")
+        if lowers_case and not self._normalizer.lowercase:
+            raise checkpoint.refusal("it sets do_lower_case for a tokenizer that keeps case")
+        self._unknown_id = unknown_id
+
+    def describe(self, writer: GGUFWriter) -> None:
+        writer.add_string(TOKENIZER_KEY, self._json)
+        types = self._types()
+        if isinstance(self._model.vocab, dict):
+            self._describe_word_pieces(writer, types)
+        else:
+            self._describe_unigrams(writer, [score for _, score in self._model.vocab])
+        writer.add_token_types(types)
+        opening_id, closing_id = self._frame
+        writer.add_bos_token_id(opening_id)
+        writer.add_eos_token_id(closing_id)
+        writer.add_sep_token_id(closing_id)
+        writer.add_unk_token_id(self._unknown_id)
+        writer.add_add_bos_token(True)
+        writer.add_add_eos_token(True)
+
+    def _describe_word_pieces(self, writer: GGUFWriter, types: list[TokenType]) -> None:
+        prefix, normalizer = self._model.continuing_subword_prefix or "##", self._normalizer
+
+        def marked(text: str, kind: TokenType) -> str:
+            """llama.cpp marks the pieces that begin a word, instead of those that go on with it."""
+            if kind != TokenType.NORMAL:
+                return text
+            goes_on = text.startswith(prefix) and text != prefix
+            return text.removeprefix(prefix) if goes_on else f"\u2581{text}"
+
+        writer.add_tokenizer_model("bert")
+        writer.add_token_list(list(map(marked, self._texts, types)))
+        writer.add_bool("tokenizer.ggml.normalizer.lowercase", normalizer.lowercase)
+        if normalizer.strip_accents is not None:
+            writer.add_bool("tokenizer.ggml.normalizer.strip_accents", normalizer.strip_accents)
+
+    def _describe_unigrams(self, writer: GGUFWriter, scores: list[float]) -> None:
+        writer.add_tokenizer_model("t5")
+        writer.add_token_list(self._texts)
+        writer.add_token_scores(scores + [0.0] * (len(self._texts) - len(scores)))
+        writer.add_add_space_prefix(True)
+        writer.add_remove_extra_whitespaces(True)
+        steps = [self._normalizer, *self._normalizer.normalizers]
+        if table := next(filter(None, (step.precompiled_charsmap for step in steps)), None):
+            writer.add_precompiled_charsmap(base64.b64decode(table))
+
+    def _types(self) -> list[TokenType]:
+        types = [TokenType.NORMAL if t in self._ids else TokenType.UNUSED for t in self._texts]
+        for token_id, token in self._own.added_tokens.items():
+            types[token_id] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
+        return types

@@ -1,0 +1,85 @@
+"""How a model's text begins and ends, and its chat template. Five files have a say."""
+
+from gguf import GGUFWriter
+from pydantic import BaseModel
+
+from warmlane_common.errors import quote
+from warmlane_engine.models.conversion.checkpoint import Checkpoint
+
+
+class _Token(BaseModel):
+    content: str
+
+
+class _NamedTemplate(BaseModel):
+    name: str
+    template: str
+
+
+class _TokenizerSettings(BaseModel):
+    tokenizer_class: str | None = None
+    bos_token: str | _Token | None = None
+    eos_token: str | _Token | None = None
+    add_bos_token: bool | None = None
+    added_tokens_decoder: dict[int, _Token] = {}
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+class _ModelSettings(BaseModel):
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+
+
+class SpecialTokens:
+    def __init__(self, checkpoint: Checkpoint, ids: dict[str, int], first_id: int) -> None:
+        """`first_id` is what tokenizer.json puts first when it encodes a plain word."""
+        settings = checkpoint.read("tokenizer_config.json", _TokenizerSettings, optional=True)
+        older = checkpoint.read("special_tokens_map.json", _TokenizerSettings, optional=True)
+        config = checkpoint.read("config.json", _ModelSettings)
+        generation = checkpoint.read("generation_config.json", _ModelSettings, optional=True)
+        for token_id, token in settings.added_tokens_decoder.items():
+            if ids.get(token.content) != token_id:
+                raise checkpoint.refusal(f"its tokenizer files disagree on {quote(token.content)}")
+
+        known = set(ids.values())
+        stops = config.eos_token_id if generation.eos_token_id is None else generation.eos_token_id
+        ends = [ids.get(_text(settings.eos_token or older.eos_token))]
+        ends += stops if isinstance(stops, list) else [stops]
+        self.end_ids = [i for i in dict.fromkeys(ends) if i is not None and i in known]
+        if not self.end_ids:
+            raise checkpoint.refusal("it names no token that ends a text")
+
+        bos = ids.get(_text(settings.bos_token or older.bos_token), config.bos_token_id)
+        # Left unset, llama.cpp would take an ordinary token for BOS.
+        self._bos_id = bos if bos is not None and bos in known else self.end_ids[0]
+        adds_bos = first_id == self._bos_id
+        # Llama's tokenizer class alone lets this setting override tokenizer.json.
+        if settings.add_bos_token is not None and "Llama" in (settings.tokenizer_class or ""):
+            adds_bos = settings.add_bos_token
+        self.leading_ids = [self._bos_id] if adds_bos else []
+        self._template = _chat_template(checkpoint, settings)
+
+    def describe(self, writer: GGUFWriter) -> None:
+        writer.add_bos_token_id(self._bos_id)
+        writer.add_add_bos_token(bool(self.leading_ids))
+        writer.add_add_eos_token(False)
+        # GGUF has room for three. llama.cpp knows many more by their text.
+        slots = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+        for add, token_id in zip(slots, self.end_ids, strict=False):
+            add(token_id)
+        if self._template:
+            writer.add_chat_template(self._template)
+
+
+def _text(token: str | _Token | None) -> str:
+    return token.content if isinstance(token, _Token) else token or ""
+
+
+def _chat_template(checkpoint: Checkpoint, settings: _TokenizerSettings) -> str | None:
+    if checkpoint.has("chat_template.jinja"):
+        return checkpoint.text("chat_template.jinja")
+    separate = checkpoint.read("chat_template.json", _TokenizerSettings, optional=True)
+    template = settings.chat_template or separate.chat_template
+    if isinstance(template, list):
+        return next((named.template for named in template if named.name == "default"), None)
+    return template

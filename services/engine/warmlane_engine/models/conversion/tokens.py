@@ -1,0 +1,138 @@
+"""A checkpoint's tokenizer and chat template, restated as GGUF metadata."""
+
+import re
+from typing import Any, NamedTuple
+
+import tokenizers
+from gguf import GGUFWriter, TokenType
+from pydantic import BaseModel, NonNegativeInt
+
+from warmlane_common.errors import quote
+from warmlane_engine.models.conversion.checkpoint import Checkpoint
+from warmlane_engine.models.conversion.special_tokens import SpecialTokens
+
+# llama.cpp cannot read a tokenizer's own rules for splitting text. It has a fixed set, by name.
+_SPLITTERS = (
+    *("smollm", "dbrx", "gpt-2", "qwen2", "gpt-4o"),
+    *("deepseek-llm", "deepseek-coder", "deepseek-v3", "falcon", "bloom", "viking", "seed-coder"),
+)
+# These take a word that is in the vocabulary as it is, without merging up to it.
+_WHOLE_WORD_SPLITTERS = ("llama-bpe", "tekken")
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+class Dialect(NamedTuple):
+    """One way for llama.cpp to prepare text. Only trying it shows whether it is the right one."""
+
+    splitter: str
+    space_prefix: bool = False
+
+
+class _Model(BaseModel):
+    type: str = "BPE"
+    vocab: dict[str, NonNegativeInt] | list[Any]
+    merges: list[str | tuple[str, str]] = []
+    byte_fallback: bool = False
+    ignore_merges: bool = False
+
+
+class _TokenizerFile(BaseModel):
+    model: _Model
+    pre_tokenizer: dict[str, Any] | None = None
+
+
+class Tokens:
+    def __init__(self, checkpoint: Checkpoint, vocabulary_size: int) -> None:
+        _require_tokenizer(checkpoint)
+        file = checkpoint.read("tokenizer.json", _TokenizerFile)
+        self._model = model = file.model
+        if model.type != "BPE" or not model.merges:
+            raise checkpoint.refusal("its tokenizer is not a BPE with merges")
+        self._own = compile_tokenizer(checkpoint)
+        self._ids = self._own.get_vocab()
+        self._merges = [m if isinstance(m, str) else " ".join(m) for m in model.merges]
+        self._pre_tokenizer = file.pre_tokenizer or {}
+        self._texts = texts_by_id(checkpoint, self._ids, vocabulary_size)
+        # Without every byte, some text makes llama.cpp throw, which ends the process.
+        if model.byte_fallback and any(f"<0x{b:02X}>" not in self._ids for b in range(256)):
+            raise checkpoint.refusal("its tokenizer lacks some byte tokens")
+        self.added = [token.content for token in self._own.added_tokens.values()]
+        self.special = SpecialTokens(checkpoint, self._ids, self._own_ids("a", framed=True)[0])
+
+    def encode(self, text: str) -> list[int]:
+        """The ids that the model was trained to see for `text`."""
+        return self.special.leading_ids + self._own_ids(text, framed=False)
+
+    def decode(self, token_id: int) -> str:
+        return self._own.decode([token_id])
+
+    def dialects(self) -> list[Dialect]:
+        """The candidates, likeliest first."""
+        if self._model.byte_fallback:
+            return [Dialect("default", space_prefix=True), Dialect("default")]
+        if self._model.ignore_merges:
+            return [Dialect(name) for name in (*_WHOLE_WORD_SPLITTERS, *_SPLITTERS)]
+        return [Dialect(name) for name in (*_SPLITTERS, *_WHOLE_WORD_SPLITTERS)]
+
+    def describe(self, writer: GGUFWriter, dialect: Dialect) -> None:
+        writer.add_tokenizer_pre(dialect.splitter)
+        writer.add_token_list(self._texts)
+        writer.add_token_types(self._types())
+        if self._model.byte_fallback:
+            writer.add_tokenizer_model("llama")
+            writer.add_token_scores(self._scores())
+            writer.add_add_space_prefix(dialect.space_prefix)
+            if not dialect.space_prefix and self._pre_tokenizer.get("type") == "Metaspace":
+                scheme = str(self._pre_tokenizer.get("prepend_scheme", "always"))
+                writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", scheme)
+        else:
+            writer.add_tokenizer_model("gpt2")
+            writer.add_token_merges(self._merges)
+        self.special.describe(writer)
+
+    def _own_ids(self, text: str, *, framed: bool) -> list[int]:
+        encoding = self._own.encode(text, add_special_tokens=framed, padding=None, truncation=None)
+        return list(encoding.ids)
+
+    def _types(self) -> list[TokenType]:
+        added = self._own.added_tokens
+
+        def type_of(token_id: int, text: str) -> TokenType:
+            if text not in self._ids:
+                return TokenType.UNUSED
+            if self._model.byte_fallback and _BYTE_TOKEN.fullmatch(text):
+                return TokenType.BYTE
+            if token_id not in added:
+                return TokenType.NORMAL
+            return TokenType.CONTROL if added[token_id].special else TokenType.USER_DEFINED
+
+        return [type_of(token_id, text) for token_id, text in enumerate(self._texts)]
+
+    def _scores(self) -> list[float]:
+        """SentencePiece merges into the best-scoring token first, so rank stands in for score."""
+        ranks: dict[str, int] = {}
+        for rank, merge in enumerate(self._merges):
+            ranks.setdefault(merge.replace(" ", "", 1), rank)
+        return [-float(ranks.get(text, len(self._merges))) for text in self._texts]
+
+
+def compile_tokenizer(checkpoint: Checkpoint) -> tokenizers.CompiledTokenizer:
+    _require_tokenizer(checkpoint)
+    text = checkpoint.text("tokenizer.json")
+    try:
+        return tokenizers.Tokenizer.from_str(text).compile()
+    except Exception as error:  # The library raises nothing narrower.
+        raise checkpoint.damage("tokenizer.json", f"is invalid: {quote(str(error))}") from error
+
+
+def texts_by_id(checkpoint: Checkpoint, ids: dict[str, int], size: int) -> list[str]:
+    if (last := max(ids.values())) >= size:
+        raise checkpoint.refusal(f"its tokenizer has {last + 1:,} ids and its weights {size:,}")
+    by_id = {token_id: text for text, token_id in ids.items()}
+    # Embeddings are often padded to a round number of rows, and every row needs its own name.
+    return [by_id.get(token_id) or f"<|padding row {token_id}|>" for token_id in range(size)]
+
+
+def _require_tokenizer(checkpoint: Checkpoint) -> None:
+    if not checkpoint.has("tokenizer.json"):
+        raise checkpoint.refusal("it has no tokenizer.json")

@@ -1,0 +1,1 @@
+"""Turns logits into an answer: sampling, logprobs, text and stop strings."""

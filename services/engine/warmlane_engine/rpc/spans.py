@@ -1,0 +1,97 @@
+"""The spans of one sequence. All but the first are made once it has left the step loop."""
+
+import time
+
+from opentelemetry.trace import SpanKind
+
+from warmlane.internal.v1.engine_pb2 import Progress, Submission
+from warmlane_common.errors import Reason
+from warmlane_common.telemetry import tracing
+from warmlane_engine.scheduling.plan import Purpose, Sequence
+from warmlane_engine.scheduling.timeline import Mark, Phase, Stage, Timeline, seconds_by_lane
+
+_PURPOSES = {Purpose.LIVE: "live", Purpose.WARM_UP: "warm-up", Purpose.SHADOW: "shadow"}
+_OWN_LANES = (Purpose.WARM_UP.value, Purpose.SHADOW.value)
+
+
+class SequenceTrace:
+    def __init__(self, submission: Submission, model: str, purpose: Purpose = Purpose.LIVE) -> None:
+        self._began = time.monotonic()
+        self._prepared = 0.0
+        self._sequence: Sequence | None = None
+        self._epoch_ns = tracing.epoch_ns(0)
+        self.span = tracing.tracer.start_span(
+            "sequence",
+            tracing.extract(submission.trace_context),
+            SpanKind.SERVER,
+            {
+                "gen_ai.response.model": model,
+                "warmlane.tenant": submission.tenant,
+                "warmlane.purpose": _PURPOSES[purpose],
+            },
+            start_time=self._ns(self._began),
+        )
+
+    def follow(self, sequence: Sequence) -> None:
+        """Call it before the step loop gets the sequence."""
+        if self.span.is_recording():
+            self._sequence, self._prepared = sequence, time.monotonic()
+            sequence.timeline = Timeline()
+
+    def end(self, last: Progress) -> None:
+        if not self.span.is_recording():
+            return
+        ended = time.monotonic()
+        self._add("tokenize", self._began, self._prepared or ended, {})
+        if self._sequence and (timeline := self._sequence.timeline) and timeline.end:
+            ends = [*(phase.start for phase in timeline.phases[1:]), timeline.end]
+            for phase, end in zip(timeline.phases, ends, strict=True):
+                facts = _describe(phase, end, self._sequence.lane)
+                self._add(phase.stage.value, phase.start.at, end.at, facts)
+            self.span.set_attributes(
+                {
+                    "warmlane.preemptions": timeline.preemptions,
+                    "warmlane.engine.threads": timeline.threads,
+                    **tracing.usage(last.usage),
+                }
+            )
+        if last.HasField("refused"):
+            reason = last.refused.reason
+            tracing.fail(self.span, reason, our_fault=reason == Reason.INTERNAL_ERROR)
+        elif not last.finished:
+            cause = Reason.DEADLINE_PASSED.value if last.timed_out else tracing.CANCELLED
+            tracing.fail(self.span, cause, our_fault=False)
+        self.span.end(self._ns(ended))
+
+    def _add(self, name: str, start: float, end: float, facts: tracing.Attributes) -> None:
+        tracing.child(self.span, name, facts, start_ns=self._ns(start)).end(self._ns(end))
+
+    def _ns(self, monotonic_seconds: float) -> int:
+        return self._epoch_ns + round(monotonic_seconds * 1e9)
+
+
+def _describe(phase: Phase, end: Mark, lane: str) -> tracing.Attributes:
+    if phase.stage is Stage.CACHE_LOOKUP:
+        return {"warmlane.cached_tokens": phase.tokens}
+    others = seconds_by_lane(phase.start, end)
+    own_seconds = end.own_seconds - phase.start.own_seconds
+    seconds = {
+        "own": own_seconds,
+        "same_tenant": others.pop(lane, 0) - own_seconds,
+        "warming": sum(others.pop(name, 0) for name in _OWN_LANES),
+        "other_tenants": others.total(),
+        "capped": end.capped_seconds - phase.start.capped_seconds,
+    }
+    facts: dict[str, str | float] = {
+        f"warmlane.seconds.{name}": shown
+        for name, value in seconds.items()
+        if (shown := round(value, 4)) > 0
+    }
+    if others:
+        facts["warmlane.busiest_other_tenant"] = others.most_common(1)[0][0]
+    if phase.steps:
+        facts["warmlane.tokens"] = phase.tokens
+        facts["warmlane.steps"] = phase.steps
+        facts["warmlane.mean_batch_sequences"] = round(phase.step_sequences / phase.steps, 1)
+        facts["warmlane.longest_pause_seconds"] = round(phase.longest_pause_seconds, 4)
+    return facts

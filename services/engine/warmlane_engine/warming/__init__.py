@@ -1,0 +1,1 @@
+"""The engine's gRPC service for the warmer: hot prefixes and snapshots."""

@@ -1,0 +1,53 @@
+"""The part of each hot prefix that may leave the engine, and so reach a disk."""
+
+from warmlane.internal.v1 import warming_pb2 as wire
+from warmlane.v1.inference_pb2 import GenerateRequest, Message, TokenizeRequest, Tool
+from warmlane_common.errors import RequestError
+from warmlane_engine.cache.origins import Turn, common_length, shared_tools, shared_turns
+from warmlane_engine.cache.prefixes import MIN_TOKENS, Prefix
+from warmlane_engine.input.prepare import Intake
+
+
+class HotSet:
+    """Of a chat, only its system message and tools: one person can ask three things of a letter."""
+
+    def __init__(self, intake: Intake) -> None:
+        self._intake = intake
+        self._lengths: dict[int, int] = {}  # By a hash of the last listing's texts and tokens.
+
+    async def describe(self, prefixes: list[Prefix]) -> list[wire.Prefix]:
+        earlier, self._lengths = self._lengths, {}
+        described = []
+        for prefix in prefixes:
+            turns, length = shared_turns(prefix.origins), len(prefix.tokens)
+            system = [turn for turn in turns[:1] if turn[0] == "system"]
+            tools = shared_tools(prefix.origins)
+            if turns and not turns[0][0]:
+                request = GenerateRequest(prompt=turns[0][1])
+            elif system or tools:
+                request = _opening(system, tools)
+                key = hash((*system, *tools, *prefix.tokens))
+                length = earlier.get(key) or await self._opening_length(request, prefix.tokens)
+                self._lengths[key] = length
+            else:
+                continue
+            if length >= MIN_TOKENS:
+                tenant, ids, heat = prefix.tenant, prefix.tokens[:length], prefix.heat
+                described.append(
+                    wire.Prefix(tenant=tenant, token_ids=ids, request=request, heat=heat)
+                )
+        return described
+
+    async def _opening_length(self, request: GenerateRequest, tokens: list[int]) -> int:
+        chat = TokenizeRequest(messages=request.messages, tools=request.tools)
+        try:
+            opening = await self._intake.tokenize(chat)
+        except RequestError:
+            return 0
+        return common_length(opening, tokens)
+
+
+def _opening(system: list[Turn], tools: tuple[bytes, ...]) -> GenerateRequest:
+    """Many templates insist on a user's turn."""
+    messages = [Message(role=role, content=text) for role, text in [*system, ("user", "")]]
+    return GenerateRequest(messages=messages, tools=map(Tool.FromString, tools))

@@ -1,0 +1,154 @@
+"""Lets a request in, or says at once which budget is full. No check looks at other requests."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from warmlane.internal.v1.engine_pb2 import Load
+from warmlane_common.errors import Reason, RequestError
+from warmlane_router.admission import estimates
+from warmlane_router.admission.accounts import Account, Clock, Lane, Ticket
+from warmlane_router.admission.thread_shares import weight
+from warmlane_router.policy.tenants import Policy
+
+_RESERVED_WORKERS = 16
+# Nobody knows when a stream will end.
+_RETRY_SECONDS = 1.0
+
+
+class Admission:
+    def __init__(self, policy: Policy, clock: Clock) -> None:
+        self.accounts: dict[str, Account] = {}
+        self._clock = clock
+        self.configure(policy)
+
+    def configure(self, policy: Policy) -> None:
+        self.workers, tenants = policy.config.workers, policy.tenants
+        self._configured = set(tenants)
+        default_streams = self.workers if len(tenants) == 1 else max(1, self.workers // 2)
+        reserve = min(_RESERVED_WORKERS, max(1, self.workers // (2 * len(tenants))))
+        for name, tenant in tenants.items():
+            account = self.accounts.setdefault(name, Account(name, tenant.settings))
+            account.settings = settings = tenant.settings
+            account.max_streams = min(settings.max_streams or default_streams, self.workers)
+            account.reserved_workers = min(reserve, account.max_streams)
+            account.requests.set_limit(settings.requests_per_minute, self._clock())
+            account.tokens.set_limit(settings.tokens_per_minute, self._clock())
+        for account in list(self.accounts.values()):
+            self._close_if_removed(account)
+
+    @property
+    def used_workers(self) -> int:
+        return sum(account.streams for account in self.accounts.values())
+
+    @contextlib.contextmanager
+    def admit(
+        self,
+        tenant: str,
+        model: str,
+        estimate: estimates.Estimate,
+        engines: Sequence[Load],
+        batch_priority: bool = False,
+    ) -> Iterator[Ticket]:
+        """Holds a worker for the scope. With no `engines`, no wait is predicted."""
+        account = self.accounts[tenant]
+        lane = Lane(account, lowered=batch_priority and account.settings.priority != "batch")
+        try:
+            self._check_workers(lane)
+            self._check_rates(account, estimate)
+            self._check_wait(lane, model, engines)
+            ticket = Ticket(lane, model, estimate, self._clock)
+            try:
+                yield ticket
+            except RequestError as error:
+                if error.reason is Reason.NO_ENGINE:
+                    ticket.refund()
+                raise
+            finally:
+                ticket.release()
+                self._close_if_removed(account)
+        except RequestError as error:
+            if error.retry_seconds is not None:
+                account.refusals[error.reason] += 1
+            raise
+
+    def _close_if_removed(self, account: Account) -> None:
+        if account.name not in self._configured:
+            account.reserved_workers = 0
+            if not account.streams:
+                del self.accounts[account.name]
+
+    def _check_workers(self, lane: Lane) -> None:
+        account = lane.account
+        if account.streams >= (limit := lane.stream_limit(account.max_streams)):
+            raise too_many_streams(lane, account.streams, limit)
+        if account.streams < account.reserved_workers:
+            taken = self.used_workers
+        else:
+            taken = sum(max(a.streams, a.reserved_workers) for a in self.accounts.values())
+        if taken >= self.workers:
+            raise RequestError(
+                Reason.ROUTER_FULL,
+                f"all {self.workers:,} workers are busy or reserved for other tenants "
+                "(router_memory / request_memory_limit). Retry.",
+                _RETRY_SECONDS,
+            )
+
+    def _check_rates(self, account: Account, estimate: estimates.Estimate) -> None:
+        now = self._clock()
+        request_wait = account.requests.wait_seconds(1, now)
+        token_wait = account.tokens.wait_seconds(estimate.tokens, now) if estimate.tokens else 0
+        if request_wait or token_wait:
+            raise too_fast(account, request_wait, token_wait)
+
+    def _check_wait(self, lane: Lane, model: str, engines: Sequence[Load]) -> None:
+        account, settings = lane.account, lane.account.settings
+        if not (backlog := account.backlogs.get((lane, model))):
+            return
+        busy = (key for other in self.accounts.values() for key in other.backlogs)
+        fraction = weight(lane) / sum(weight(other) for other, used in busy if used == model)
+        wait = estimates.wait_seconds(backlog, engines, fraction, settings.max_threads)
+        limit = min(settings.max_queue_wait, settings.max_runtime)
+        if wait > limit:
+            budget = "max_queue_wait" if limit == settings.max_queue_wait else "max_runtime"
+            raise RequestError(
+                Reason.QUEUE_WAIT_LIMIT,
+                f"this request would wait about {wait:,.1f} s behind the others of tenant "
+                f'"{account.name}"; its limit is {limit:g} s ({budget}). Retry later.',
+                max(_RETRY_SECONDS, wait - limit),
+            )
+
+
+def too_many_streams(lane: Lane, streams: int, limit: int) -> RequestError:
+    budget = "3/4 of max_streams, for batch_priority" if lane.lowered else "max_streams"
+    return RequestError(
+        Reason.STREAM_LIMIT,
+        f'tenant "{lane.account.name}" has {streams:,} requests open; its limit is {limit:,} '
+        f"({budget}). Retry when one ends.",
+        _RETRY_SECONDS,
+    )
+
+
+def too_fast(account: Account, request_wait: float, token_wait: float) -> RequestError:
+    """Names the rate that takes longer to have room."""
+    settings, wait = account.settings, max(request_wait, token_wait)
+    reason, unit, limit = (
+        (Reason.REQUEST_RATE_LIMIT, "requests", settings.requests_per_minute)
+        if wait == request_wait
+        else (Reason.TOKEN_RATE_LIMIT, "tokens", settings.tokens_per_minute)
+    )
+    return RequestError(
+        reason,
+        f'tenant "{account.name}" would pass its {limit:,} {unit} a minute '
+        f"({unit}_per_minute). Retry in {wait:.1f} s.",
+        wait,
+    )
+
+
+def waited_too_long(tenant: str, limit_seconds: float) -> RequestError:
+    """For a request whose wait was longer than predicted."""
+    return RequestError(
+        Reason.QUEUE_WAIT_LIMIT,
+        f'this request did not start within the {limit_seconds:g} s of tenant "{tenant}" '
+        "(max_queue_wait). Retry later.",
+        _RETRY_SECONDS,
+    )

@@ -1,0 +1,84 @@
+"""Holds a request to its tenant's limits over all routers, once this router has let it in."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import AsyncIterator
+
+from warmlane_common.errors import Reason, RequestError
+from warmlane_router.admission.accounts import Account, Lane, Ticket
+from warmlane_router.admission.local_limits import too_fast, too_many_streams
+from warmlane_router.admission.valkey import LEASE_SECONDS, Change, Ledger, Shortfall
+
+
+class Quotas:
+    """Without a ledger, or while it is out of reach, every request passes."""
+
+    def __init__(self, ledger: Ledger | None) -> None:
+        self._ledger = ledger
+        self._leases: dict[str, Account] = {}
+
+    @property
+    def shared(self) -> bool | None:
+        """None for a router that was given no Valkey."""
+        return self._ledger.connected if self._ledger else None
+
+    @contextlib.asynccontextmanager
+    async def hold(self, ticket: Ticket, lease: str) -> AsyncIterator[None]:
+        account, estimate = ticket.account, ticket.estimate.tokens
+        if not self._ledger or (limits := _limits(ticket.lane)) == Change(account.name, 0, 0, 0):
+            yield
+            return
+        opening = self._ledger.send(
+            dataclasses.replace(limits, requests=1, tokens=estimate, hold=[lease])
+        )
+        requests = 0
+        try:
+            if (shortfall := await asyncio.shield(opening)) and any(shortfall):
+                ticket.refund()
+                _refuse(ticket.lane, limits, shortfall)
+            self._leases[lease] = account
+            yield
+        except RequestError as error:
+            requests = -(error.reason is Reason.NO_ENGINE)
+            raise
+        finally:
+            self._leases.pop(lease, None)
+            if not any((shortfall := await opening) or ()):
+                closing = dataclasses.replace(limits, tokens=ticket.paid_tokens, release=[lease])
+                if shortfall:  # The opening was charged.
+                    owed = ticket.paid_tokens - estimate
+                    closing = dataclasses.replace(closing, requests=requests, tokens=owed)
+                # Awaited, so that the caller's next request finds the stream free on any router.
+                await self._ledger.send(closing)
+
+    async def run(self) -> None:
+        """Renewing also brings the open streams back into a Valkey that has lost them."""
+        if not self._ledger:
+            return
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._ledger.run())
+            while True:
+                await asyncio.sleep(LEASE_SECONDS / 4)
+                held: defaultdict[Account, list[str]] = defaultdict(list)
+                for lease, account in self._leases.items():
+                    held[account].append(lease)
+                for account, leases in held.items():
+                    self._ledger.send(dataclasses.replace(_limits(Lane(account)), hold=leases))
+
+
+def _limits(lane: Lane) -> Change:
+    settings = lane.account.settings
+    return Change(
+        lane.account.name,
+        lane.stream_limit(settings.max_streams or 0),
+        settings.requests_per_minute or 0,
+        settings.tokens_per_minute or 0,
+    )
+
+
+def _refuse(lane: Lane, limits: Change, shortfall: Shortfall) -> None:
+    if streams := int(shortfall.streams):
+        raise too_many_streams(lane, streams, limits.max_streams)
+    raise too_fast(lane.account, shortfall.request_wait_seconds, shortfall.token_wait_seconds)

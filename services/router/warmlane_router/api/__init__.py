@@ -1,0 +1,1 @@
+"""The public gRPC services: each RPC's way from its key check to its status."""

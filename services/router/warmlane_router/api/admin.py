@@ -1,0 +1,187 @@
+"""The operator's gRPC service."""
+
+import asyncio
+import os
+import time
+from collections.abc import Collection
+from typing import TYPE_CHECKING, cast
+
+import grpc
+from pydantic import TypeAdapter, ValidationError
+
+from warmlane.internal.v1 import warming_pb2, warming_pb2_grpc
+from warmlane.v1 import admin_pb2 as admin
+from warmlane.v1.admin_pb2 import ForgetTenantResponse
+from warmlane.v1.admin_pb2_grpc import AdminServiceServicer
+from warmlane_common.config import keys
+from warmlane_common.config.schema import Name
+from warmlane_common.errors import Reason, RequestError, quote
+from warmlane_common.rpc import engine_key
+from warmlane_common.rpc.grpc_channel import internal_channel
+from warmlane_router.admission.accounts import Account
+from warmlane_router.admission.shared_limits import Quotas
+from warmlane_router.api.rpc_scope import Calls, Context, bearer_key
+from warmlane_router.engines.link import Link
+from warmlane_router.engines.pool import Pool
+from warmlane_router.engines.selection import Steering
+from warmlane_router.live_config import LiveConfig
+from warmlane_router.warming.client import Warmer
+
+
+class AdminService(AdminServiceServicer):
+    def __init__(
+        self,
+        live: LiveConfig,
+        calls: Calls,
+        pool: Pool,
+        steering: Steering,
+        warmer: Warmer | None,
+        quotas: Quotas,
+    ) -> None:
+        self._live = live
+        self._calls = calls
+        self._pool = pool
+        self._steering = steering
+        self._warmer = warmer
+        self._quotas = quotas
+
+    async def GetStatus(
+        self, request: admin.GetStatusRequest, context: Context
+    ) -> admin.GetStatusResponse:
+        async with self._calls.open("GetStatus", context):
+            self._authenticate(bearer_key(context))
+            warmer = await self._warmer.describe() if self._warmer else None
+            admission = self._live.admission
+            links = sorted(self._pool.links, key=lambda link: (link.model.name, link.address))
+            return admin.GetStatusResponse(
+                workers=admission.workers,
+                used_workers=admission.used_workers,
+                tenants=[_tenant(account) for _, account in sorted(admission.accounts.items())],
+                engines=[_engine(link) for link in links],
+                config_problems=self._live.problems(),
+                warmer=warmer,
+                limits_shared=self._quotas.shared,
+            )
+
+    async def ForgetTenant(
+        self, request: admin.ForgetTenantRequest, context: Context
+    ) -> admin.ForgetTenantResponse:
+        async with self._calls.open("ForgetTenant", context) as call:
+            self._authenticate(bearer_key(context))
+            _check_name(request.tenant)
+            call.log_fields["tenant"] = request.tenant
+            self._steering.forget(request.tenant)
+            return await forget_everywhere(request.tenant, self._pool, self._warmer)
+
+    def _authenticate(self, key: str) -> None:
+        own_key = os.environ.get(keys.ADMIN_VARIABLE, "").strip()
+        known = [*self._live.policy.config.admin_keys, keys.digest(own_key)]
+        if not (key and keys.is_among(keys.digest(key), known)):
+            raise RequestError(
+                Reason.INVALID_KEY,
+                f"this call needs an admin key: one of admin_keys, or the {keys.ADMIN_VARIABLE} "
+                "that the router was started with.",
+            )
+
+
+def _check_name(tenant: str) -> None:
+    try:
+        TypeAdapter(Name).validate_python(tenant)
+    except ValidationError:
+        message = f"tenant is {quote(tenant)}, which no tenant can be called."
+        raise RequestError(Reason.INVALID_FIELD, message) from None
+
+
+def _tenant(account: Account) -> admin.TenantStatus:
+    threads, max_threads = account.settings.threads, account.settings.max_threads
+    return admin.TenantStatus(
+        name=account.name,
+        streams=account.streams,
+        max_streams=account.max_streams,
+        queued_streams=account.queued_streams,
+        used_threads=account.thread_seconds.rate(time.monotonic()),
+        threads=min(threads, max_threads or threads),
+        max_threads=max_threads,
+        thread_seconds=account.thread_seconds.total,
+        refusals=account.refusals,
+        prompt_tokens=account.prompt_tokens,
+        cached_prompt_tokens=account.cached_prompt_tokens,
+    )
+
+
+def _engine(link: Link) -> admin.EngineStatus:
+    return admin.EngineStatus(
+        address=link.address,
+        model=link.model.name,
+        state=link.state,
+        threads=link.load.threads,
+        batch_sequences=link.load.batch_sequences,
+        running_sequences=link.load.running_sequences,
+        waiting_sequences=link.load.waiting_sequences,
+        max_sequences=link.load.max_sequences,
+        used_cells=link.load.used_cells,
+        total_cells=link.load.total_cells,
+        cached_cells=link.load.cached_cells,
+        kernels=link.kernels,
+    )
+
+
+if TYPE_CHECKING:
+    from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceAsyncStub
+
+_ENGINE_SECONDS = 15.0
+_LISTED_FAULTS = 8
+
+
+async def forget_everywhere(tenant: str, pool: Pool, warmer: Warmer | None) -> ForgetTenantResponse:
+    """Clears all that it can reach, even if it then fails.
+
+    The engines go first, so that the warmer has nothing to learn again. They also go last, for
+    what the warmer gave them in between.
+    """
+    cleared, stored_prefixes = _addresses(pool), 0
+    faults = await _clear_engines(tenant, cleared)
+    if warmer:
+        try:
+            stored_prefixes = await warmer.erase(tenant)
+        except grpc.aio.AioRpcError as error:
+            faults = {"the warmer": _cause(error)} | faults
+        cleared |= (addresses := _addresses(pool))
+        faults |= await _clear_engines(tenant, addresses)
+    if faults:
+        parts = [f"{part} ({cause})" for part, cause in faults.items()]
+        more = f" and {len(parts) - _LISTED_FAULTS} more" * (len(parts) > _LISTED_FAULTS)
+        raise RequestError(
+            Reason.FORGET_INCOMPLETE,
+            f'prompts of tenant "{tenant}" may be left in {", ".join(parts[:_LISTED_FAULTS])}'
+            f"{more}. Retry.",
+        )
+    return ForgetTenantResponse(engines=len(cleared), stored_prefixes=stored_prefixes)
+
+
+def _addresses(pool: Pool) -> set[str]:
+    return {link.address for link in pool.links}
+
+
+async def _clear_engines(tenant: str, addresses: Collection[str]) -> dict[str, str]:
+    """Returns the causes of failure, by engine."""
+    causes = await asyncio.gather(*(_clear_engine(tenant, address) for address in addresses))
+    return {f"engine {a}": cause for a, cause in zip(addresses, causes, strict=True) if cause}
+
+
+async def _clear_engine(tenant: str, address: str) -> str:
+    # Not on its link's channel, which closes as soon as a retired engine has no stream left.
+    async with internal_channel(address) as channel:
+        stub = cast("WarmingServiceAsyncStub", warming_pb2_grpc.WarmingServiceStub(channel))
+        request = warming_pb2.ForgetRequest(tenant=tenant)
+        try:
+            await stub.Forget(request, timeout=_ENGINE_SECONDS, metadata=engine_key.metadata())
+        except grpc.aio.AioRpcError as error:
+            return _cause(error)
+    return ""
+
+
+def _cause(error: grpc.aio.AioRpcError) -> str:
+    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+        return "it does not answer"
+    return (error.details() or error.code().name)[:300].rstrip(".")

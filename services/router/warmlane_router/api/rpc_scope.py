@@ -1,0 +1,131 @@
+"""The scope of one RPC: however it ends, it gets one status, one log line and one span."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+import structlog
+from opentelemetry import trace
+from opentelemetry.trace import INVALID_SPAN, Span, SpanKind
+
+from warmlane.v1 import admin_pb2, inference_pb2
+from warmlane_common.errors import Reason, RequestError
+from warmlane_common.telemetry import tracing
+from warmlane_router.api.statuses import CODES, to_status
+from warmlane_router.jobs import metrics
+from warmlane_router.jobs.rpc import Call
+
+Context = grpc.aio.ServicerContext[Any, Any]
+log = structlog.get_logger()
+
+_METHODS = {
+    method.name: f"{service.full_name}/{method.name}"
+    for file in (inference_pb2.DESCRIPTOR, admin_pb2.DESCRIPTOR)
+    for service in file.services_by_name.values()
+    for method in service.methods
+}
+_POLLED = {"GetStatus"}  # Traced only as part of a caller's own trace.
+# OpenTelemetry's conventions count only a server's own faults as errors of its span.
+_OUR_FAULTS = {"ABORTED", "DEADLINE_EXCEEDED", "INTERNAL", "UNAVAILABLE"}
+
+
+class Calls:
+    def __init__(self) -> None:
+        self._open = 0
+        self._draining = False
+
+    @contextlib.asynccontextmanager
+    async def open(self, rpc: str, context: Context) -> AsyncIterator[Call]:
+        remaining = context.time_remaining()
+        call = Call(deadline=None if remaining is None else time.monotonic() + remaining)
+        call.span = _start_span(rpc, call, context)
+        code, error = grpc.StatusCode.CANCELLED, None
+        self._open += 1
+        with (
+            trace.use_span(call.span, True, record_exception=False, set_status_on_exception=False),
+            structlog.contextvars.bound_contextvars(request_id=call.request_id),
+        ):
+            try:
+                if self._draining:
+                    raise RequestError(Reason.SHUTTING_DOWN, "this router is shutting down. Retry.")
+                yield call
+                code = grpc.StatusCode.OK
+            except RequestError as refusal:
+                error = refusal
+            except Exception:
+                log.exception("request failed")
+                error = RequestError(
+                    Reason.INTERNAL_ERROR, "a bug in warmlane failed this request."
+                )
+            finally:
+                self._open -= 1
+                _end(rpc, call, _status(call, code, error), error.reason.value if error else "")
+        # A trailer, since gRPC's retry policies give up on a call once it has sent headers.
+        trailer = ("x-request-id", call.request_id)
+        if error:
+            status = to_status(error, call.request_id)
+            await context.abort(status.code, status.details, (*status.trailing_metadata, trailer))
+        context.set_trailing_metadata((trailer,))
+
+    async def drain(self) -> None:
+        """Refuses new calls, and waits for the open ones."""
+        self._draining = True
+        while self._open:
+            await asyncio.sleep(0.02)
+
+
+def bearer_key(context: Context) -> str:
+    """The key that the caller sent, or "" if it sent none."""
+    for name, value in context.invocation_metadata() or ():
+        if name == "authorization":
+            scheme, _, key = str(value).strip().partition(" ")
+            return key.strip() if scheme.lower() == "bearer" else ""
+    return ""
+
+
+def _start_span(rpc: str, call: Call, context: Context) -> Span:
+    sent = {name: v for name, v in context.invocation_metadata() or () if isinstance(v, str)}
+    parent = tracing.extract(sent)
+    if rpc in _POLLED and not parent:
+        return INVALID_SPAN
+    attributes = {
+        "rpc.system.name": "grpc",
+        "rpc.method": _METHODS[rpc],
+        "warmlane.request_id": call.request_id,
+    }
+    return tracing.tracer.start_span(_METHODS[rpc], parent, SpanKind.SERVER, attributes)
+
+
+def _status(call: Call, code: grpc.StatusCode, error: RequestError | None) -> str:
+    if error:
+        return CODES[error.reason].name
+    # gRPC reports a passed deadline as a cancellation, and the caller's clock runs a little ahead.
+    late = call.deadline and time.monotonic() > call.deadline - 0.02
+    return "DEADLINE_EXCEEDED" if code is grpc.StatusCode.CANCELLED and late else code.name
+
+
+def _end(rpc: str, call: Call, status: str, reason: str) -> None:
+    seconds = time.monotonic() - call.arrived
+    error_type = "" if status == "OK" else reason or status
+    if reason:
+        call.log_fields["reason"] = reason
+    log.info(
+        "request finished",
+        rpc=rpc,
+        status=status,
+        **call.log_fields,
+        total_seconds=round(seconds, 3),
+    )
+    call.span.set_attributes({"rpc.status_code": status, **call.gen_ai})
+    if error_type:
+        tracing.fail(call.span, error_type, our_fault=status in _OUR_FAULTS)
+    if account := call.account:
+        call.span.set_attribute("warmlane.tenant", account.name)
+        account.statuses[status] += 1
+        if call.operation:
+            metrics.note_duration(account, call.gen_ai, seconds, error_type)
+    elif error_type:
+        metrics.statuses_without_tenant[status] += 1

@@ -1,0 +1,176 @@
+"""The router's end of the stream that it shares with one engine."""
+
+import asyncio
+import contextlib
+import itertools
+from typing import TYPE_CHECKING, Protocol, cast
+
+import grpc
+import structlog
+
+from warmlane.internal.v1 import engine_pb2 as wire
+from warmlane.internal.v1 import engine_pb2_grpc
+from warmlane.v1 import admin_pb2 as admin
+from warmlane.v1 import inference_pb2 as api
+from warmlane_common.errors import Reason, RequestError
+from warmlane_common.rpc import engine_key
+from warmlane_common.rpc.renewing_channel import RenewingChannel
+from warmlane_router.jobs.job import Job
+
+if TYPE_CHECKING:
+    from warmlane.internal.v1.engine_pb2_grpc import EngineServiceAsyncStub
+
+_Stream = grpc.aio.StreamStreamCall[wire.LinkRequest, wire.LinkResponse]
+log = structlog.get_logger()
+
+# A write wakes threads in two processes, so what comes close after one shares the next.
+_WRITE_GAP_SECONDS = 0.003
+
+
+class Listener(Protocol):
+    def engines_changed(self) -> None: ...
+    def progressed(self, job: Job, progress: wire.Progress) -> None: ...
+    def lost(self, jobs: list[Job], drained: bool) -> None: ...
+
+
+class Link:
+    def __init__(self, address: str, listener: Listener) -> None:
+        self.address = address
+        self.state = admin.ENGINE_STATE_CONNECTING
+        self.model = api.Model()  # What it serves, or last served.
+        self.kernels = ""
+        self.load = wire.Load()
+        self.retired = False
+        self._listener = listener
+        self._channel = RenewingChannel(address).as_channel()
+        self._stub = cast(
+            "EngineServiceAsyncStub", engine_pb2_grpc.EngineServiceStub(self._channel)
+        )
+        self._ids = itertools.count(1)
+        self._open: dict[int, Job] = {}
+        self._foreign_sequences = 0
+        self._shares: dict[str, wire.Share] = {}
+        self._unsent = wire.LinkRequest()
+        self._has_unsent = asyncio.Event()
+
+    @property
+    def serving(self) -> bool:
+        return self.state == admin.ENGINE_STATE_SERVING
+
+    @property
+    def idle(self) -> bool:
+        return not self._open
+
+    @property
+    def sequences(self) -> int:
+        """Ours as of now, and other routers' as of the last report."""
+        return len(self._open) + self._foreign_sequences
+
+    async def run(self) -> None:
+        """Keeps the link up until it is cancelled, or is retired and has no stream left."""
+        async with self._channel:
+            while not self.retired:
+                try:
+                    await self._exchange(self._stub.Link(metadata=engine_key.metadata()))
+                except grpc.aio.AioRpcError as error:
+                    if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+                        self._note_refused_key()
+                        await asyncio.sleep(1)
+                await asyncio.sleep(0.1)
+
+    def retire(self) -> None:
+        self.retired = True
+        self._enter(admin.ENGINE_STATE_DRAINING)
+
+    def set_share(self, share: wire.Share) -> None:
+        if self._shares.get(share.lane) != share:
+            self._shares[share.lane] = share
+            self._unsent.shares.append(share)
+            self._has_unsent.set()
+
+    def submit(self, job: Job) -> int:
+        """The listener hears of it until its last progress, or until it is lost."""
+        submission = job.submit_to(self.model.digest)
+        submission.id = next(self._ids)
+        self._open[submission.id] = job
+        self._unsent.submissions.append(submission)
+        self._has_unsent.set()
+        return submission.id
+
+    def cancel(self, submission_id: int) -> None:
+        self._unsent.cancellations.append(submission_id)
+        self._has_unsent.set()
+
+    async def tokenize(self, request: api.TokenizeRequest) -> api.TokenizeResponse:
+        try:
+            response = await self._stub.Tokenize(
+                wire.TokenizeRequest(request=request), metadata=engine_key.metadata()
+            )
+        except grpc.aio.AioRpcError as error:
+            raise RequestError(Reason.NO_ENGINE, "the engine went away. Retry.") from error
+        if response.HasField("refused"):
+            raise RequestError(Reason(response.refused.reason), response.refused.message)
+        return response.tokens
+
+    async def _exchange(self, stream: _Stream) -> None:
+        writer = asyncio.create_task(self._write_all(stream))
+        try:
+            async for response in stream:
+                self._receive(response)
+                if self.state == admin.ENGINE_STATE_DRAINING and self.idle:
+                    break  # Hanging up tells a draining engine that it may exit.
+        finally:
+            writer.cancel()
+            stream.cancel()
+            lost, self._open = list(self._open.values()), {}
+            drained = self.state == admin.ENGINE_STATE_DRAINING
+            self.load, self._shares, self._unsent = wire.Load(), {}, wire.LinkRequest()
+            if self.state != admin.ENGINE_STATE_KEY_REFUSED:
+                self._enter(admin.ENGINE_STATE_CONNECTING)
+            if lost:
+                log.warning(
+                    "engine lost", model=self.model.name, engine=self.address, streams=len(lost)
+                )
+                self._listener.lost(lost, drained)
+
+    async def _write_all(self, stream: _Stream) -> None:
+        # The reader sees the same failure, and deals with it.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while await self._has_unsent.wait():
+                self._has_unsent.clear()
+                request, self._unsent = self._unsent, wire.LinkRequest()
+                await stream.write(request)
+                await asyncio.sleep(_WRITE_GAP_SECONDS)
+
+    def _receive(self, response: wire.LinkResponse) -> None:
+        for progress in response.progress:
+            ends = progress.HasField("end")
+            job = self._open.pop(progress.id) if ends else self._open[progress.id]
+            self._listener.progressed(job, progress)
+        if response.HasField("load"):
+            self.load = load = response.load
+            reported = load.running_sequences + load.waiting_sequences
+            self._foreign_sequences = max(0, reported - len(self._open))
+        if response.HasField("model"):
+            self.model, self.kernels = response.model, response.kernels
+        if response.draining:
+            self._enter(admin.ENGINE_STATE_DRAINING)
+        elif self.state != admin.ENGINE_STATE_DRAINING:
+            warming = response.warming
+            self._enter(admin.ENGINE_STATE_WARMING if warming else admin.ENGINE_STATE_SERVING)
+
+    def _enter(self, state: "admin.EngineState.ValueType") -> None:
+        was_serving, self.state = self.serving, state
+        if self.serving != was_serving:
+            event = "engine linked" if self.serving else "engine unlinked"
+            log.info(event, model=self.model.name, engine=self.address)
+            self._listener.engines_changed()
+
+    def _note_refused_key(self) -> None:
+        if self.state != admin.ENGINE_STATE_KEY_REFUSED:
+            self._enter(admin.ENGINE_STATE_KEY_REFUSED)
+            log.error(
+                "engine refused our key",
+                engine=self.address,
+                advice=f"Set {engine_key.VARIABLE} to the same value for it and this router.",
+            )

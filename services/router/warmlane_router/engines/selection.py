@@ -1,0 +1,81 @@
+"""Sends each request to where its prefix is, and offers some for the engines that lack it."""
+
+from collections import Counter
+from collections.abc import Mapping, Set
+
+from warmlane.internal.v1.warmer_pb2 import Sample
+from warmlane_common.telemetry import tracing
+from warmlane_router.engines import scoring
+from warmlane_router.engines.affinity import Affinity, leading_blocks
+from warmlane_router.engines.link import Link
+from warmlane_router.jobs.generation import Generation
+from warmlane_router.jobs.job import Job
+from warmlane_router.warming.sample_queue import Feed
+
+
+class Steering:
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._affinity = Affinity[Link]()
+        self._serving: Set[Link] = set()
+        self._unread: dict[Job, tuple[Link, int]] = {}
+        self._unread_tokens = Counter[Link]()
+
+    def choose(self, job: Job, links: list[Link], own: Mapping[Link, int]) -> Link:
+        """`own` counts its tenant's streams. Call `release` when it is read, or leaves."""
+        tenant, estimate = job.tenant, job.ticket.estimate
+        movable = _if_movable(job, len(links))
+        blocks = leading_blocks(job.model, movable.request) if movable else []
+        hits = self._affinity.hits(tenant, blocks)
+        engines = {
+            link: scoring.Occupancy(
+                threads=max(1, link.load.threads),
+                sequences=link.sequences,
+                own_sequences=own.get(link, 0),
+                unread_tokens=self._unread_tokens[link],
+                hit_tokens=hits.get(link, 0),
+                token_thread_seconds=link.load.token_thread_seconds,
+            )
+            for link in links
+        }
+        chosen = scoring.choose(engines, estimate)
+        unread_tokens = max(0, estimate.prompt_tokens - hits.get(chosen, 0))
+        self._unread[job] = chosen, unread_tokens
+        self._unread_tokens[chosen] += unread_tokens
+        recurs = self._affinity.note(tenant, blocks, chosen)
+        # A request that has lost an engine may be what killed it.
+        if movable and not job.engines and self._feed.wants(recurs):
+            self._feed.add(_sample(movable, chosen))
+        return chosen
+
+    def release(self, job: Job) -> None:
+        if job in self._unread:
+            link, tokens = self._unread.pop(job)
+            self._unread_tokens -= Counter({link: tokens})
+
+    def keep_engines(self, serving: Set[Link]) -> None:
+        """An engine that comes back has another cache."""
+        if self._serving - serving:
+            self._affinity.keep_engines(serving)
+        self._serving = serving
+
+    def forget(self, tenant: str) -> None:
+        self._affinity.forget(tenant)
+        self._feed.forget(tenant)
+
+
+def _if_movable(job: Job, engines: int) -> Generation | None:
+    """One that leaves a prefix in a cache, and that could have gone to another."""
+    if isinstance(job, Generation) and job.cached and (engines > 1 or job.standbys):
+        return job
+    return None
+
+
+def _sample(generation: Generation, link: Link) -> Sample:
+    return Sample(
+        tenant=generation.tenant,
+        request=generation.request,
+        models=list(dict.fromkeys([generation.model, *generation.standbys])),
+        engine=link.address,
+        trace_context=tracing.carrier(generation.call.span),
+    )

@@ -1,0 +1,131 @@
+"""The router's record of one request that engines work on, whatever it asks of them."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+
+from warmlane.internal.v1.engine_pb2 import Progress, Submission
+from warmlane.v1 import inference_pb2 as api
+from warmlane_common.errors import Reason, RequestError
+from warmlane_common.telemetry import tracing
+from warmlane_router.admission.accounts import Ticket
+from warmlane_router.jobs import metrics
+from warmlane_router.jobs.rpc import Call
+from warmlane_router.jobs.spans import Legs
+
+
+class EngineLost(Exception):
+    """The job's engine went away, and no other took over."""
+
+
+class OutOfTime(Exception):
+    """The tenant's max_runtime has passed."""
+
+
+class Job(ABC):
+    def __init__(self, call: Call, ticket: Ticket) -> None:
+        self.ticket = ticket
+        self.model = ticket.model
+        self.tenant = ticket.account.name
+        self.settings = ticket.account.settings  # A reload does not move a running job's end.
+        self.engines = 0  # That it has been sent to.
+        self.digest = ""  # Of the model that made its results.
+        self.stop_cause: Exception | None = None
+        self.ended = asyncio.Event()  # No engine has it, and none will.
+        self.call = call
+        self.legs = Legs(call.span)
+        self._error: Exception | None = None
+        self._first_cached_tokens: int | None = None
+        self._earlier_thread_seconds = 0.0
+        self._seconds: dict[str, float] = {}  # By the names of the fields of Timings.
+
+    @property
+    @abstractmethod
+    def results(self) -> int:
+        """The tokens or vectors that it has so far. Its next engine goes on after them."""
+
+    def submit_to(self, digest: str) -> Submission:
+        """What to send to its next engine, which serves the model file with this digest."""
+        self.digest = digest
+        self.engines += 1
+        self._earlier_thread_seconds = self.ticket.usage.thread_seconds
+        if not self.ticket.queued:
+            self._first_cached_tokens = self.ticket.usage.cached_prompt_tokens
+        submission = self._submission()
+        submission.tenant, submission.lane = self.tenant, self.ticket.lane.name
+        submission.max_input_length = self.settings.max_input_length or 0
+        submission.trace_context.update(tracing.carrier(self.legs.span))
+        submission.request_id = self.call.request_id
+        if self.call.deadline is not None:
+            submission.timeout_seconds = self.call.deadline - time.monotonic()
+        return submission
+
+    def receive(self, progress: Progress) -> None:
+        # A sequence that ends in the queue has used nothing, whatever its prompt's length.
+        if progress.usage.thread_seconds or progress.finished or not progress.HasField("end"):
+            self._record(progress.usage)
+        self._collect(progress)
+        if progress.finished:
+            self._finish(progress.finished)
+        elif progress.HasField("refused"):
+            self.end(RequestError(Reason(progress.refused.reason), progress.refused.message))
+        elif progress.timed_out:
+            self.end(RequestError(Reason.DEADLINE_PASSED, "the call's deadline passed."))
+        elif progress.cancelled:
+            self.end(self.stop_cause or EngineLost())
+
+    def end(self, cause: Exception) -> None:
+        if isinstance(cause, OutOfTime):
+            cause = RequestError(Reason.RUNTIME_LIMIT, self._explain_lateness())
+        self.legs.end(cause.reason.value if isinstance(cause, RequestError) else tracing.CANCELLED)
+        if self.ticket.queued:  # Leaving it out would hide the longest waits.
+            self._note_queue_wait()
+        self._error = cause
+        self.ended.set()
+
+    def log_fields(self) -> dict[str, object]:
+        usage = self.ticket.usage
+        fields: dict[str, object] = {
+            "prompt_tokens": usage.prompt_tokens,
+            "thread_seconds": round(usage.thread_seconds, 4),
+        }
+        if self.engines > 1:
+            fields["failovers"] = self.engines - 1
+        return fields | {
+            f"{name}_seconds": round(s, 3) for name, s in self._seconds.items() if name != "total"
+        }
+
+    def span_attributes(self) -> tracing.Attributes:
+        return {**tracing.usage(self.ticket.usage), "gen_ai.response.id": self.call.request_id}
+
+    @abstractmethod
+    def _submission(self) -> Submission:
+        """With the fields that only its own kind has."""
+
+    @abstractmethod
+    def _collect(self, progress: Progress) -> None: ...
+
+    @abstractmethod
+    def _explain_lateness(self) -> str: ...
+
+    def _finish(self, reason: "api.FinishReason.ValueType") -> None:
+        self.legs.end()
+        self.ended.set()
+
+    def _note_queue_wait(self) -> None:
+        seconds = time.monotonic() - self.call.arrived
+        metrics.note_queue_wait(self.ticket.lane, self.model, seconds)
+
+    def _record(self, reported: api.Usage) -> None:
+        usage = api.Usage()
+        usage.CopyFrom(reported)  # Holding on to `reported` would keep its whole message alive.
+        usage.thread_seconds += self._earlier_thread_seconds
+        if self._first_cached_tokens is not None:
+            usage.cached_prompt_tokens = self._first_cached_tokens
+        if self.ticket.queued:
+            self._note_queue_wait()
+        self.ticket.record(usage)
+        elapsed = time.monotonic() - self.call.arrived
+        self._seconds.setdefault("queued", elapsed)
+        if usage.generated_tokens:
+            self._seconds.setdefault("first_token", elapsed)

@@ -1,0 +1,124 @@
+"""Who a caller is, and what it may ask for."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from warmlane.v1 import inference_pb2 as api
+from warmlane_common.config import keys
+from warmlane_common.config.schema import ANONYMOUS, Config, TenantSettings
+from warmlane_common.errors import Reason, RequestError, quote
+from warmlane_common.requests import add_system_prompt
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    settings: TenantSettings
+    names: frozenset[str]  # The models and aliases that it may use.
+    default_name: str
+    fallbacks: tuple[str, ...]  # In order, for a request that its default cannot serve.
+    system_prompt: str  # The one in force, while that of `settings` is being warmed.
+
+    def add_system_prompt(self, request: api.GenerateRequest | api.TokenizeRequest) -> None:
+        add_system_prompt(request, self.system_prompt)
+
+    def check_answer_length(self, request: api.GenerateRequest) -> None:
+        if (limit := self.settings.max_new_tokens) and request.max_new_tokens > limit:
+            raise RequestError(
+                Reason.INVALID_FIELD,
+                f'max_new_tokens is {request.max_new_tokens:,}; tenant "{self.name}" may ask for '
+                f"{limit:,} (max_new_tokens). Lower it.",
+            )
+
+
+@dataclass(frozen=True)
+class Policy:
+    config: Config
+    tenants: Mapping[str, Tenant]
+    routes: Mapping[str, Mapping[str, float]]  # From each model or alias to models, by weight.
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        tenants = {}
+        for name, settings in config.served_tenants.items():
+            names = config.usable_names(name)
+            default = settings.default_model or names[0]
+            tenants[name] = Tenant(
+                name, settings, frozenset(names), default, tuple(names), settings.system_prompt
+            )
+        routes = {name: {name: 1.0} for name in config.models}
+        for name, alias in config.aliases.items():
+            routes[name] = {model: weight for model, weight in alias.targets.items() if weight}
+        return cls(config, tenants, routes)
+
+    def authenticate(self, key: str) -> Tenant:
+        if not self.config.tenants:
+            return self.tenants[ANONYMOUS]
+        offered = keys.digest(key)
+        holders = [t for t in self.tenants.values() if keys.is_among(offered, t.settings.api_keys)]
+        if key and holders:
+            return holders[0]
+        fault = "this API key is not valid" if key else "no API key was sent"
+        raise RequestError(Reason.INVALID_KEY, f'{fault}. Send "authorization: Bearer KEY".')
+
+    def default_for(self, tenant: Tenant, embeds: bool, kinds: Mapping[str, bool]) -> str:
+        """Its first name of the right kind. `kinds` says of each known model whether it embeds.
+
+        An unknown one is not passed over: while it loads, no other's vectors may pass for its own.
+        """
+        for name in (tenant.default_name, *tenant.fallbacks):
+            if name in tenant.names and all(
+                kinds.get(model, embeds) == embeds for model in self.routes[name]
+            ):
+                return name
+        return tenant.default_name
+
+    def resolve(self, tenant: Tenant, name: str, routing_key: str) -> str:
+        """The model that serves a request for `name`."""
+        name = name or tenant.default_name
+        if name not in self.routes:
+            raise RequestError(
+                Reason.MODEL_NOT_FOUND, f"there is no model {quote(name)}. ListModels names them."
+            )
+        if name not in tenant.names:
+            raise RequestError(
+                Reason.MODEL_NOT_ALLOWED,
+                f'tenant "{tenant.name}" may not use model "{name}". '
+                "ListModels names those that it may.",
+            )
+        return choose_target(name, self.routes[name], routing_key)
+
+    def standbys(self, tenant: Tenant, name: str) -> list[str]:
+        """The models that `name` gives no traffic yet, and that shadows should keep warm."""
+        alias = self.config.aliases.get(name or tenant.default_name)
+        return [model for model, weight in alias.targets.items() if not weight] if alias else []
+
+    def describe(self, tenant: Tenant, name: str, served: Mapping[str, api.Model]) -> api.Model:
+        """An alias has the limits that hold whichever of its models answers."""
+        models = [served[model] for model in self.routes[name] if model in served]
+        if len(models) < len(self.routes[name]):
+            return api.Model(name=name)
+        input_length = min(model.max_input_length for model in models)
+        dimensions = {model.embedding_dimensions for model in models}
+        return api.Model(
+            name=name,
+            embedding_dimensions=dimensions.pop() if len(dimensions) == 1 else 0,
+            digest=models[0].digest if len({model.digest for model in models}) == 1 else "",
+            max_input_length=min(input_length, tenant.settings.max_input_length or input_length),
+            max_total_tokens=min(model.max_total_tokens for model in models),
+        )
+
+
+def choose_target(alias: str, weights: Mapping[str, float], routing_key: str) -> str:
+    """Weighted rendezvous hashing: raising a model's weight moves keys only to that model."""
+
+    def score(model: str) -> float:
+        # The alias is hashed too, so that two experiments do not pick the same users.
+        hashed = hashlib.blake2b(f"{alias}\0{model}\0{routing_key}".encode(), digest_size=6)
+        uniform = (int.from_bytes(hashed.digest()) + 0.5) / 2**48
+        return weights[model] / -math.log(uniform)
+
+    return max(weights, key=score)

@@ -1,0 +1,124 @@
+"""Follows the engine at one address through its warm-up, its service and its drain."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+import grpc
+import structlog
+
+from warmlane.internal.v1.warming_pb2 import WatchResponse
+from warmlane_common.rpc import engine_key, tls
+from warmlane_common.rpc.grpc_channel import internal_channel
+from warmlane_warmer import LAST_SAVE_SECONDS
+from warmlane_warmer.engines import shadowing
+from warmlane_warmer.engines.connection import Connection
+from warmlane_warmer.engines.learning import learn_and_save
+from warmlane_warmer.engines.state import State
+from warmlane_warmer.engines.warm_up import warm_up
+
+log = structlog.get_logger()
+
+_POLL_SECONDS = 2.0
+_WARM_UP_ATTEMPTS = 2
+
+
+class Attendant:
+    def __init__(self, state: State, address: str) -> None:
+        self._state = state
+        self._address = address
+        self._drained = False
+        self._unfinished_warm_ups = 0
+
+    async def run(self) -> None:
+        state, address = self._state, self._address
+        away_since = time.monotonic()
+        try:
+            while True:
+                # A new channel each time, since gRPC's backoff would add to an engine's start.
+                async with internal_channel(address) as channel:
+                    if await self._attend(Connection(address, channel)):
+                        away_since = time.monotonic()
+                await asyncio.sleep(min(max(0.05, (time.monotonic() - away_since) / 100), 1))
+        finally:
+            state.loading.discard(address)
+            state.problems.pop(address, None)
+
+    async def _attend(self, engine: Connection) -> bool:
+        """Returns once the engine has gone or drained, with whether there was one to attend."""
+        state, address = self._state, self._address
+        try:
+            async with engine.watch() as changes:
+                if not (first := await anext(changes, None)):
+                    return False
+                state.loading.discard(address)
+                state.report(address, [])
+                if first.draining and self._drained:
+                    return False
+                engine.state, state.connections[address] = first, engine
+                await self._follow(engine, changes)
+        except grpc.aio.AioRpcError as error:
+            if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+                state.loading.discard(address)
+                state.report(address, [f"{address} refuses the warmer's {engine_key.VARIABLE}."])
+            elif fault := tls.fault(address, error.details()):
+                state.loading.discard(address)
+                state.report(address, [f"the warmer's handshake with {address} failed: {fault}"])
+        finally:
+            if state.connections.get(address) is engine:
+                del state.connections[address]
+        return bool(engine.model)
+
+    async def _follow(self, engine: Connection, changes: AsyncIterator[WatchResponse]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            work: asyncio.Task[None] | None = None
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                while not engine.state.draining:
+                    phase = self._warm if engine.state.warming else self._serve
+                    work = tasks.create_task(phase(engine))
+                    if not (change := await anext(changes, None)):
+                        break
+                    engine.state = change
+                    work.cancel()
+                    if not change.warming:
+                        self._unfinished_warm_ups = 0
+            if work:
+                work.cancel()
+        self._drained = engine.state.draining
+        if self._drained:
+            await save_last(self._state, engine)
+
+    async def _warm(self, engine: Connection) -> None:
+        self._unfinished_warm_ups += 1
+        try:
+            # Our prompts may be what keeps killing it, and a cold engine is better than none.
+            if self._unfinished_warm_ups <= _WARM_UP_ATTEMPTS:
+                await self._state.interruptions.run(lambda: warm_up(self._state, engine))
+        except grpc.aio.AioRpcError as error:
+            log.warning("warm-up failed", model=engine.model, status=error.code().name)
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            await engine.open()
+
+    async def _serve(self, engine: Connection) -> None:
+        state = self._state
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(
+                state.interruptions.run(lambda: shadowing.replay_forever(state, engine))
+            )
+            while True:
+                await _save(state, engine)
+                await asyncio.sleep(_POLL_SECONDS)
+
+
+async def save_last(state: State, engine: Connection) -> None:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(_save(state, engine), LAST_SAVE_SECONDS)
+
+
+async def _save(state: State, engine: Connection) -> None:
+    try:
+        await state.interruptions.run(lambda: learn_and_save(state, engine))
+    except grpc.aio.AioRpcError as error:
+        if error.code() is not grpc.StatusCode.UNAVAILABLE:  # The watch sees that too.
+            log.warning("learning failed", model=engine.model, status=error.code().name)

@@ -1,0 +1,106 @@
+"""The warmer's calls to one run of one engine."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncIterator, Mapping
+from typing import TYPE_CHECKING, cast
+
+import grpc
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from warmlane.internal.v1 import warming_pb2 as wire
+from warmlane.internal.v1 import warming_pb2_grpc
+from warmlane.internal.v1.warmer_pb2 import Sample
+from warmlane_common.rpc import engine_key
+from warmlane_common.telemetry import tracing
+from warmlane_warmer.storage.prefixes import UseMeter
+
+if TYPE_CHECKING:
+    from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceAsyncStub
+
+_CALL_SECONDS = 30.0  # An engine answers between steps, which take about half a second.
+_FORGET_SECONDS = 5.0
+_QUEUED_SHADOWS = 16
+
+
+class Connection:
+    """Its calls raise AioRpcError."""
+
+    def __init__(self, address: str, channel: grpc.aio.Channel) -> None:
+        self.address = address
+        self.state = wire.WatchResponse()
+        self.meter = UseMeter()
+        self.own_replays = 0  # While there are any, a rise in heat may be our own doing.
+        self.token_bytes = 0.0  # The size of its snapshots, once it has sent a piece.
+        self.shadows: deque[Sample] = deque(maxlen=_QUEUED_SHADOWS)
+        self.has_shadows = asyncio.Event()
+        self._stub = cast("WarmingServiceAsyncStub", warming_pb2_grpc.WarmingServiceStub(channel))
+        self._key = engine_key.metadata()
+
+    @property
+    def model(self) -> str:
+        return self.state.model.name
+
+    @property
+    def serving(self) -> bool:
+        return not (self.state.warming or self.state.draining)
+
+    def traced(
+        self, name: str, purpose: str, cause: Mapping[str, str] | None = None
+    ) -> contextlib.AbstractContextManager[trace.Span]:
+        """A trace of its own for our work on this engine, linked to the trace of its `cause`."""
+        attributes = {
+            "warmlane.purpose": purpose,
+            "warmlane.engine": self.address,
+            "gen_ai.response.model": self.model,
+        }
+        links = tracing.links_to(cause or {})
+        span = tracing.tracer.start_span(name, Context(), attributes=attributes, links=links)
+        return tracing.scope(span)
+
+    @contextlib.asynccontextmanager
+    async def watch(self) -> AsyncIterator[AsyncIterator[wire.WatchResponse]]:
+        call = self._stub.Watch(wire.WatchRequest(), metadata=self._key)
+        try:
+            yield aiter(call)
+        finally:
+            call.cancel()
+
+    async def open(self) -> None:
+        await self._stub.Open(wire.OpenRequest(), metadata=self._key, timeout=_CALL_SECONDS)
+
+    async def replay(self, replay: wire.ReplayRequest, seconds: float) -> bool:
+        """False if the model refuses the prompt."""
+        replay.trace_context.update(tracing.carrier(trace.get_current_span()))
+        try:
+            await self._stub.Replay(replay, metadata=self._key, timeout=seconds)
+        except grpc.aio.AioRpcError as error:
+            if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
+                return False
+            raise
+        return True
+
+    async def list_prefixes(self) -> list[wire.Prefix]:
+        request = wire.ListPrefixesRequest()
+        listing = await self._stub.ListPrefixes(request, metadata=self._key, timeout=_CALL_SECONDS)
+        return list(listing.prefixes)
+
+    async def save_piece(self, prefix: wire.Prefix, start: int) -> wire.Piece:
+        request = wire.SavePieceRequest(
+            tenant=prefix.tenant, token_ids=prefix.token_ids, start=start
+        )
+        saved = await self._stub.SavePiece(request, metadata=self._key, timeout=_CALL_SECONDS)
+        return saved.piece
+
+    async def load_piece(self, request: wire.LoadPieceRequest) -> None:
+        await self._stub.LoadPiece(request, metadata=self._key, timeout=_CALL_SECONDS)
+
+    async def forget(self, tenant: str) -> None:
+        """Drops its queued shadows too, even if the call fails."""
+        request = wire.ForgetRequest(tenant=tenant)
+        try:
+            await self._stub.Forget(request, metadata=self._key, timeout=_FORGET_SECONDS)
+        finally:
+            self.shadows = deque((s for s in self.shadows if s.tenant != tenant), _QUEUED_SHADOWS)

@@ -1,0 +1,128 @@
+"""Learns an engine's hot prefixes, and saves their snapshots."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+import grpc
+import structlog
+
+from warmlane.internal.v1 import warming_pb2 as wire
+from warmlane_warmer.engines.connection import Connection
+from warmlane_warmer.engines.state import State
+from warmlane_warmer.storage.prefixes import Key, Use
+from warmlane_warmer.storage.retention import Snapshot
+from warmlane_warmer.storage.snapshot_file import UnfinishedFile, layout_tag, tokens_tag
+from warmlane_warmer.storage.store import on_disk_thread
+
+log = structlog.get_logger()
+
+# One text can have other tokens tomorrow, if the template writes the date, or on another engine.
+_REPLACE_SECONDS = 600.0
+_RETRY_SECONDS = 30.0
+
+
+async def learn(state: State, engine: Connection) -> dict[Key, wire.Prefix]:
+    """Records what real requests have used, and returns the engine's hot set."""
+    listed = await _hot_set(engine)
+    if engine.own_replays:
+        return listed
+    now = time.time()
+    used = engine.meter.read({key: prefix.heat for key, prefix in listed.items()}, now)
+    uses = [
+        Use(key, len(listed[key].token_ids), max(listed[key].heat, 1), at)
+        for key, at in used.items()
+    ]
+    if uses:
+        # The meter has moved on, so a cancelled call must not lose them.
+        await asyncio.shield(on_disk_thread(state.store.update, state.config, now, uses))
+    return listed
+
+
+@contextlib.asynccontextmanager
+async def unlearned(engine: Connection) -> AsyncIterator[None]:
+    """The heat that is added within it is no use, or every restart would renew every prefix."""
+    engine.own_replays += 1
+    try:
+        yield
+    finally:
+        try:
+            with contextlib.suppress(grpc.aio.AioRpcError, TimeoutError):
+                async with asyncio.timeout(2):
+                    listed = await _hot_set(engine)
+                engine.meter.read({key: p.heat for key, p in listed.items()}, time.time())
+        finally:
+            engine.own_replays -= 1
+
+
+async def learn_and_save(state: State, engine: Connection) -> None:
+    for key, listed in (await learn(state, engine)).items():
+        async with state.saving:  # One at a time, so that each counts against the budget.
+            if (prefix := state.store.prefixes.get(key)) and _may_save(state, prefix.id):
+                await _save_if_new(state, engine, prefix.id, listed)
+
+
+async def _hot_set(engine: Connection) -> dict[Key, wire.Prefix]:
+    listed: dict[Key, wire.Prefix] = {}
+    for prefix in await engine.list_prefixes():
+        text = prefix.request.SerializeToString(deterministic=True)
+        listed.setdefault(Key(prefix.tenant, engine.model, text), prefix)
+    return listed
+
+
+def _may_save(state: State, prefix_id: str) -> bool:
+    store = state.store
+    return store.writable and prefix_id in store.ranks and time.monotonic() >= state.save_again_at
+
+
+async def _save_if_new(
+    state: State, engine: Connection, prefix_id: str, listed: wire.Prefix
+) -> None:
+    tags = layout_tag(engine.state.layout), tokens_tag(listed.token_ids)
+    new = Snapshot(prefix_id, *tags, size_bytes=0, saved_at=time.time())
+    for old in state.store.snapshots:
+        if old[:2] == new[:2] and (
+            old.tokens_tag == new.tokens_tag or new.saved_at < old.saved_at + _REPLACE_SECONDS
+        ):
+            return
+    try:
+        await _save(state, engine, listed, new)
+    except grpc.aio.AioRpcError as error:
+        if error.code() is not grpc.StatusCode.NOT_FOUND:
+            raise
+    except OSError as error:
+        state.save_again_at = time.monotonic() + _RETRY_SECONDS
+        folder = state.store.folder.path
+        state.report("saving", [f"cannot save a snapshot in {folder}: {error.strerror}."])
+
+
+async def _save(state: State, engine: Connection, listed: wire.Prefix, new: Snapshot) -> None:
+    store, tokens = state.store, len(listed.token_ids)
+    served = {layout_tag(other.state.layout) for other in state.connections.values()}
+
+    async def make_room() -> bool:
+        sized = new._replace(size_bytes=int(tokens * engine.token_bytes))
+        return await on_disk_thread(
+            store.make_room, sized, served, state.config.warming.disk_budget
+        )
+
+    # Asked before any piece too, or what cannot fit would be fetched again at every poll.
+    if not await make_room():
+        return
+    piece = await engine.save_piece(listed, start=0)
+    engine.token_bytes = piece.ByteSize() / piece.end + 5  # Its id and its part of the framing.
+    if not await make_room():
+        return
+    unfinished = UnfinishedFile(store.folder.unfinished_path())
+    try:
+        await on_disk_thread(unfinished.begin, listed.token_ids)
+        await on_disk_thread(unfinished.add, piece)
+        while piece.end < tokens:
+            piece = await engine.save_piece(listed, start=piece.end)
+            await on_disk_thread(unfinished.add, piece)
+        if await on_disk_thread(store.commit, unfinished, new):
+            log.info("snapshot saved", prefix=new.prefix_id, model=engine.model, tokens=tokens)
+            state.report("saving", [])
+    finally:
+        await asyncio.shield(on_disk_thread(unfinished.close))

@@ -1,0 +1,41 @@
+"""What the parts of a warmer share."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+import structlog
+
+from warmlane_common.config.schema import Config
+from warmlane_warmer.engines.connection import Connection
+from warmlane_warmer.interruptions import Interruptions
+from warmlane_warmer.storage.store import Store
+
+log = structlog.get_logger()
+
+
+@dataclass
+class State:
+    config: Config
+    store: Store
+    connections: dict[str, Connection] = field(default_factory=dict)  # By address.
+    loading: set[str] = field(default_factory=set)  # Addresses that have never answered.
+    interruptions: Interruptions = field(default_factory=Interruptions)
+    saving: asyncio.Lock = field(default_factory=asyncio.Lock)
+    save_again_at: float = 0.0
+    problems: dict[str, list[str]] = field(default_factory=dict)  # By what they are about.
+    shadowed_requests: int = 0
+
+    def engines_of(self, model: str) -> list[Connection]:
+        return [engine for engine in self.connections.values() if engine.model == model]
+
+    async def clear_engines(self, tenant: str) -> None:
+        """Of what our loads and replays have put there. An engine that fails is passed over."""
+        forgets = [engine.forget(tenant) for engine in self.connections.values()]
+        await asyncio.gather(*forgets, return_exceptions=True)
+
+    def report(self, subject: str, problems: list[str]) -> None:
+        """Replaces the problems of `subject`, and logs the new ones."""
+        for problem in problems:
+            if problem not in self.problems.get(subject, []):
+                log.warning("warming problem", problem=problem)
+        self.problems[subject] = problems

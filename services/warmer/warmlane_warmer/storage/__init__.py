@@ -1,0 +1,1 @@
+"""What the warmer keeps on disk: learned prefixes and their snapshots."""

@@ -1,0 +1,36 @@
+import subprocess
+import sys
+
+PROGRAM = """
+import os, structlog
+from warmlane_common.telemetry.logs import configure_logs
+configure_logs("router")
+os.close(2)
+structlog.get_logger().info("request finished")
+print("served", flush=True)
+"""
+
+
+def test_a_log_that_cannot_be_written_fails_nothing():
+    assert (
+        subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True).stdout == b"served\n"
+    )
+
+
+def test_a_traceback_has_types_and_frames_but_no_message():
+    program = """
+import sys, structlog
+from warmlane_common.telemetry.logs import configure_logs
+configure_logs("router")
+try:
+    try:
+        int(sys.argv[1])
+    except ValueError as error:
+        raise ExceptionGroup(sys.argv[1], [KeyError(sys.argv[1])]) from error
+except Exception:
+    structlog.get_logger().exception("request failed")
+"""
+    command = [sys.executable, "-c", program, "a private prompt"]
+    logged = subprocess.run(command, capture_output=True, text=True).stderr
+    assert "ValueError" in logged and "KeyError" in logged and "line 7" in logged
+    assert "private" not in logged

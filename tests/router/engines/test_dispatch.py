@@ -1,0 +1,283 @@
+"""Shares, routing and failover, over links whose engines the test plays."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+
+import pytest
+from warmlane_router.jobs.rpc import Call
+
+from tests.router.configs import Clock, policy
+from warmlane.internal.v1.engine_pb2 import Load, Progress
+from warmlane.v1 import inference_pb2 as api
+from warmlane_common.errors import RequestError
+from warmlane_router.admission.estimates import Estimate
+from warmlane_router.admission.local_limits import Admission
+from warmlane_router.engines import dispatch
+from warmlane_router.engines.pool import Pool
+from warmlane_router.engines.selection import Steering
+from warmlane_router.jobs.generation import Generation
+from warmlane_router.jobs.job import EngineLost
+from warmlane_router.warming.sample_queue import Feed
+
+LENGTH = 20
+WHOLE = list(range(LENGTH))
+MANUAL = "m" * 4000
+
+
+@pytest.fixture(autouse=True)
+async def leave_no_request_waiting(monkeypatch):
+    """Time stands still here, and a request that a failed test left would await its engine."""
+    monkeypatch.setattr("warmlane_router.engines.pool._HANDOVER_SECONDS", -1)
+    yield
+    while others := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in others:
+            task.cancel()
+        await asyncio.sleep(0)
+
+
+class Engine:
+    """Counts from 0, at one thread-second a token. The prompt "poison" kills it at token 12."""
+
+    def __init__(self, dispatcher, model, digest):
+        self.dispatcher, self.model = dispatcher, api.Model(name=model, digest=digest)
+        self.serving, self.load, self.deaths = True, Load(threads=1, token_thread_seconds=1), 0
+        self.address, self.cached_tokens = str(id(self)), 0
+        self.open, self.shares, self.cancelled, self.ids = {}, {}, set(), itertools.count()
+
+    sequences = property(lambda self: len(self.open))
+
+    def set_share(self, share):
+        self.shares[share.lane] = share
+
+    def submit(self, generation):
+        submission = generation.submit_to(self.model.digest)
+        assert submission.lane in self.shares
+        self.open[number := next(self.ids)] = generation, submission, [*submission.generated_ids]
+        return number
+
+    def cancel(self, number):
+        self.cancelled.add(number)
+
+    def step(self):
+        if any(s.request.prompt == "poison" and len(ids) == 12 for _, s, ids in self.open.values()):
+            self.die()
+            self.restart()
+            return
+        for number, (generation, submission, ids) in list(self.open.items()):
+            if number in self.cancelled:
+                progress = Progress(cancelled=True)
+            else:
+                progress = Progress(tokens=[api.Token(id=len(ids))])
+                ids.append(len(ids))
+                if len(ids) == LENGTH:
+                    progress.finished = api.FINISH_REASON_MAX_TOKENS
+            progress.usage.cached_prompt_tokens = self.cached_tokens
+            progress.usage.generated_tokens = len(ids)
+            progress.usage.thread_seconds = len(ids) - len(submission.generated_ids)
+            if progress.HasField("end"):
+                del self.open[number]
+            self.dispatcher.progressed(generation, progress)
+
+    def die(self, drained=False):
+        lost = [generation for generation, _, _ in self.open.values()]
+        self.serving, self.open, self.shares, self.deaths = False, {}, {}, self.deaths + 1
+        self.dispatcher.engines_changed()
+        self.dispatcher.lost(lost, drained)
+
+    def restart(self):
+        self.serving = True
+        self.dispatcher.engines_changed()
+
+
+class Router:
+    def __init__(self, engines, **tenants):
+        pool = Pool(tasks=None)
+        self.admission = Admission(policy(tenants or {"web": {}}), Clock())
+        self.feed = Feed(draw=lambda: 0.5)
+        self.dispatcher = dispatch.Dispatcher(pool, Steering(self.feed))
+        self.engines = [Engine(self.dispatcher, *engine.split("@")) for engine in engines.split()]
+        pool.links = dict.fromkeys(self.engines)
+        self.dispatcher.engines_changed()
+
+    async def ask(self, tenant="web", prompt="count", standbys=(), batch_priority=False):
+        task = asyncio.create_task(self._answer(tenant, prompt, standbys, batch_priority))
+        await asyncio.sleep(0)
+        return task
+
+    async def step(self, times):
+        for _ in range(times):
+            for engine in self.engines:
+                engine.step()
+            await asyncio.sleep(0)
+
+    async def _answer(self, tenant, prompt, standbys, batch_priority):
+        whole, request = api.GenerateStreamResponse(), api.GenerateRequest(prompt=prompt)
+        cost = Estimate(len(prompt) // 4, 1)
+        with self.admission.admit(tenant, "chat", cost, [], batch_priority) as ticket:
+            generation = Generation(Call(None), ticket, request, standbys)
+            async with self.dispatcher.running(generation):
+                while not whole.HasField("finish"):
+                    whole.MergeFrom(await generation.read())
+        return whole
+
+
+def ids(task):
+    return [token.id for token in task.result().tokens]
+
+
+async def test_batch_priority_has_a_lane_of_its_own_within_the_tenants_cap():
+    router = Router("chat@1", web={"threads": 2, "max_threads": 4.2})
+    shares = router.engines[0].shares
+    await router.ask(batch_priority=True)
+    assert shares["web (batch)"].max_threads == 4.2
+    await router.step(LENGTH // 2)
+    await router.ask()
+    assert [(s.weight, s.max_threads, s.inter_token_seconds) for s in shares.values()] == [
+        pytest.approx((0.1, 0.2, 0.5)),
+        pytest.approx((2, 4, 0.1)),
+    ]
+    await router.step(LENGTH // 2)
+    assert shares["web"].max_threads == 4.2
+
+
+async def test_a_budget_is_divided_over_the_engines_that_hold_the_tenants_streams():
+    tenants = {"web": {"threads": 4, "max_threads": 6}, "jobs": {"priority": "batch"}}
+    router = Router("chat@1 chat@1 other@1", **tenants)
+    first, second, other = router.engines
+
+    def budget(engine):
+        return engine.shares["web"].weight, engine.shares["web"].max_threads
+
+    await router.ask()
+    assert budget(first) == (4, 6)
+    await router.step(LENGTH - 1)
+    await router.ask()
+    assert budget(first) == budget(second) == (2, 3)
+    await router.step(1)
+    assert budget(second) == (4, 6)
+    router.admission.configure(policy(tenants | {"web": {"threads": 8}}))
+    router.dispatcher.update_shares()
+    assert second.shares["web"].weight == 8 and not second.shares["web"].HasField("max_threads")
+    await router.ask("jobs")
+    assert (first.shares["jobs"].weight, first.shares["jobs"].inter_token_seconds) == (0.05, 0.5)
+    assert not other.shares
+    await router.step(LENGTH)
+
+
+async def test_a_begun_answer_waits_for_its_own_digest_and_a_queued_one_takes_any():
+    router = Router("chat@old chat@new lane@old")
+    old, new, lane = router.engines
+    new.serving = False
+    begun = await router.ask()
+    await router.step(5)
+    queued = await router.ask()
+    new.restart()
+    old.die()
+    await router.step(LENGTH + 1)
+    assert ids(queued) == WHOLE and not begun.done() and not lane.shares
+    old.restart()
+    await router.step(LENGTH)
+    assert ids(begun) == WHOLE
+    assert begun.result().finish.usage.thread_seconds == LENGTH
+
+
+async def test_the_wait_for_a_restart_is_bounded(monkeypatch):
+    monkeypatch.setattr(dispatch, "_RESTART_SECONDS", 0)
+    router = Router("chat@1")
+    answer = await router.ask()
+    router.engines[0].die()
+    with pytest.raises(EngineLost):
+        await answer
+
+
+async def test_a_stranded_answer_outwaits_a_warm_up_and_keeps_its_first_hit(monkeypatch):
+    monkeypatch.setattr(dispatch, "_RESTART_SECONDS", 0)
+    router = Router("chat@1")
+    (engine,), router.dispatcher.warming_seconds = router.engines, 60
+    answer, engine.cached_tokens = await router.ask(prompt=MANUAL), 700
+    await router.step(3)
+    engine.die()
+    await asyncio.sleep(0.01)
+    engine.cached_tokens = 0
+    engine.restart()
+    await router.step(LENGTH)
+    assert answer.result().finish.usage.cached_prompt_tokens == 700
+
+
+@pytest.mark.parametrize("place", [0, 3, 6])
+async def test_a_request_that_kills_engines_fails_alone(place):
+    router = Router("chat@1")
+    innocent = [await router.ask() for _ in range(place)]
+    poison = await router.ask(prompt="poison")
+    innocent += [await router.ask() for _ in range(6 - place)]
+    await router.step(200)
+    assert poison.exception().reason == "REQUEST_KILLS_ENGINES"
+    assert router.engines[0].deaths == 3
+    assert [ids(answer) for answer in innocent] == [WHOLE] * 6
+
+
+async def test_engines_that_drain_one_after_another_fail_no_request():
+    router = Router("chat@1")
+    answer = await router.ask()
+    for _ in range(5):
+        router.engines[0].die(drained=True)
+        router.engines[0].restart()
+    await router.step(LENGTH + 1)
+    assert ids(answer) == WHOLE
+
+
+async def test_progress_between_crashes_clears_a_request():
+    router = Router("chat@1")
+    answer = await router.ask()
+    for steps in (0, 0, 8, 0, 8, 0):
+        await router.step(steps)
+        router.engines[0].die()
+        router.engines[0].restart()
+    await router.step(LENGTH)
+    assert ids(answer) == WHOLE
+
+
+@pytest.mark.parametrize(
+    ("limit", "reason"), [("max_queue_wait", "QUEUE_WAIT_LIMIT"), ("max_runtime", "RUNTIME_LIMIT")]
+)
+async def test_a_request_that_never_starts_is_told_which_limit_ended_it(limit, reason):
+    router = Router("chat@1", web={limit: "1ms"})
+    answer = await router.ask()
+    while not router.engines[0].cancelled:
+        await asyncio.sleep(0.001)
+    await router.step(1)
+    with pytest.raises(RequestError, match=limit) as error:
+        await answer
+    assert error.value.reason == reason
+
+
+@pytest.mark.parametrize("seed", range(40))
+async def test_through_crashes_and_hang_ups_every_request_ends_and_holds_nothing(seed):
+    draw = random.Random(seed)
+    router = Router("chat@1 chat@1 chat@2", a={"max_streams": 5}, b={})
+    tasks = []
+    for _ in range(150):
+        engine, action = draw.choice(router.engines), draw.randrange(10)
+        if action < 3:
+            prompt = draw.choice(["count"] * 9 + ["poison"])
+            tasks.append(await router.ask(draw.choice("ab"), prompt))
+        elif action == 3 and tasks:
+            draw.choice(tasks[-5:]).cancel()
+        elif action == 4:
+            (engine.die if engine.serving else engine.restart)()
+        else:
+            await router.step(draw.randrange(4))
+    for engine in router.engines:
+        engine.restart()
+    await router.step(1000)
+    for task in tasks:
+        with contextlib.suppress(asyncio.CancelledError, RequestError):
+            assert ids(task) == WHOLE
+    for account in router.admission.accounts.values():
+        assert (account.streams, account.queued_streams, account.backlogs) == (0, 0, {})
+    state = vars(router.dispatcher) | vars(router.dispatcher._strikes)
+    state |= vars(router.dispatcher._steering)
+    assert not any(value for value in state.values() if isinstance(value, dict))
+    assert not any(engine.open for engine in router.engines)
