@@ -110,8 +110,10 @@ def test_engines_with_a_new_authority_are_refused_until_the_others_have_it_too(c
         (line, *_) = router.wait_for(
             lambda e=engine: router.logs("handshake failed", peer=e.address)
         )
-        assert "our ca.crt does not vouch for its certificate" in line["cause"]
-    warmer.wait_for(lambda: "does not vouch" in str(cluster.admin.status().warmer.problems))
+        assert "CERTIFICATE_VERIFY_FAILED" in line["cause"]
+    warmer.wait_for(
+        lambda: "CERTIFICATE_VERIFY_FAILED" in str(cluster.admin.status().warmer.problems)
+    )
 
     successor.write(old_folder)
     cluster.wait_for_engines(*HOSTS)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,6 @@ from warmlane_common.config.schema import Config
 from warmlane_common.requests import MAX_REQUEST_BYTES
 from warmlane_common.rpc import discovery, tls
 from warmlane_common.rpc.grpc_server import Server, listen
-from warmlane_common.rpc.renewing_channel import RenewingChannel
 from warmlane_common.rpc.tls import Certificates
 from warmlane_router import metrics
 from warmlane_router.admission.shared_limits import Quotas
@@ -75,7 +74,8 @@ async def _serve(source: ConfigSource, network: Network, earlier: Sequence[Confi
     if network.local_listen:
         listen(server.grpc, network.local_listen)
     feed = Feed()
-    async with _connect(network.warmer, feed) as warmer, asyncio.TaskGroup() as group:
+    warmer = Warmer(network.warmer) if network.warmer else None
+    async with asyncio.TaskGroup() as group:
         calls, pool, steering = Calls(), Pool(group), Steering(feed)
         dispatcher = Dispatcher(pool, steering)
         live = LiveConfig([*earlier, config], pool, dispatcher, feed, warmer)
@@ -86,6 +86,8 @@ async def _serve(source: ConfigSource, network: Network, earlier: Sequence[Confi
             AdminService(live, calls, pool, steering, warmer, quotas), server.grpc
         )
         chores = [group.create_task(_follow_config(source, live)), group.create_task(quotas.run())]
+        if warmer:
+            chores.append(group.create_task(warmer.send_forever(feed)))
         if public:
             chores.append(group.create_task(public.follow()))
         await server.start()
@@ -114,20 +116,6 @@ async def _serve(source: ConfigSource, network: Network, earlier: Sequence[Confi
             chore.cancel()
         live.stop_preparing()
     await server.stop()
-
-
-@contextlib.asynccontextmanager
-async def _connect(address: str | None, feed: Feed) -> AsyncIterator[Warmer | None]:
-    if not address:
-        yield None
-        return
-    async with RenewingChannel(address) as channel:
-        warmer = Warmer(channel)
-        sending = asyncio.create_task(warmer.send_forever(feed))
-        try:
-            yield warmer
-        finally:
-            sending.cancel()
 
 
 async def _follow_config(source: ConfigSource, live: LiveConfig) -> None:

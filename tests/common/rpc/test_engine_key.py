@@ -4,6 +4,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from warmlane.internal.v1 import engine_pb2, warmer_pb2, warming_pb2
 from warmlane_common.rpc import engine_key
+from warmlane_common.rpc.grpc_channel import internal_channel
 from warmlane_common.rpc.grpc_server import Server
 
 METHODS = [
@@ -15,28 +16,35 @@ METHODS = [
 
 
 @pytest.fixture
-async def channel(monkeypatch):
-    """To a guarded server that implements nothing but health."""
+async def address(monkeypatch):
+    """Of a guarded server that implements nothing but health."""
     monkeypatch.setenv(engine_key.VARIABLE, "k" * 16)
     server = Server("any", "127.0.0.1:0", -1, interceptors=[engine_key.Guard()])
     await server.start()
-    async with grpc.aio.insecure_channel(server.address) as channel:
-        yield channel
+    yield server.address
     await server.grpc.stop(0)
 
 
-async def statuses(channel, metadata):
-    return {await channel.unary_unary(method)(b"", metadata=metadata).code() for method in METHODS}
+async def statuses(channel, **options):
+    rpcs = [channel.stream_stream(method)(**options) for method in METHODS]
+    for kind in channel.unary_unary, channel.unary_stream:
+        rpcs += [kind(method)(b"", **options) for method in METHODS]
+    return {await rpc.code() for rpc in rpcs}
 
 
-async def test_every_internal_call_needs_the_key(channel):
-    ((header, key),) = engine_key.metadata()
-    for wrong in (), ((header, key[1:]),):
-        assert await statuses(channel, wrong) == {grpc.StatusCode.UNAUTHENTICATED}
-    assert await statuses(channel, ((header, key),)) == {grpc.StatusCode.UNIMPLEMENTED}
+async def test_every_internal_rpc_needs_the_key(address):
+    async with grpc.aio.insecure_channel(address) as channel:
+        for wrong in (), (("warmlane-engine-key-bin", b"k" * 15),):
+            assert await statuses(channel, metadata=wrong) == {grpc.StatusCode.UNAUTHENTICATED}
 
 
-async def test_probes_need_none(channel):
+async def test_an_internal_channel_sends_it_with_every_kind_of_rpc(address):
+    async with internal_channel(address) as channel:
+        assert await statuses(channel) == {grpc.StatusCode.UNIMPLEMENTED}
+
+
+async def test_probes_need_none(address):
     request = health_pb2.HealthCheckRequest(service="liveness")
-    response = await health_pb2_grpc.HealthStub(channel).Check(request)
+    async with grpc.aio.insecure_channel(address) as channel:
+        response = await health_pb2_grpc.HealthStub(channel).Check(request)
     assert response.status == response.SERVING

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import subprocess
+from contextlib import aclosing
 from datetime import datetime
 
 import grpc
@@ -15,8 +16,8 @@ from warmlane_common.config.load import ConfigSource
 from warmlane_common.config.schema import check_replacement
 from warmlane_common.errors import UserError
 from warmlane_common.rpc import tls
+from warmlane_common.rpc.grpc_channel import handshake_fault, internal_channel, redial
 from warmlane_common.rpc.grpc_server import Server
-from warmlane_common.rpc.renewing_channel import RenewingChannel
 from warmlane_common.rpc.tls import Certificates
 
 OURS, OTHERS = Authority(), Authority()
@@ -26,6 +27,7 @@ LONG_AGO = datetime(2020, 1, 1)
 @pytest.fixture(autouse=True)
 def poll_quickly(monkeypatch):
     monkeypatch.setattr("warmlane_common.rpc.tls._POLL_SECONDS", 0.01)
+    monkeypatch.setattr("warmlane_common.rpc.grpc_channel._REDIAL_SECONDS", 0.005)
 
 
 def rewrite(path, change):
@@ -115,20 +117,26 @@ async def answers(channel):
 @pytest.mark.parametrize(
     ("theirs", "ours", "cause"),
     [
-        ([OTHERS, OURS], [OURS], "our ca.crt does not vouch for its certificate"),
-        ([OTHERS], [OURS, OTHERS], "its ca.crt does not vouch for our certificate"),
-        (None, [OURS], "it does not speak TLS"),
-        ([OTHERS], None, "it has --internal-tls and we do not"),
+        ([OTHERS, OURS], [OURS], "CERTIFICATE_VERIFY_FAILED"),
+        ([OTHERS], [OURS, OTHERS], "failed to connect"),  # A gRPC server hangs up with no alert.
+        (None, [OURS], "WRONG_VERSION_NUMBER"),
+        ([OTHERS], None, "failed to connect"),
     ],
 )
 async def test_a_refusal_is_explained_once(tmp_path, theirs, ours, cause):
     certificates = theirs and Certificates.in_folder(OTHERS.write(tmp_path, trusting=theirs))
     folder = ours and OURS.write(tmp_path / "ours", trusting=ours)
     with tls.using(folder), capture_logs() as logs:
-        async with serving(certificates) as server, RenewingChannel(server.address) as channel:
-            assert not any([await answers(channel) for _ in range(5)])
+        async with serving(certificates) as server, aclosing(redial(server.address)) as channels:
+            assert not any([await answers(await anext(channels)) for _ in range(5)])
     (line,) = logs
     assert line["peer"] == server.address and cause in line["cause"]
+
+
+async def test_a_peer_that_is_away_or_well_has_no_handshake_fault():
+    async with serving(None) as server:
+        assert await handshake_fault(server.address) == ""
+    assert await handshake_fault(server.address) == ""
 
 
 async def test_a_caller_with_no_certificate_is_refused(tmp_path):
@@ -143,22 +151,23 @@ async def test_files_from_a_windows_editor_work(tmp_path):
         rewrite(path, lambda pem: b"\xef\xbb\xbf" + pem.replace(b"\n", b"\r\n") + b"\r\n")
     with tls.using(tmp_path):
         certificates = Certificates.in_folder(tmp_path)
-        async with serving(certificates) as server, RenewingChannel(server.address) as channel:
+        async with serving(certificates) as server, internal_channel(server.address) as channel:
             assert await answers(channel)
 
 
 async def test_both_ends_follow_a_new_authority_and_cut_no_call(tmp_path):
     with tls.using(OURS.write(tmp_path / "caller")):
         theirs = Certificates.in_folder(OURS.write(tmp_path / "server"))
-        async with serving(theirs) as server, RenewingChannel(server.address) as early:
+        async with serving(theirs) as server, aclosing(redial(server.address)) as first:
+            early = await anext(first)
             watch = health_pb2_grpc.HealthStub(early).Watch(health_pb2.HealthCheckRequest())
             await watch.read()
             OTHERS.write(tmp_path / "server")
             await theirs.refresh()
-            async with RenewingChannel(server.address) as late, asyncio.timeout(60):
-                assert not await answers(late)
+            async with aclosing(redial(server.address)) as late, asyncio.timeout(60):
+                assert not await answers(await anext(late))
                 OTHERS.write(tmp_path / "caller")
-                while not await answers(late):
+                while not await answers(await anext(late)):
                     await asyncio.sleep(0.01)
             assert await answers(early)
             await server.set_serving(True)

@@ -12,7 +12,6 @@ from tests.router.configs import config
 from tests.router.policy.test_tenants import served
 from warmlane.internal.v1 import warmer_pb2_grpc
 from warmlane.internal.v1.warmer_pb2 import Move, PrepareResponse
-from warmlane_common.rpc.grpc_channel import internal_channel
 from warmlane_router.engines.dispatch import Dispatcher
 from warmlane_router.engines.selection import Steering
 from warmlane_router.live_config import LiveConfig
@@ -171,8 +170,8 @@ async def with_slow_warmer():
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
     try:
-        async with asyncio.timeout(30), internal_channel(f"127.0.0.1:{port}") as channel:
-            yield live_config(Warmer(channel)), slow
+        async with asyncio.timeout(30):
+            yield live_config(Warmer(f"127.0.0.1:{port}")), slow
     finally:
         await server.stop(None)
 

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
 from warmlane.internal.v1.warmer_pb2 import Sample
-from warmlane_common.rpc.grpc_channel import internal_channel
 from warmlane_router.warming.client import Warmer
 from warmlane_router.warming.sample_queue import MOST_BYTES, MOST_SAMPLES, Feed
 
@@ -52,13 +51,12 @@ def test_forgetting_drops_one_tenants_samples():
 async def test_a_dead_warmer_is_logged_once(tmp_path, monkeypatch):
     monkeypatch.setattr("warmlane_router.warming.client._BATCH_SECONDS", 0)
     feed = Feed()
-    async with internal_channel(f"unix:{tmp_path}/none") as channel:
-        with capture_logs() as logs:
-            sending = asyncio.create_task(Warmer(channel).send_forever(feed))
-            for _ in range(5):
-                feed.add(sample())
-                while feed._samples:
-                    await asyncio.sleep(0.001)
+    with capture_logs() as logs:
+        sending = asyncio.create_task(Warmer(f"unix:{tmp_path}/none").send_forever(feed))
+        for _ in range(5):
+            feed.add(sample())
+            while feed._samples:
                 await asyncio.sleep(0.001)
-            sending.cancel()
+            await asyncio.sleep(0.001)
+        sending.cancel()
     assert [line["event"] for line in logs] == ["warmer takes no samples"]

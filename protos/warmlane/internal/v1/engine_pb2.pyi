@@ -47,7 +47,10 @@ global___LinkRequest = LinkRequest
 
 @typing.final
 class Share(google.protobuf.message.Message):
-    """A lane's part of this engine. It holds until another replaces it."""
+    """A lane's part of this engine, as one router sees it. It holds until that router sends another, or
+    its link ends. Among the routers that have sequences in the lane, the lowest weight, the lowest
+    cap and the shortest pause apply.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -238,6 +241,7 @@ class Load(google.protobuf.message.Message):
     BATCH_SEQUENCES_FIELD_NUMBER: builtins.int
     CACHED_CELLS_FIELD_NUMBER: builtins.int
     TOTALS_FIELD_NUMBER: builtins.int
+    FOREIGN_LANES_FIELD_NUMBER: builtins.int
     threads: builtins.int
     """Its compute threads."""
     running_sequences: builtins.int
@@ -260,6 +264,12 @@ class Load(google.protobuf.message.Message):
     def totals(self) -> global___Totals:
         """What it has done since it started."""
 
+    @property
+    def foreign_lanes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The lanes in which other routers have sequences here. A router counts this engine when it
+        divides such a lane's max_threads, so that the cap holds over all routers.
+        """
+
     def __init__(
         self,
         *,
@@ -273,9 +283,10 @@ class Load(google.protobuf.message.Message):
         batch_sequences: builtins.int = ...,
         cached_cells: builtins.int = ...,
         totals: global___Totals | None = ...,
+        foreign_lanes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["totals", b"totals"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batch_sequences", b"batch_sequences", "cached_cells", b"cached_cells", "max_sequences", b"max_sequences", "running_sequences", b"running_sequences", "threads", b"threads", "token_thread_seconds", b"token_thread_seconds", "total_cells", b"total_cells", "totals", b"totals", "used_cells", b"used_cells", "waiting_sequences", b"waiting_sequences"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_sequences", b"batch_sequences", "cached_cells", b"cached_cells", "foreign_lanes", b"foreign_lanes", "max_sequences", b"max_sequences", "running_sequences", b"running_sequences", "threads", b"threads", "token_thread_seconds", b"token_thread_seconds", "total_cells", b"total_cells", "totals", b"totals", "used_cells", b"used_cells", "waiting_sequences", b"waiting_sequences"]) -> None: ...
 
 global___Load = Load
 

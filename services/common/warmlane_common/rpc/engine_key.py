@@ -16,9 +16,9 @@ _HEADER = "warmlane-engine-key-bin"
 _SHORTEST_BYTES = 16
 
 
-def metadata() -> tuple[tuple[str, bytes], ...]:
-    """What to send with each call to an engine."""
-    return ((_HEADER, key),) if (key := _key()) else ()
+def senders() -> list[Any]:
+    """Client interceptors that add the key, if one is set. gRPC needs one for each kind of RPC."""
+    return [_UnarySender(), _ServerStreamSender(), _BidirectionalSender()] if _key() else []
 
 
 def require_for_tcp(address: str) -> None:
@@ -32,7 +32,7 @@ def require_for_tcp(address: str) -> None:
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    """Refuses every call of an internal service that lacks the key, if one is set."""
+    """Refuses every RPC of an internal service that lacks the key, if one is set."""
 
     async def intercept_service(
         self,
@@ -44,6 +44,24 @@ class Guard(grpc.aio.ServerInterceptor):
             if not (isinstance(offered, bytes) and hmac.compare_digest(offered, _key())):
                 return grpc.stream_stream_rpc_method_handler(_refuse)
         return await continuation(details)
+
+
+async def _send(_: object, *arguments: Any, **__: Any) -> Any:
+    proceed, details, request = arguments
+    metadata = grpc.aio.Metadata(*(details.metadata or ()), (_HEADER, _key()))
+    return await proceed(details._replace(metadata=metadata), request)
+
+
+class _UnarySender(grpc.aio.UnaryUnaryClientInterceptor):
+    intercept_unary_unary = _send
+
+
+class _ServerStreamSender(grpc.aio.UnaryStreamClientInterceptor):
+    intercept_unary_stream = _send
+
+
+class _BidirectionalSender(grpc.aio.StreamStreamClientInterceptor):
+    intercept_stream_stream = _send
 
 
 async def _refuse(_: object, context: Any) -> Any:

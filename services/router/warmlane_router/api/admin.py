@@ -16,7 +16,6 @@ from warmlane.v1.admin_pb2_grpc import AdminServiceServicer
 from warmlane_common.config import keys
 from warmlane_common.config.schema import Name
 from warmlane_common.errors import Reason, RequestError, quote
-from warmlane_common.rpc import engine_key
 from warmlane_common.rpc.grpc_channel import internal_channel
 from warmlane_router.admission.accounts import Account
 from warmlane_router.admission.shared_limits import Quotas
@@ -175,7 +174,7 @@ async def _clear_engine(tenant: str, address: str) -> str:
         stub = cast("WarmingServiceAsyncStub", warming_pb2_grpc.WarmingServiceStub(channel))
         request = warming_pb2.ForgetRequest(tenant=tenant)
         try:
-            await stub.Forget(request, timeout=_ENGINE_SECONDS, metadata=engine_key.metadata())
+            await stub.Forget(request, timeout=_ENGINE_SECONDS)
         except grpc.aio.AioRpcError as error:
             return _cause(error)
     return ""

@@ -14,7 +14,7 @@ from warmlane.v1 import admin_pb2 as admin
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import Reason, RequestError
 from warmlane_common.rpc import engine_key
-from warmlane_common.rpc.renewing_channel import RenewingChannel
+from warmlane_common.rpc.grpc_channel import redial
 from warmlane_router.jobs.job import Job
 
 if TYPE_CHECKING:
@@ -42,10 +42,7 @@ class Link:
         self.load = wire.Load()
         self.retired = False
         self._listener = listener
-        self._channel = RenewingChannel(address).as_channel()
-        self._stub = cast(
-            "EngineServiceAsyncStub", engine_pb2_grpc.EngineServiceStub(self._channel)
-        )
+        self._stub: EngineServiceAsyncStub  # Set by `run`, before the link first serves.
         self._ids = itertools.count(1)
         self._open: dict[int, Job] = {}
         self._foreign_sequences = 0
@@ -68,15 +65,16 @@ class Link:
 
     async def run(self) -> None:
         """Keeps the link up until it is cancelled, or is retired and has no stream left."""
-        async with self._channel:
+        async with contextlib.aclosing(redial(self.address)) as channels:
             while not self.retired:
+                stub = engine_pb2_grpc.EngineServiceStub(await anext(channels))
+                self._stub = cast("EngineServiceAsyncStub", stub)
                 try:
-                    await self._exchange(self._stub.Link(metadata=engine_key.metadata()))
+                    await self._exchange(self._stub.Link())
                 except grpc.aio.AioRpcError as error:
                     if error.code() is grpc.StatusCode.UNAUTHENTICATED:
                         self._note_refused_key()
                         await asyncio.sleep(1)
-                await asyncio.sleep(0.1)
 
     def retire(self) -> None:
         self.retired = True
@@ -103,9 +101,7 @@ class Link:
 
     async def tokenize(self, request: api.TokenizeRequest) -> api.TokenizeResponse:
         try:
-            response = await self._stub.Tokenize(
-                wire.TokenizeRequest(request=request), metadata=engine_key.metadata()
-            )
+            response = await self._stub.Tokenize(wire.TokenizeRequest(request=request))
         except grpc.aio.AioRpcError as error:
             raise RequestError(Reason.NO_ENGINE, "the engine went away. Retry.") from error
         if response.HasField("refused"):

@@ -1,6 +1,7 @@
 """The router's calls to its warmer. No request waits for any of them."""
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
@@ -11,7 +12,7 @@ import structlog
 from warmlane.internal.v1 import warmer_pb2 as wire
 from warmlane.internal.v1 import warmer_pb2_grpc
 from warmlane.v1.admin_pb2 import WarmerStatus
-from warmlane_common.rpc import engine_key
+from warmlane_common.rpc.grpc_channel import internal_channel, redial
 from warmlane_router.warming.sample_queue import Feed
 
 if TYPE_CHECKING:
@@ -27,39 +28,37 @@ _ERASE_SECONDS = 60.0
 
 
 class Warmer:
-    def __init__(self, channel: grpc.aio.Channel) -> None:
-        self._stub = cast("WarmerServiceAsyncStub", warmer_pb2_grpc.WarmerServiceStub(channel))
+    def __init__(self, address: str) -> None:
+        self._address = address
         self._sending = asyncio.Lock()
         self.answers = False
 
     async def send_forever(self, feed: Feed) -> None:
         """Logs once for each outage that costs samples. Empty batches keep `answers` current."""
         logged = False
-        for beat in itertools.count():
-            await asyncio.sleep(_BATCH_SECONDS)
-            async with self._sending:
-                samples = feed.take()
-                if not samples and beat % _BEATS_PER_PROBE:
-                    continue
+        async with contextlib.aclosing(redial(self._address)) as channels:
+            channel = await anext(channels)
+            for beat in itertools.count():
+                await asyncio.sleep(_BATCH_SECONDS)
                 try:
-                    await self._stub.Shadow(
-                        wire.ShadowRequest(samples=samples),
-                        timeout=_SHADOW_SECONDS,
-                        metadata=engine_key.metadata(),
-                    )
-                    self.answers, logged = True, False
+                    async with self._sending:
+                        if (samples := feed.take()) or not beat % _BEATS_PER_PROBE:
+                            request = wire.ShadowRequest(samples=samples)
+                            await _stub(channel).Shadow(request, timeout=_SHADOW_SECONDS)
+                            self.answers, logged = True, False
                 except grpc.aio.AioRpcError as error:
                     if samples and not logged:
                         log.warning("warmer takes no samples", status=error.code().name)
                         logged = True
                     self.answers = False
+                    channel = await anext(channels)
 
     async def prepare(self, moves: Sequence[wire.Move], timeout_seconds: float) -> str:
         """Returns the name of the status that it ended with."""
         request = wire.PrepareRequest(moves=moves)
         try:
-            async with asyncio.timeout(timeout_seconds):
-                await self._stub.Prepare(request, metadata=engine_key.metadata())
+            async with asyncio.timeout(timeout_seconds), internal_channel(self._address) as channel:
+                await _stub(channel).Prepare(request)
         except TimeoutError:
             return grpc.StatusCode.DEADLINE_EXCEEDED.name
         except grpc.aio.AioRpcError as error:
@@ -68,18 +67,21 @@ class Warmer:
 
     async def describe(self) -> WarmerStatus | None:
         try:
-            response = await self._stub.Describe(
-                wire.DescribeRequest(), timeout=_DESCRIBE_SECONDS, metadata=engine_key.metadata()
-            )
+            async with internal_channel(self._address) as channel:
+                request = wire.DescribeRequest()
+                response = await _stub(channel).Describe(request, timeout=_DESCRIBE_SECONDS)
         except grpc.aio.AioRpcError:
             return None
         return response.status
 
     async def erase(self, tenant: str) -> int:
         """Returns how many prefixes it had stored, or raises AioRpcError."""
-        async with self._sending:  # A batch that is on its way must not arrive afterwards.
+        # Samples that are on their way must not arrive after the erasure.
+        async with self._sending, internal_channel(self._address) as channel:
             request = wire.EraseRequest(tenant=tenant)
-            response = await self._stub.Erase(
-                request, timeout=_ERASE_SECONDS, metadata=engine_key.metadata()
-            )
+            response = await _stub(channel).Erase(request, timeout=_ERASE_SECONDS)
         return response.prefixes
+
+
+def _stub(channel: grpc.aio.Channel) -> "WarmerServiceAsyncStub":
+    return cast("WarmerServiceAsyncStub", warmer_pb2_grpc.WarmerServiceStub(channel))

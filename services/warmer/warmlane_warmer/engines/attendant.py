@@ -9,8 +9,8 @@ import grpc
 import structlog
 
 from warmlane.internal.v1.warming_pb2 import WatchResponse
-from warmlane_common.rpc import engine_key, tls
-from warmlane_common.rpc.grpc_channel import internal_channel
+from warmlane_common.rpc import engine_key
+from warmlane_common.rpc.grpc_channel import handshake_fault, internal_channel
 from warmlane_warmer import LAST_SAVE_SECONDS
 from warmlane_warmer.engines import shadowing
 from warmlane_warmer.engines.connection import Connection
@@ -62,7 +62,7 @@ class Attendant:
             if error.code() is grpc.StatusCode.UNAUTHENTICATED:
                 state.loading.discard(address)
                 state.report(address, [f"{address} refuses the warmer's {engine_key.VARIABLE}."])
-            elif fault := tls.fault(address, error.details()):
+            elif fault := await handshake_fault(address):
                 state.loading.discard(address)
                 state.report(address, [f"the warmer's handshake with {address} failed: {fault}"])
         finally:

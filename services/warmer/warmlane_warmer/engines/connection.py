@@ -13,7 +13,6 @@ from opentelemetry.context import Context
 from warmlane.internal.v1 import warming_pb2 as wire
 from warmlane.internal.v1 import warming_pb2_grpc
 from warmlane.internal.v1.warmer_pb2 import Sample
-from warmlane_common.rpc import engine_key
 from warmlane_common.telemetry import tracing
 from warmlane_warmer.storage.prefixes import UseMeter
 
@@ -37,7 +36,6 @@ class Connection:
         self.shadows: deque[Sample] = deque(maxlen=_QUEUED_SHADOWS)
         self.has_shadows = asyncio.Event()
         self._stub = cast("WarmingServiceAsyncStub", warming_pb2_grpc.WarmingServiceStub(channel))
-        self._key = engine_key.metadata()
 
     @property
     def model(self) -> str:
@@ -62,20 +60,20 @@ class Connection:
 
     @contextlib.asynccontextmanager
     async def watch(self) -> AsyncIterator[AsyncIterator[wire.WatchResponse]]:
-        call = self._stub.Watch(wire.WatchRequest(), metadata=self._key)
+        call = self._stub.Watch(wire.WatchRequest())
         try:
             yield aiter(call)
         finally:
             call.cancel()
 
     async def open(self) -> None:
-        await self._stub.Open(wire.OpenRequest(), metadata=self._key, timeout=_CALL_SECONDS)
+        await self._stub.Open(wire.OpenRequest(), timeout=_CALL_SECONDS)
 
     async def replay(self, replay: wire.ReplayRequest, seconds: float) -> bool:
         """False if the model refuses the prompt."""
         replay.trace_context.update(tracing.carrier(trace.get_current_span()))
         try:
-            await self._stub.Replay(replay, metadata=self._key, timeout=seconds)
+            await self._stub.Replay(replay, timeout=seconds)
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
                 return False
@@ -84,23 +82,23 @@ class Connection:
 
     async def list_prefixes(self) -> list[wire.Prefix]:
         request = wire.ListPrefixesRequest()
-        listing = await self._stub.ListPrefixes(request, metadata=self._key, timeout=_CALL_SECONDS)
+        listing = await self._stub.ListPrefixes(request, timeout=_CALL_SECONDS)
         return list(listing.prefixes)
 
     async def save_piece(self, prefix: wire.Prefix, start: int) -> wire.Piece:
         request = wire.SavePieceRequest(
             tenant=prefix.tenant, token_ids=prefix.token_ids, start=start
         )
-        saved = await self._stub.SavePiece(request, metadata=self._key, timeout=_CALL_SECONDS)
+        saved = await self._stub.SavePiece(request, timeout=_CALL_SECONDS)
         return saved.piece
 
     async def load_piece(self, request: wire.LoadPieceRequest) -> None:
-        await self._stub.LoadPiece(request, metadata=self._key, timeout=_CALL_SECONDS)
+        await self._stub.LoadPiece(request, timeout=_CALL_SECONDS)
 
     async def forget(self, tenant: str) -> None:
         """Drops its queued shadows too, even if the call fails."""
         request = wire.ForgetRequest(tenant=tenant)
         try:
-            await self._stub.Forget(request, metadata=self._key, timeout=_FORGET_SECONDS)
+            await self._stub.Forget(request, timeout=_FORGET_SECONDS)
         finally:
             self.shadows = deque((s for s in self.shadows if s.tenant != tenant), _QUEUED_SHADOWS)
