@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from typing import Any
 
 import grpc
 import structlog
@@ -63,7 +64,8 @@ async def handshake_fault(address: str) -> str:
         _, probe = await asyncio.wait_for(asyncio.open_connection(*split_address(address)), 1)
         probe.close()
         async with internal_channel(address) as channel:
-            await HealthStub(channel).Check(HealthCheckRequest(), timeout=1)
+            health: Any = HealthStub(channel)
+            await health.Check(HealthCheckRequest(), timeout=1)
     except (OSError, ValueError):  # Nothing listens there, or it is a Unix socket.
         pass
     except grpc.aio.AioRpcError as error:
