@@ -14,9 +14,9 @@ from warmlane_router.engines.dispatch import Dispatcher
 from warmlane_router.engines.pool import Pool
 from warmlane_router.policy.checks import mismatches
 from warmlane_router.policy.tenants import Policy
-from warmlane_router.policy.transition import Switch
-from warmlane_router.warming.client import Warmer
-from warmlane_router.warming.sample_queue import Feed
+from warmlane_router.policy.transition import Transition
+from warmlane_router.warming.client import WarmerClient
+from warmlane_router.warming.sample_queue import SampleQueue
 
 log = structlog.get_logger()
 
@@ -29,13 +29,13 @@ class LiveConfig:
         configs: Sequence[Config],
         pool: Pool,
         dispatcher: Dispatcher,
-        feed: Feed,
-        warmer: Warmer | None,
+        sample_queue: SampleQueue,
+        warmer: WarmerClient | None,
     ) -> None:
-        self._switch = Switch(*configs)
+        self._transition = Transition(*configs)
         self._pool = pool
         self._dispatcher = dispatcher
-        self._feed = feed
+        self._sample_queue = sample_queue
         self._warmer = warmer
         self._refusal = ""
         self._mismatches: list[str] = []
@@ -48,11 +48,11 @@ class LiveConfig:
 
     @property
     def policy(self) -> Policy:
-        return self._switch.policy
+        return self._transition.policy
 
     def problems(self) -> list[str]:
         problems = [self._refusal, self.supervisor_problem, *self._mismatches]
-        if awaited := ", ".join(sorted(self._switch.awaited)):
+        if awaited := ", ".join(sorted(self._transition.awaited)):
             problems.append(f"the old models and aliases stay until an engine serves {awaited}.")
         if moves := [f"{move.model} for {move.tenant}" for move in self._moves]:
             listed = ", ".join(moves[:_LISTED_MOVES]) + " and more" * (len(moves) > _LISTED_MOVES)
@@ -70,7 +70,7 @@ class LiveConfig:
             log.error("config refused", problem=self._refusal)
 
     def advance(self) -> None:
-        self._switch.advance(self._pool.models.keys())
+        self._transition.advance(self._pool.models.keys())
         # An engine that keeps dying changes the moves, and must not put the switch off for good.
         self._follow_moves(renew_deadline=not self._moves)
         known = self._mismatches
@@ -85,7 +85,7 @@ class LiveConfig:
         self._preparing, self._moves = None, []
 
     def _apply(self, config: Config) -> None:
-        self._switch.begin(config, self._pool.models.keys())
+        self._transition.begin(config, self._pool.models.keys())
         self._follow_moves(renew_deadline=True)
         self.admission.configure(self.policy)
         self._dispatcher.update_shares()
@@ -96,23 +96,23 @@ class LiveConfig:
 
     def _set_warming(self, config: Config) -> None:
         self._dispatcher.warming_seconds = config.warming.timeout
-        self._feed.fraction = config.warming.shadow_fraction if self._warmer else 0
+        self._sample_queue.fraction = config.warming.shadow_fraction if self._warmer else 0
 
     def _follow_moves(self, renew_deadline: bool) -> None:
         if not self._warmer:
-            self._switch.finish_moves()
-        elif self._switch.moves != self._moves:
+            self._transition.finish_moves()
+        elif self._transition.moves != self._moves:
             self.stop_preparing()
             if renew_deadline:
                 self._warm_by = time.monotonic() + self.policy.config.warming.timeout
-            if self._switch.moves:
-                self._moves = self._switch.moves
+            if self._transition.moves:
+                self._moves = self._transition.moves
                 self._preparing = asyncio.create_task(self._prepare(self._warmer))
 
-    async def _prepare(self, warmer: Warmer) -> None:
+    async def _prepare(self, warmer: WarmerClient) -> None:
         started = time.monotonic()
         status = await warmer.prepare(self._moves, self._warm_by - started)
-        self._switch.finish_moves()
+        self._transition.finish_moves()
         self._preparing, self._moves = None, []
         report = log.info if status == "OK" else log.warning
         report("config switched", warming=status, seconds=round(time.monotonic() - started, 3))

@@ -18,17 +18,17 @@ from warmlane_common.rpc import discovery, tls
 from warmlane_common.rpc.grpc_server import Server, listen
 from warmlane_common.rpc.tls import Certificates
 from warmlane_router import metrics
-from warmlane_router.admission.shared_limits import Quotas
-from warmlane_router.admission.valkey import Ledger
+from warmlane_router.admission.shared_limits import SharedLimits
+from warmlane_router.admission.valkey import ValkeyStore
 from warmlane_router.api.admin import AdminService
 from warmlane_router.api.inference import InferenceService
-from warmlane_router.api.rpc_scope import Calls
+from warmlane_router.api.rpc_scope import RpcScopes
 from warmlane_router.engines.dispatch import Dispatcher
 from warmlane_router.engines.pool import Pool
-from warmlane_router.engines.selection import Steering
+from warmlane_router.engines.selection import EngineSelector
 from warmlane_router.live_config import LiveConfig
-from warmlane_router.warming.client import Warmer
-from warmlane_router.warming.sample_queue import Feed
+from warmlane_router.warming.client import WarmerClient
+from warmlane_router.warming.sample_queue import SampleQueue
 
 log = structlog.get_logger()
 
@@ -59,7 +59,9 @@ async def serve(source: ConfigSource, network: Network, earlier: Sequence[Config
 async def _serve(source: ConfigSource, network: Network, earlier: Sequence[Config]) -> None:
     config = source.load()
     public = Certificates(*config.tls.files) if config.tls else None
-    quotas = Quotas(Ledger(network.valkey, network.internal_tls) if network.valkey else None)
+    shared_limits = SharedLimits(
+        ValkeyStore(network.valkey, network.internal_tls) if network.valkey else None
+    )
     stop = lifecycle.stop_on_signal()
     server = Server(
         inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name,
@@ -73,21 +75,24 @@ async def _serve(source: ConfigSource, network: Network, earlier: Sequence[Confi
     )
     if network.local_listen:
         listen(server.grpc, network.local_listen)
-    feed = Feed()
-    warmer = Warmer(network.warmer) if network.warmer else None
+    sample_queue = SampleQueue()
+    warmer = WarmerClient(network.warmer) if network.warmer else None
     async with asyncio.TaskGroup() as group:
-        calls, pool, steering = Calls(), Pool(group), Steering(feed)
-        dispatcher = Dispatcher(pool, steering)
-        live = LiveConfig([*earlier, config], pool, dispatcher, feed, warmer)
-        inference = InferenceService(live, calls, pool, dispatcher, quotas)
-        metrics.observe(live, pool, quotas, warmer)
+        scopes, pool, selector = RpcScopes(), Pool(group), EngineSelector(sample_queue)
+        dispatcher = Dispatcher(pool, selector)
+        live = LiveConfig([*earlier, config], pool, dispatcher, sample_queue, warmer)
+        inference = InferenceService(live, scopes, pool, dispatcher, shared_limits)
+        metrics.observe(live, pool, shared_limits, warmer)
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, server.grpc)
         admin_pb2_grpc.add_AdminServiceServicer_to_server(
-            AdminService(live, calls, pool, steering, warmer, quotas), server.grpc
+            AdminService(live, scopes, pool, selector, warmer, shared_limits), server.grpc
         )
-        chores = [group.create_task(_follow_config(source, live)), group.create_task(quotas.run())]
+        chores = [
+            group.create_task(_follow_config(source, live)),
+            group.create_task(shared_limits.run()),
+        ]
         if warmer:
-            chores.append(group.create_task(warmer.send_forever(feed)))
+            chores.append(group.create_task(warmer.send_forever(sample_queue)))
         if public:
             chores.append(group.create_task(public.follow()))
         await server.start()
@@ -109,7 +114,7 @@ async def _serve(source: ConfigSource, network: Network, earlier: Sequence[Confi
         await server.begin_drain()
         server.send_callers_away(live.policy.config.drain_timeout + _LAST_STATUS_SECONDS)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(calls.drain(), live.policy.config.drain_timeout)
+            await asyncio.wait_for(scopes.drain(), live.policy.config.drain_timeout)
         dispatcher.stop_all()
         pool.close()
         for chore in chores:

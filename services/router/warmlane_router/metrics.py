@@ -11,13 +11,13 @@ from opentelemetry.metrics import CallbackOptions, Observation
 
 from warmlane.v1.admin_pb2 import ENGINE_STATE_WARMING
 from warmlane_router.admission.accounts import Account, Lane
-from warmlane_router.admission.shared_limits import Quotas
+from warmlane_router.admission.shared_limits import SharedLimits
 from warmlane_router.api.statuses import CODES
 from warmlane_router.engines.link import Link
 from warmlane_router.engines.pool import Pool
 from warmlane_router.jobs.metrics import meter, queue_labels, statuses_without_tenant
 from warmlane_router.live_config import LiveConfig
-from warmlane_router.warming.client import Warmer
+from warmlane_router.warming.client import WarmerClient
 
 Series = Iterable[tuple[float, Mapping[str, str]]]
 
@@ -39,7 +39,9 @@ _ENGINE_COUNTERS = {
 }
 
 
-def observe(live: LiveConfig, pool: Pool, quotas: Quotas, warmer: Warmer | None) -> None:
+def observe(
+    live: LiveConfig, pool: Pool, shared_limits: SharedLimits, warmer: WarmerClient | None
+) -> None:
     """Registers the instruments that read the router's state at each collection."""
     _observe_tenants(live)
     _observe_engines(pool)
@@ -54,8 +56,12 @@ def observe(live: LiveConfig, pool: Pool, quotas: Quotas, warmer: Warmer | None)
         "Why the config file is not in force; `warmlane status` lists them.",
         lambda: [(len(live.problems()), {})],
     )
-    if quotas.shared is not None:
-        _gauge("router.limits_shared", "1 if Valkey answers.", lambda: [(bool(quotas.shared), {})])
+    if shared_limits.shared is not None:
+        _gauge(
+            "router.limits_shared",
+            "1 if Valkey answers.",
+            lambda: [(bool(shared_limits.shared), {})],
+        )
     if warmer:
         _gauge(
             "router.warmer_connected", "1 if the warmer answers.", lambda: [(warmer.answers, {})]

@@ -13,10 +13,10 @@ from tests.router.configs import policy
 from tests.valkey import Valkey
 from warmlane.v1.inference_pb2 import Usage
 from warmlane_common.errors import Reason, RequestError, UserError
-from warmlane_router.admission import shared_limits
-from warmlane_router.admission import valkey as ledger
 from warmlane_router.admission.estimates import Estimate
 from warmlane_router.admission.local_limits import Admission
+from warmlane_router.admission.shared_limits import SharedLimits
+from warmlane_router.admission.valkey import ValkeyStore
 
 
 class Router(contextlib.AsyncExitStack):
@@ -25,13 +25,13 @@ class Router(contextlib.AsyncExitStack):
     def __init__(self, url, limits):
         super().__init__()
         self.admission = Admission(policy({"web": limits}), time.monotonic)
-        self.quotas = shared_limits.Quotas(ledger.Ledger(url))
-        self.task = asyncio.create_task(self.quotas.run())
+        self.shared_limits = SharedLimits(ValkeyStore(url))
+        self.task = asyncio.create_task(self.shared_limits.run())
 
     @contextlib.asynccontextmanager
     async def request(self, tokens=50):
         with self.admission.admit("web", "chat", Estimate(tokens, 0), []) as ticket:
-            async with self.quotas.hold(ticket, uuid.uuid4().hex):
+            async with self.shared_limits.hold(ticket, uuid.uuid4().hex):
                 yield ticket
 
     async def enter(self, tokens=50):
@@ -51,8 +51,8 @@ async def until(condition):
 
 @pytest.fixture
 def valkey(tmp_path, monkeypatch):
-    for module in ledger, shared_limits:
-        monkeypatch.setattr(module, "LEASE_SECONDS", 2)
+    for module in "valkey", "shared_limits":
+        monkeypatch.setattr(f"warmlane_router.admission.{module}.LEASE_SECONDS", 2)
     with Valkey(tmp_path) as valkey:
         yield valkey
 
@@ -63,7 +63,7 @@ async def routers(valkey):
 
     async def start(**limits):
         started.extend(Router(valkey.url, limits) for _ in range(2))
-        await until(lambda: all(router.quotas.shared for router in started))
+        await until(lambda: all(router.shared_limits.shared for router in started))
         return started
 
     yield start
@@ -124,24 +124,24 @@ async def test_without_valkey_limits_are_local_until_it_is_back(routers, valkey,
     with capture_logs() as logs:
         valkey.process.send_signal(fault)
         assert [await r.enter() for r in (a, b, a)] == ["OK", "OK", "STREAM_LIMIT"]
-    assert (a.quotas.shared, logs[0]["event"]) == (False, "valkey lost, so limits are local")
+    assert (a.shared_limits.shared, logs[0]["event"]) == (False, "valkey lost, so limits are local")
     await b.aclose()
     valkey.__exit__()
     valkey.start()
-    await until(lambda: b.quotas.shared and valkey.leases() == 1)
+    await until(lambda: b.shared_limits.shared and valkey.leases() == 1)
     assert await b.enter() == "STREAM_LIMIT"
 
 
 async def test_streams_that_end_while_valkey_is_frozen_are_free_once_it_thaws(
     routers, valkey, monkeypatch
 ):
-    monkeypatch.setattr(ledger, "LEASE_SECONDS", 600)
+    monkeypatch.setattr("warmlane_router.admission.valkey.LEASE_SECONDS", 600)
     a, _ = await routers(max_streams=2)
     assert [await a.enter() for _ in range(2)] == ["OK", "OK"]
     valkey.process.send_signal(signal.SIGSTOP)
     await a.aclose()
     valkey.process.send_signal(signal.SIGCONT)
-    await until(lambda: a.quotas.shared)
+    await until(lambda: a.shared_limits.shared)
     assert valkey.leases() == 0
 
 
@@ -149,7 +149,7 @@ async def test_a_valkey_that_refuses_writes_counts_as_lost(routers, valkey):
     a, _ = await routers(max_streams=1)
     with valkey.client() as client:
         client.config_set("min-replicas-to-write", 1)
-    await until(lambda: not a.quotas.shared)
+    await until(lambda: not a.shared_limits.shared)
     with capture_logs() as logs:
         await asyncio.sleep(1.2)  # It tries again after a second.
     assert not any("connected" in record["event"] for record in logs)
@@ -167,5 +167,5 @@ async def test_requests_that_find_no_engine_use_up_no_rate(routers):
 @pytest.mark.parametrize("url", ["host:6379", "valkey://:secret@host:port", "valkey://h?secret=1"])
 def test_a_bad_url_is_refused_without_quoting_it(url):
     with pytest.raises(UserError, match="valkey://HOST:6379") as error:
-        ledger.Ledger(url)
+        ValkeyStore(url)
     assert "secret" not in str(error.value)

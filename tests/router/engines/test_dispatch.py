@@ -6,7 +6,6 @@ import itertools
 import random
 
 import pytest
-from warmlane_router.jobs.rpc import Call
 
 from tests.router.configs import Clock, policy
 from warmlane.internal.v1.engine_pb2 import Load, Progress
@@ -16,10 +15,11 @@ from warmlane_router.admission.estimates import Estimate
 from warmlane_router.admission.local_limits import Admission
 from warmlane_router.engines import dispatch
 from warmlane_router.engines.pool import Pool
-from warmlane_router.engines.selection import Steering
+from warmlane_router.engines.selection import EngineSelector
 from warmlane_router.jobs.generation import Generation
 from warmlane_router.jobs.job import EngineLost
-from warmlane_router.warming.sample_queue import Feed
+from warmlane_router.jobs.rpc import Rpc
+from warmlane_router.warming.sample_queue import SampleQueue
 
 LENGTH = 20
 WHOLE = list(range(LENGTH))
@@ -95,8 +95,8 @@ class Router:
     def __init__(self, engines, **tenants):
         pool = Pool(tasks=None)
         self.admission = Admission(policy(tenants or {"web": {}}), Clock())
-        self.feed = Feed(draw=lambda: 0.5)
-        self.dispatcher = dispatch.Dispatcher(pool, Steering(self.feed))
+        self.sample_queue = SampleQueue(draw=lambda: 0.5)
+        self.dispatcher = dispatch.Dispatcher(pool, EngineSelector(self.sample_queue))
         self.engines = [Engine(self.dispatcher, *engine.split("@")) for engine in engines.split()]
         pool.links = dict.fromkeys(self.engines)
         self.dispatcher.engines_changed()
@@ -116,7 +116,7 @@ class Router:
         whole, request = api.GenerateStreamResponse(), api.GenerateRequest(prompt=prompt)
         cost = Estimate(len(prompt) // 4, 1)
         with self.admission.admit(tenant, "chat", cost, [], batch_priority) as ticket:
-            generation = Generation(Call(None), ticket, request, standbys)
+            generation = Generation(Rpc(None), ticket, request, standbys)
             async with self.dispatcher.running(generation):
                 while not whole.HasField("finish"):
                     whole.MergeFrom(await generation.read())
@@ -278,6 +278,6 @@ async def test_through_crashes_and_hang_ups_every_request_ends_and_holds_nothing
     for account in router.admission.accounts.values():
         assert (account.streams, account.queued_streams, account.backlogs) == (0, 0, {})
     state = vars(router.dispatcher) | vars(router.dispatcher._strikes)
-    state |= vars(router.dispatcher._steering)
+    state |= vars(router.dispatcher._selector)
     assert not any(value for value in state.values() if isinstance(value, dict))
     assert not any(engine.open for engine in router.engines)

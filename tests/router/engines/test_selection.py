@@ -1,4 +1,4 @@
-"""Affinity and the shadow feed, as the dispatcher uses them."""
+"""Affinity and the queue of samples, as the dispatcher uses them."""
 
 from tests.router.engines.test_dispatch import (
     LENGTH,
@@ -41,13 +41,13 @@ async def test_a_prefix_returns_to_its_engine_until_that_has_restarted():
 async def test_a_prefix_that_recurs_is_offered_if_there_is_somewhere_to_replay_it():
     async def offers(engines, standbys=(), **web):
         router = Router(engines, web=web)
-        router.feed.fraction = 0.01
+        router.sample_queue.fraction = 0.01
         for _ in range(2):
             await router.ask(prompt=MANUAL, standbys=standbys)
         first = router.engines[0]
         assert {s.uncached for _, s, _ in first.open.values()} == {web.get("cache") == "off"}
         await router.step(LENGTH)
-        samples = router.feed.take()
+        samples = router.sample_queue.take()
         assert all((s.engine, s.request.prompt) == (first.address, MANUAL) for s in samples)
         return [list(sample.models) for sample in samples]
 

@@ -7,7 +7,7 @@ from tests.router.configs import config, policy
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import RequestError, UserError
 from warmlane_router.policy.tenants import choose_target
-from warmlane_router.policy.transition import Switch
+from warmlane_router.policy.transition import Transition
 
 USERS = [f"user-{number}" for number in range(4000)]
 
@@ -82,7 +82,7 @@ def test_an_alias_splits_by_weight_and_a_ramp_moves_users_one_way():
 
 def test_routes_wait_for_a_new_model_but_keys_and_limits_do_not():
     tenants = {"web": {"models": ["old", "x"]}, "gone": {}}
-    switch = Switch(config(tenants, models=["old"], aliases={"x": {"old": 1}}))
+    switch = Transition(config(tenants, models=["old"], aliases={"x": {"old": 1}}))
     tenants = {"web": {"models": ["new", "x"], "max_streams": 3}}
     wanted = config(tenants, models=["new"], aliases={"x": {"new": 1}})
     for _ in range(2):  # A second reload must not end the wait.
@@ -97,7 +97,7 @@ def test_routes_wait_for_a_new_model_but_keys_and_limits_do_not():
 
 def test_an_alias_that_waits_does_not_lead_into_a_new_dedicated_lane():
     tenants = {"web": {}, "bank": {}}
-    switch = Switch(config(tenants, models="a", aliases={"x": {"a": 1}}))
+    switch = Transition(config(tenants, models="a", aliases={"x": {"a": 1}}))
     switch.begin(config(tenants, models="b", lanes={"a": "bank"}, aliases={"x": {"b": 1}}), {"a"})
     assert served(switch.policy, "web", "x") == "MODEL_NOT_ALLOWED"
 
@@ -108,7 +108,7 @@ def test_an_alias_that_waits_does_not_lead_into_a_new_dedicated_lane():
     ids=["no tenants", "listen"],
 )
 def test_a_refused_config_changes_nothing(new, message):
-    switch = Switch(config({"web": {}}))
+    switch = Transition(config({"web": {}}))
     before = switch.policy
     with pytest.raises(UserError, match=message):
         switch.begin(new, ready={"chat"})
@@ -129,7 +129,7 @@ def test_an_empty_model_is_the_first_that_is_not_known_to_be_of_the_other_kind()
 
 
 def test_a_model_that_is_added_takes_no_embeddings_while_it_loads():
-    switch = Switch(config({"web": {}}, models=("chat", "old")))
+    switch = Transition(config({"web": {}}, models=("chat", "old")))
     switch.begin(config({"web": {}}, models=("chat", "new", "old")), ready={"chat", "old"})
     rules, kinds = switch.policy, {"chat": False, "old": True}
     assert rules.default_for(rules.tenants["web"], True, kinds) == "old"

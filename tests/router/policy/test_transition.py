@@ -13,12 +13,12 @@ from tests.router.policy.test_tenants import served
 from warmlane.internal.v1 import warmer_pb2_grpc
 from warmlane.internal.v1.warmer_pb2 import Move, PrepareResponse
 from warmlane_router.engines.dispatch import Dispatcher
-from warmlane_router.engines.selection import Steering
+from warmlane_router.engines.selection import EngineSelector
 from warmlane_router.live_config import LiveConfig
 from warmlane_router.policy.tenants import Policy
-from warmlane_router.policy.transition import Switch
-from warmlane_router.warming.client import Warmer
-from warmlane_router.warming.sample_queue import Feed
+from warmlane_router.policy.transition import Transition
+from warmlane_router.warming.client import WarmerClient
+from warmlane_router.warming.sample_queue import SampleQueue
 
 READY = {"a", "b"}
 
@@ -33,7 +33,7 @@ def prompt(holder):
 
 
 def test_a_prompt_waits_for_its_models_but_keys_permissions_and_limits_do_not():
-    switch = Switch(edit(system_prompt="old", tenants={"gone": {}}))
+    switch = Transition(edit(system_prompt="old", tenants={"gone": {}}))
     switch.begin(edit(system_prompt="new", max_streams=3), READY)
     assert switch.moves == [Move(tenant="web", model=m, system_prompt="new") for m in "ab"]
     assert (prompt(switch), served(switch.policy, "gone")) == ("old", "INVALID_KEY")
@@ -48,7 +48,7 @@ def test_a_prompt_waits_for_its_models_but_keys_permissions_and_limits_do_not():
 
 def test_an_alias_and_a_default_wait_for_what_the_old_model_has_learned():
     for name, changed in ("x", edit(target="b")), ("", edit(default_model="b")):
-        switch = Switch(edit())
+        switch = Transition(edit())
         switch.begin(changed, READY)
         assert switch.moves == [Move(tenant="web", model="b", earlier_models=["a"])]
         assert served(switch.policy, "web", name) == "a"
@@ -57,7 +57,7 @@ def test_an_alias_and_a_default_wait_for_what_the_old_model_has_learned():
 
 
 def test_a_new_model_is_loaded_and_then_warmed_while_a_prompt_goes_ahead():
-    switch = Switch(edit(models="a"))
+    switch = Transition(edit(models="a"))
     switch.begin(edit(target="b", system_prompt="new"), {"a"})
     assert [move.model for move in switch.moves] == ["a"]
     switch.finish_moves()
@@ -70,14 +70,14 @@ def test_a_new_model_is_loaded_and_then_warmed_while_a_prompt_goes_ahead():
 
 def test_nobody_is_kept_on_a_model_that_is_down_or_removed():
     for wanted, ready in (edit("b", default_model="b"), {"b"}), (edit("b", models="b"), READY):
-        switch = Switch(edit())
+        switch = Transition(edit())
         switch.begin(wanted, READY)
         switch.advance(ready)
         assert [served(switch.policy, "web", name) for name in ("", "x")] == ["b", "b"]
 
 
 def test_a_removed_model_stays_only_for_tenants_that_wait_for_a_new_one():
-    switch = Switch(config({"any": {}, "narrowed": {}, "moved": {"models": ["b"]}}, "ab"))
+    switch = Transition(config({"any": {}, "narrowed": {}, "moved": {"models": ["b"]}}, "ab"))
     tenants = {"any": {}, "narrowed": {"models": ["a"]}, "moved": {"models": ["x"]}}
     switch.begin(config(tenants, ["a", "slow", "broken"], aliases={"x": {"slow": 1}}), READY)
     assert [served(switch.policy, t, "b") for t in tenants] == ["b", "MODEL_NOT_ALLOWED", "b"]
@@ -87,7 +87,7 @@ def test_a_removed_model_stays_only_for_tenants_that_wait_for_a_new_one():
 
 
 def test_a_restarted_router_keeps_the_old_routes_but_no_old_key_limit_or_permission():
-    switch = Switch(
+    switch = Transition(
         config({"web": {}, "gone": {}, "barred": {}}, "a"),
         config({"web": {}, "barred": {"models": ["b"]}}, "abc"),
         config({"web": {"max_streams": 3}, "barred": {}}, "c"),
@@ -103,7 +103,7 @@ def test_a_restarted_router_keeps_the_old_routes_but_no_old_key_limit_or_permiss
 
 
 def test_a_tenant_without_a_cache_has_nothing_to_wait_for():
-    switch = Switch(edit())
+    switch = Transition(edit())
     switch.begin(edit("b", system_prompt="new", cache="off"), READY)
     assert (switch.moves, prompt(switch), served(switch.policy, "web", "x")) == ([], "new", "b")
 
@@ -128,7 +128,7 @@ def test_traffic_goes_only_where_it_went_or_was_warmed_and_the_last_edit_wins(la
     def traffic():
         return {(served(switch.policy, "web", name), prompt(switch)) for name in ("", "x")}
 
-    switch = Switch(last)
+    switch = Transition(last)
     for step in [*steps, None]:
         warm = {(model, prompt(switch)) for model in READY}
         routes = [served(switch.policy, "web", name) for name in ("", "x")]
@@ -159,8 +159,8 @@ class SlowWarmer(warmer_pb2_grpc.WarmerServiceServicer):
 
 def live_config(warmer):
     pool = SimpleNamespace(models=dict.fromkeys(READY), changed=asyncio.Event())
-    dispatcher = Dispatcher(pool, Steering(feed := Feed()))
-    return LiveConfig([edit(system_prompt="old")], pool, dispatcher, feed, warmer)
+    dispatcher = Dispatcher(pool, EngineSelector(sample_queue := SampleQueue()))
+    return LiveConfig([edit(system_prompt="old")], pool, dispatcher, sample_queue, warmer)
 
 
 @contextlib.asynccontextmanager
@@ -171,7 +171,7 @@ async def with_slow_warmer():
     await server.start()
     try:
         async with asyncio.timeout(30):
-            yield live_config(Warmer(f"127.0.0.1:{port}")), slow
+            yield live_config(WarmerClient(f"127.0.0.1:{port}")), slow
     finally:
         await server.stop(None)
 

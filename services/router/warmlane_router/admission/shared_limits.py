@@ -9,28 +9,28 @@ from collections.abc import AsyncIterator
 from warmlane_common.errors import Reason, RequestError
 from warmlane_router.admission.accounts import Account, Lane, Ticket
 from warmlane_router.admission.local_limits import too_fast, too_many_streams
-from warmlane_router.admission.valkey import LEASE_SECONDS, Change, Ledger, Shortfall
+from warmlane_router.admission.valkey import LEASE_SECONDS, Change, Shortfall, ValkeyStore
 
 
-class Quotas:
-    """Without a ledger, or while it is out of reach, every request passes."""
+class SharedLimits:
+    """Without a store, or while it is out of reach, every request passes."""
 
-    def __init__(self, ledger: Ledger | None) -> None:
-        self._ledger = ledger
+    def __init__(self, store: ValkeyStore | None) -> None:
+        self._store = store
         self._leases: dict[str, Account] = {}
 
     @property
     def shared(self) -> bool | None:
         """None for a router that was given no Valkey."""
-        return self._ledger.connected if self._ledger else None
+        return self._store.connected if self._store else None
 
     @contextlib.asynccontextmanager
     async def hold(self, ticket: Ticket, lease: str) -> AsyncIterator[None]:
         account, estimate = ticket.account, ticket.estimate.tokens
-        if not self._ledger or (limits := _limits(ticket.lane)) == Change(account.name, 0, 0, 0):
+        if not self._store or (limits := _limits(ticket.lane)) == Change(account.name, 0, 0, 0):
             yield
             return
-        opening = self._ledger.send(
+        opening = self._store.send(
             dataclasses.replace(limits, requests=1, tokens=estimate, hold=[lease])
         )
         requests = 0
@@ -51,21 +51,21 @@ class Quotas:
                     owed = ticket.paid_tokens - estimate
                     closing = dataclasses.replace(closing, requests=requests, tokens=owed)
                 # Awaited, so that the caller's next request finds the stream free on any router.
-                await self._ledger.send(closing)
+                await self._store.send(closing)
 
     async def run(self) -> None:
         """Renewing also brings the open streams back into a Valkey that has lost them."""
-        if not self._ledger:
+        if not self._store:
             return
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._ledger.run())
+            tasks.create_task(self._store.run())
             while True:
                 await asyncio.sleep(LEASE_SECONDS / 4)
                 held: defaultdict[Account, list[str]] = defaultdict(list)
                 for lease, account in self._leases.items():
                     held[account].append(lease)
                 for account, leases in held.items():
-                    self._ledger.send(dataclasses.replace(_limits(Lane(account)), hold=leases))
+                    self._store.send(dataclasses.replace(_limits(Lane(account)), hold=leases))
 
 
 def _limits(lane: Lane) -> Change:

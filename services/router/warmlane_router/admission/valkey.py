@@ -52,7 +52,7 @@ class Shortfall(NamedTuple):
     token_wait_seconds: float
 
 
-class Ledger:
+class ValkeyStore:
     def __init__(self, url: str, tls_folder: Path | None = None) -> None:
         self.connected = False
         self._url = url

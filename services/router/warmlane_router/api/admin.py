@@ -18,36 +18,36 @@ from warmlane_common.config.schema import Name
 from warmlane_common.errors import Reason, RequestError, quote
 from warmlane_common.rpc.grpc_channel import internal_channel
 from warmlane_router.admission.accounts import Account
-from warmlane_router.admission.shared_limits import Quotas
-from warmlane_router.api.rpc_scope import Calls, Context, bearer_key
+from warmlane_router.admission.shared_limits import SharedLimits
+from warmlane_router.api.rpc_scope import Context, RpcScopes, bearer_key
 from warmlane_router.engines.link import Link
 from warmlane_router.engines.pool import Pool
-from warmlane_router.engines.selection import Steering
+from warmlane_router.engines.selection import EngineSelector
 from warmlane_router.live_config import LiveConfig
-from warmlane_router.warming.client import Warmer
+from warmlane_router.warming.client import WarmerClient
 
 
 class AdminService(AdminServiceServicer):
     def __init__(
         self,
         live: LiveConfig,
-        calls: Calls,
+        scopes: RpcScopes,
         pool: Pool,
-        steering: Steering,
-        warmer: Warmer | None,
-        quotas: Quotas,
+        selector: EngineSelector,
+        warmer: WarmerClient | None,
+        shared_limits: SharedLimits,
     ) -> None:
         self._live = live
-        self._calls = calls
+        self._scopes = scopes
         self._pool = pool
-        self._steering = steering
+        self._selector = selector
         self._warmer = warmer
-        self._quotas = quotas
+        self._shared_limits = shared_limits
 
     async def GetStatus(
         self, request: admin.GetStatusRequest, context: Context
     ) -> admin.GetStatusResponse:
-        async with self._calls.open("GetStatus", context):
+        async with self._scopes.open("GetStatus", context):
             self._authenticate(bearer_key(context))
             warmer = await self._warmer.describe() if self._warmer else None
             admission = self._live.admission
@@ -59,17 +59,17 @@ class AdminService(AdminServiceServicer):
                 engines=[_engine(link) for link in links],
                 config_problems=self._live.problems(),
                 warmer=warmer,
-                limits_shared=self._quotas.shared,
+                limits_shared=self._shared_limits.shared,
             )
 
     async def ForgetTenant(
         self, request: admin.ForgetTenantRequest, context: Context
     ) -> admin.ForgetTenantResponse:
-        async with self._calls.open("ForgetTenant", context) as call:
+        async with self._scopes.open("ForgetTenant", context) as rpc:
             self._authenticate(bearer_key(context))
             _check_name(request.tenant)
-            call.log_fields["tenant"] = request.tenant
-            self._steering.forget(request.tenant)
+            rpc.log_fields["tenant"] = request.tenant
+            self._selector.forget(request.tenant)
             return await forget_everywhere(request.tenant, self._pool, self._warmer)
 
     def _authenticate(self, key: str) -> None:
@@ -132,7 +132,9 @@ _ENGINE_SECONDS = 15.0
 _LISTED_FAULTS = 8
 
 
-async def forget_everywhere(tenant: str, pool: Pool, warmer: Warmer | None) -> ForgetTenantResponse:
+async def forget_everywhere(
+    tenant: str, pool: Pool, warmer: WarmerClient | None
+) -> ForgetTenantResponse:
     """Clears all that it can reach, even if it then fails.
 
     The engines go first, so that the warmer has nothing to learn again. They also go last, for

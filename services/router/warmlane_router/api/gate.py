@@ -7,10 +7,10 @@ from warmlane.v1 import inference_pb2 as api
 from warmlane_common.telemetry import tracing
 from warmlane_router.admission.accounts import Account, Ticket
 from warmlane_router.admission.estimates import Estimate
-from warmlane_router.admission.shared_limits import Quotas
+from warmlane_router.admission.shared_limits import SharedLimits
 from warmlane_router.api.rpc_scope import Context, bearer_key
 from warmlane_router.engines.pool import Pool
-from warmlane_router.jobs.rpc import Call
+from warmlane_router.jobs.rpc import Rpc
 from warmlane_router.live_config import LiveConfig
 from warmlane_router.policy.tenants import Tenant
 
@@ -18,24 +18,24 @@ Request = api.GenerateRequest | api.TokenizeRequest | api.EmbedRequest
 
 
 class Gate:
-    def __init__(self, live: LiveConfig, pool: Pool, quotas: Quotas) -> None:
+    def __init__(self, live: LiveConfig, pool: Pool, shared_limits: SharedLimits) -> None:
         self._live = live
         self._pool = pool
-        self._quotas = quotas
+        self._shared_limits = shared_limits
 
-    def authenticate(self, call: Call, context: Context) -> Tenant:
+    def authenticate(self, rpc: Rpc, context: Context) -> Tenant:
         tenant = self._live.policy.authenticate(bearer_key(context))
-        call.log_fields["tenant"] = tenant.name
-        call.account = self._live.admission.accounts[tenant.name]
+        rpc.log_fields["tenant"] = tenant.name
+        rpc.account = self._live.admission.accounts[tenant.name]
         return tenant
 
-    def route(self, call: Call, tenant: Tenant, request: Request) -> str:
+    def route(self, rpc: Rpc, tenant: Tenant, request: Request) -> str:
         """Sets the call's model, and returns the name that led to it."""
         policy, embeds = self._live.policy, isinstance(request, api.EmbedRequest)
         name = request.model or policy.default_for(tenant, embeds, self._pool.embeds)
-        call.model = policy.resolve(tenant, name, request.routing_key or call.request_id)
-        call.log_fields["model"] = call.model
-        call.span.set_attribute("gen_ai.request.model", name)
+        rpc.model = policy.resolve(tenant, name, request.routing_key or rpc.request_id)
+        rpc.log_fields["model"] = rpc.model
+        rpc.span.set_attribute("gen_ai.request.model", name)
         return name
 
     def limits(self, tenant: Tenant, model: str) -> Estimate:
@@ -48,17 +48,17 @@ class Gate:
 
     @contextlib.asynccontextmanager
     async def admit(
-        self, call: Call, tenant: Tenant, cost: Estimate | None, batch_priority: bool = False
+        self, rpc: Rpc, tenant: Tenant, cost: Estimate | None, batch_priority: bool = False
     ) -> AsyncIterator[Ticket]:
         """A request with no `cost` takes no step, and so has no wait to predict."""
-        loads = [link.load for link in self._pool.serving(call.model)] if cost else []
+        loads = [link.load for link in self._pool.serving(rpc.model)] if cost else []
         async with contextlib.AsyncExitStack() as held:
             admission, cost = self._live.admission, cost or Estimate()
             standing = _standing(admission.accounts[tenant.name], batch_priority)
-            with tracing.scope(tracing.child(call.span, "admission", standing)):
-                local = admission.admit(tenant.name, call.model, cost, loads, batch_priority)
+            with tracing.scope(tracing.child(rpc.span, "admission", standing)):
+                local = admission.admit(tenant.name, rpc.model, cost, loads, batch_priority)
                 ticket = held.enter_context(local)
-                await held.enter_async_context(self._quotas.hold(ticket, call.request_id))
+                await held.enter_async_context(self._shared_limits.hold(ticket, rpc.request_id))
             yield ticket
 
 

@@ -10,16 +10,16 @@ from warmlane.v1.inference_pb2_grpc import InferenceServiceServicer
 from warmlane_common.errors import Reason, RequestError
 from warmlane_common.telemetry import tracing
 from warmlane_router.admission.estimates import estimate, estimate_inputs
-from warmlane_router.admission.shared_limits import Quotas
+from warmlane_router.admission.shared_limits import SharedLimits
 from warmlane_router.api.gate import Gate
-from warmlane_router.api.rpc_scope import Calls, Context
+from warmlane_router.api.rpc_scope import Context, RpcScopes
 from warmlane_router.api.validation import validate_embed, validate_generate, validate_input
 from warmlane_router.engines.dispatch import Dispatcher
 from warmlane_router.engines.pool import Pool
 from warmlane_router.jobs.embedding import Embedding
 from warmlane_router.jobs.generation import Generation, request_attributes
 from warmlane_router.jobs.job import EngineLost, Job
-from warmlane_router.jobs.rpc import Call
+from warmlane_router.jobs.rpc import Rpc
 from warmlane_router.live_config import LiveConfig
 from warmlane_router.policy.tenants import Tenant
 
@@ -28,13 +28,18 @@ Deliver = Callable[[api.GenerateStreamResponse], Awaitable[None]]
 
 class InferenceService(InferenceServiceServicer):
     def __init__(
-        self, live: LiveConfig, calls: Calls, pool: Pool, dispatcher: Dispatcher, quotas: Quotas
+        self,
+        live: LiveConfig,
+        scopes: RpcScopes,
+        pool: Pool,
+        dispatcher: Dispatcher,
+        shared_limits: SharedLimits,
     ) -> None:
         self._live = live
-        self._calls = calls
+        self._scopes = scopes
         self._pool = pool
         self._dispatcher = dispatcher
-        self._gate = Gate(live, pool, quotas)
+        self._gate = Gate(live, pool, shared_limits)
 
     async def Generate(
         self, request: api.GenerateRequest, context: Context
@@ -44,9 +49,9 @@ class InferenceService(InferenceServiceServicer):
         async def collect(chunk: api.GenerateStreamResponse) -> None:
             whole.MergeFrom(chunk)
 
-        async with self._calls.open("Generate", context) as call:
-            tenant = self._gate.authenticate(call, context)
-            await self._generate(call, tenant, request, collect, streamed=False)
+        async with self._scopes.open("Generate", context) as rpc:
+            tenant = self._gate.authenticate(rpc, context)
+            await self._generate(rpc, tenant, request, collect, streamed=False)
         return api.GenerateResponse(
             text="".join(token.text for token in whole.tokens),
             tokens=whole.tokens,
@@ -57,40 +62,40 @@ class InferenceService(InferenceServiceServicer):
         )
 
     async def GenerateStream(self, request: api.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        async with self._calls.open("GenerateStream", context) as call:
-            tenant = self._gate.authenticate(call, context)
-            await self._generate(call, tenant, request, context.write, streamed=True)
+        async with self._scopes.open("GenerateStream", context) as rpc:
+            tenant = self._gate.authenticate(rpc, context)
+            await self._generate(rpc, tenant, request, context.write, streamed=True)
 
     async def Tokenize(
         self, request: api.TokenizeRequest, context: Context
     ) -> api.TokenizeResponse:
-        async with self._calls.open("Tokenize", context) as call:
-            tenant = self._gate.authenticate(call, context)
-            self._prepare(call, tenant, request)
-            async with self._gate.admit(call, tenant, cost=None):
-                link = min(await self._pool.require(call.model), key=lambda link: link.sequences)
+        async with self._scopes.open("Tokenize", context) as rpc:
+            tenant = self._gate.authenticate(rpc, context)
+            self._prepare(rpc, tenant, request)
+            async with self._gate.admit(rpc, tenant, cost=None):
+                link = min(await self._pool.require(rpc.model), key=lambda link: link.sequences)
                 engine = {"warmlane.engine": link.address}
-                with tracing.scope(tracing.child(call.span, "tokenize", engine)):
+                with tracing.scope(tracing.child(rpc.span, "tokenize", engine)):
                     return await link.tokenize(request)
 
     async def Embed(self, request: api.EmbedRequest, context: Context) -> api.EmbedResponse:
-        async with self._calls.open("Embed", context) as call:
-            tenant = self._gate.authenticate(call, context)
-            call.operation = "embeddings"
+        async with self._scopes.open("Embed", context) as rpc:
+            tenant = self._gate.authenticate(rpc, context)
+            rpc.operation = "embeddings"
             validate_embed(request, self._live.policy.config.request_memory_limit)
-            self._gate.route(call, tenant, request)
-            cost = estimate_inputs(request, self._gate.limits(tenant, call.model))
+            self._gate.route(rpc, tenant, request)
+            cost = estimate_inputs(request, self._gate.limits(tenant, rpc.model))
             async with (
-                self._gate.admit(call, tenant, cost, request.batch_priority) as ticket,
-                self._running(embedding := Embedding(call, ticket, request)),
+                self._gate.admit(rpc, tenant, cost, request.batch_priority) as ticket,
+                self._running(embedding := Embedding(rpc, ticket, request)),
             ):
                 return await embedding.response()
 
     async def ListModels(
         self, request: api.ListModelsRequest, context: Context
     ) -> api.ListModelsResponse:
-        async with self._calls.open("ListModels", context) as call:
-            tenant = self._gate.authenticate(call, context)
+        async with self._scopes.open("ListModels", context) as rpc:
+            tenant = self._gate.authenticate(rpc, context)
             policy, pool = self._live.policy, self._pool
             models = [policy.describe(tenant, name, pool.models) for name in sorted(tenant.names)]
             for model in models:
@@ -100,23 +105,23 @@ class InferenceService(InferenceServiceServicer):
 
     async def _generate(
         self,
-        call: Call,
+        rpc: Rpc,
         tenant: Tenant,
         request: api.GenerateRequest,
         deliver: Deliver,
         streamed: bool,
     ) -> None:
-        call.operation = "chat" if request.messages else "text_completion"
-        standbys = self._live.policy.standbys(tenant, self._prepare(call, tenant, request))
+        rpc.operation = "chat" if request.messages else "text_completion"
+        standbys = self._live.policy.standbys(tenant, self._prepare(rpc, tenant, request))
         validate_generate(request)
         tenant.check_answer_length(request)
-        call.span.set_attributes(request_attributes(request, streamed))
+        rpc.span.set_attributes(request_attributes(request, streamed))
         if not request.sampling.HasField("seed"):
             request.sampling.seed = secrets.randbits(48)  # Small enough to survive JavaScript.
         usual_tokens = self._live.admission.accounts[tenant.name].usual_answer_tokens
-        cost = estimate(request, usual_tokens, self._gate.limits(tenant, call.model))
-        async with self._gate.admit(call, tenant, cost, request.batch_priority) as ticket:
-            generation, chunk = Generation(call, ticket, request, standbys), None
+        cost = estimate(request, usual_tokens, self._gate.limits(tenant, rpc.model))
+        async with self._gate.admit(rpc, tenant, cost, request.batch_priority) as ticket:
+            generation, chunk = Generation(rpc, ticket, request, standbys), None
             delivery_seconds = 0.0
             try:
                 async with self._running(generation):
@@ -133,15 +138,15 @@ class InferenceService(InferenceServiceServicer):
                     raise RequestError(Reason.ENGINE_LOST, message) from None
                 raise
             finally:
-                call.span.set_attribute("warmlane.seconds.delivering", round(delivery_seconds, 4))
+                rpc.span.set_attribute("warmlane.seconds.delivering", round(delivery_seconds, 4))
 
     def _prepare(
-        self, call: Call, tenant: Tenant, request: api.GenerateRequest | api.TokenizeRequest
+        self, rpc: Rpc, tenant: Tenant, request: api.GenerateRequest | api.TokenizeRequest
     ) -> str:
         """Checks, completes and routes the input. Returns the name that led to its model."""
         validate_input(request, self._live.policy.config.request_memory_limit)
         tenant.add_system_prompt(request)
-        return self._gate.route(call, tenant, request)
+        return self._gate.route(rpc, tenant, request)
 
     @contextlib.asynccontextmanager
     async def _running(self, job: Job) -> AsyncIterator[None]:
@@ -151,5 +156,5 @@ class InferenceService(InferenceServiceServicer):
         except EngineLost:
             raise RequestError(Reason.NO_ENGINE, "the engine went away. Retry.") from None
         finally:
-            job.call.log_fields |= job.log_fields()
-            job.call.span.set_attributes(job.span_attributes())
+            job.rpc.log_fields |= job.log_fields()
+            job.rpc.span.set_attributes(job.span_attributes())

@@ -16,7 +16,7 @@ from warmlane_common.errors import Reason, RequestError
 from warmlane_common.telemetry import tracing
 from warmlane_router.api.statuses import CODES, to_status
 from warmlane_router.jobs import metrics
-from warmlane_router.jobs.rpc import Call
+from warmlane_router.jobs.rpc import Rpc
 
 Context = grpc.aio.ServicerContext[Any, Any]
 log = structlog.get_logger()
@@ -32,26 +32,26 @@ _POLLED = {"GetStatus"}  # Traced only as part of a caller's own trace.
 _OUR_FAULTS = {"ABORTED", "DEADLINE_EXCEEDED", "INTERNAL", "UNAVAILABLE"}
 
 
-class Calls:
+class RpcScopes:
     def __init__(self) -> None:
         self._open = 0
         self._draining = False
 
     @contextlib.asynccontextmanager
-    async def open(self, rpc: str, context: Context) -> AsyncIterator[Call]:
+    async def open(self, method: str, context: Context) -> AsyncIterator[Rpc]:
         remaining = context.time_remaining()
-        call = Call(deadline=None if remaining is None else time.monotonic() + remaining)
-        call.span = _start_span(rpc, call, context)
+        rpc = Rpc(deadline=None if remaining is None else time.monotonic() + remaining)
+        rpc.span = _start_span(method, rpc, context)
         code, error = grpc.StatusCode.CANCELLED, None
         self._open += 1
         with (
-            trace.use_span(call.span, True, record_exception=False, set_status_on_exception=False),
-            structlog.contextvars.bound_contextvars(request_id=call.request_id),
+            trace.use_span(rpc.span, True, record_exception=False, set_status_on_exception=False),
+            structlog.contextvars.bound_contextvars(request_id=rpc.request_id),
         ):
             try:
                 if self._draining:
                     raise RequestError(Reason.SHUTTING_DOWN, "this router is shutting down. Retry.")
-                yield call
+                yield rpc
                 code = grpc.StatusCode.OK
             except RequestError as refusal:
                 error = refusal
@@ -62,11 +62,11 @@ class Calls:
                 )
             finally:
                 self._open -= 1
-                _end(rpc, call, _status(call, code, error), error.reason.value if error else "")
+                _end(method, rpc, _status(rpc, code, error), error.reason.value if error else "")
         # A trailer, since gRPC's retry policies give up on a call once it has sent headers.
-        trailer = ("x-request-id", call.request_id)
+        trailer = ("x-request-id", rpc.request_id)
         if error:
-            status = to_status(error, call.request_id)
+            status = to_status(error, rpc.request_id)
             await context.abort(status.code, status.details, (*status.trailing_metadata, trailer))
         context.set_trailing_metadata((trailer,))
 
@@ -86,46 +86,46 @@ def bearer_key(context: Context) -> str:
     return ""
 
 
-def _start_span(rpc: str, call: Call, context: Context) -> Span:
+def _start_span(method: str, rpc: Rpc, context: Context) -> Span:
     sent = {name: v for name, v in context.invocation_metadata() or () if isinstance(v, str)}
     parent = tracing.extract(sent)
-    if rpc in _POLLED and not parent:
+    if method in _POLLED and not parent:
         return INVALID_SPAN
     attributes = {
         "rpc.system.name": "grpc",
-        "rpc.method": _METHODS[rpc],
-        "warmlane.request_id": call.request_id,
+        "rpc.method": _METHODS[method],
+        "warmlane.request_id": rpc.request_id,
     }
-    return tracing.tracer.start_span(_METHODS[rpc], parent, SpanKind.SERVER, attributes)
+    return tracing.tracer.start_span(_METHODS[method], parent, SpanKind.SERVER, attributes)
 
 
-def _status(call: Call, code: grpc.StatusCode, error: RequestError | None) -> str:
+def _status(rpc: Rpc, code: grpc.StatusCode, error: RequestError | None) -> str:
     if error:
         return CODES[error.reason].name
     # gRPC reports a passed deadline as a cancellation, and the caller's clock runs a little ahead.
-    late = call.deadline and time.monotonic() > call.deadline - 0.02
+    late = rpc.deadline and time.monotonic() > rpc.deadline - 0.02
     return "DEADLINE_EXCEEDED" if code is grpc.StatusCode.CANCELLED and late else code.name
 
 
-def _end(rpc: str, call: Call, status: str, reason: str) -> None:
-    seconds = time.monotonic() - call.arrived
+def _end(method: str, rpc: Rpc, status: str, reason: str) -> None:
+    seconds = time.monotonic() - rpc.arrived
     error_type = "" if status == "OK" else reason or status
     if reason:
-        call.log_fields["reason"] = reason
+        rpc.log_fields["reason"] = reason
     log.info(
         "request finished",
-        rpc=rpc,
+        rpc=method,
         status=status,
-        **call.log_fields,
+        **rpc.log_fields,
         total_seconds=round(seconds, 3),
     )
-    call.span.set_attributes({"rpc.status_code": status, **call.gen_ai})
+    rpc.span.set_attributes({"rpc.status_code": status, **rpc.gen_ai})
     if error_type:
-        tracing.fail(call.span, error_type, our_fault=status in _OUR_FAULTS)
-    if account := call.account:
-        call.span.set_attribute("warmlane.tenant", account.name)
+        tracing.fail(rpc.span, error_type, our_fault=status in _OUR_FAULTS)
+    if account := rpc.account:
+        rpc.span.set_attribute("warmlane.tenant", account.name)
         account.statuses[status] += 1
-        if call.operation:
-            metrics.note_duration(account, call.gen_ai, seconds, error_type)
+        if rpc.operation:
+            metrics.note_duration(account, rpc.gen_ai, seconds, error_type)
     elif error_type:
         metrics.statuses_without_tenant[status] += 1

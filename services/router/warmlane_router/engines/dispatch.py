@@ -13,7 +13,7 @@ from warmlane_router.admission.thread_shares import share
 from warmlane_router.engines.crash_retry import Strikes
 from warmlane_router.engines.link import Link
 from warmlane_router.engines.pool import Pool
-from warmlane_router.engines.selection import Steering
+from warmlane_router.engines.selection import EngineSelector
 from warmlane_router.jobs.job import EngineLost, Job, OutOfTime
 
 _RESTART_SECONDS = 120.0
@@ -25,10 +25,10 @@ class Dispatcher:
     Engines and timers move it, so a caller that has stopped reading delays nothing.
     """
 
-    def __init__(self, pool: Pool, steering: Steering) -> None:
+    def __init__(self, pool: Pool, selector: EngineSelector) -> None:
         self.warming_seconds = 0.0  # How long a restarted engine may stay closed.
         self._pool = pool
-        self._steering = steering
+        self._selector = selector
         self._placed: dict[Job, tuple[Link, int]] = {}
         self._stranded: dict[Job, asyncio.TimerHandle] = {}
         self._streams: dict[Lane, Counter[Link]] = {}
@@ -61,13 +61,13 @@ class Dispatcher:
 
     def engines_changed(self) -> None:
         self._pool.refresh()
-        self._steering.keep_engines({link for link in self._pool.links if link.serving})
+        self._selector.keep_engines({link for link in self._pool.links if link.serving})
         self._resume_stranded()
 
     def progressed(self, job: Job, progress: Progress) -> None:
         job.receive(progress)
         if progress.tokens:
-            self._steering.release(job)
+            self._selector.release(job)
         if progress.HasField("end"):
             self._unplace(job)
             self._forget(job)
@@ -78,7 +78,7 @@ class Dispatcher:
         """An engine that was asked to stop casts no suspicion on what it had."""
         for job in jobs:
             self._unplace(job)
-            job.legs.lose_engine()
+            job.spans.lose_engine()
             cause = job.stop_cause
             if not drained and self._strikes.strike(job, job.model, job.results):
                 cause = cause or RequestError(
@@ -141,16 +141,16 @@ class Dispatcher:
     def _place(self, job: Job, links: list[Link]) -> None:
         lane = job.ticket.lane
         streams = self._streams.setdefault(lane, Counter())
-        chosen = self._steering.choose(job, links, streams)
+        chosen = self._selector.choose(job, links, streams)
         streams[chosen] += 1
         if streams[chosen] == 1:
             self._send_shares(lane.account)
-        job.legs.dispatch(chosen.address, job.results)
+        job.spans.dispatch(chosen.address, job.results)
         self._placed[job] = chosen, chosen.submit(job)
 
     def _unplace(self, job: Job) -> None:
         lane, (link, _) = job.ticket.lane, self._placed.pop(job)
-        self._steering.release(job)
+        self._selector.release(job)
         streams = self._streams[lane]
         streams[link] -= 1
         if not streams[link]:

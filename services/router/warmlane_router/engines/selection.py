@@ -10,12 +10,12 @@ from warmlane_router.engines.affinity import Affinity, leading_blocks
 from warmlane_router.engines.link import Link
 from warmlane_router.jobs.generation import Generation
 from warmlane_router.jobs.job import Job
-from warmlane_router.warming.sample_queue import Feed
+from warmlane_router.warming.sample_queue import SampleQueue
 
 
-class Steering:
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
+class EngineSelector:
+    def __init__(self, sample_queue: SampleQueue) -> None:
+        self._sample_queue = sample_queue
         self._affinity = Affinity[Link]()
         self._serving: Set[Link] = set()
         self._unread: dict[Job, tuple[Link, int]] = {}
@@ -44,8 +44,8 @@ class Steering:
         self._unread_tokens[chosen] += unread_tokens
         recurs = self._affinity.note(tenant, blocks, chosen)
         # A request that has lost an engine may be what killed it.
-        if movable and not job.engines and self._feed.wants(recurs):
-            self._feed.add(_sample(movable, chosen))
+        if movable and not job.engines and self._sample_queue.wants(recurs):
+            self._sample_queue.add(_sample(movable, chosen))
         return chosen
 
     def release(self, job: Job) -> None:
@@ -61,7 +61,7 @@ class Steering:
 
     def forget(self, tenant: str) -> None:
         self._affinity.forget(tenant)
-        self._feed.forget(tenant)
+        self._sample_queue.forget(tenant)
 
 
 def _if_movable(job: Job, engines: int) -> Generation | None:
@@ -77,5 +77,5 @@ def _sample(generation: Generation, link: Link) -> Sample:
         request=generation.request,
         models=list(dict.fromkeys([generation.model, *generation.standbys])),
         engine=link.address,
-        trace_context=tracing.carrier(generation.call.span),
+        trace_context=tracing.carrier(generation.rpc.span),
     )

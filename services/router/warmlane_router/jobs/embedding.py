@@ -5,14 +5,14 @@ from warmlane.v1 import inference_pb2 as api
 from warmlane_common.telemetry import tracing
 from warmlane_router.admission.accounts import Ticket
 from warmlane_router.jobs.job import Job
-from warmlane_router.jobs.rpc import Call
+from warmlane_router.jobs.rpc import Rpc
 
 
 class Embedding(Job):
-    def __init__(self, call: Call, ticket: Ticket, request: api.EmbedRequest) -> None:
-        super().__init__(call, ticket)
+    def __init__(self, rpc: Rpc, ticket: Ticket, request: api.EmbedRequest) -> None:
+        super().__init__(rpc, ticket)
         self._request = request
-        self._response = api.EmbedResponse(request_id=call.request_id, model=self.model)
+        self._response = api.EmbedResponse(request_id=rpc.request_id, model=self.model)
 
     @property
     def results(self) -> int:

@@ -12,7 +12,7 @@ from warmlane_common.telemetry import tracing
 from warmlane_router.admission.accounts import Ticket
 from warmlane_router.jobs import metrics
 from warmlane_router.jobs.job import Job, OutOfTime
-from warmlane_router.jobs.rpc import Call
+from warmlane_router.jobs.rpc import Rpc
 
 _CONVENTIONAL_SAMPLING = {"temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty"}
 
@@ -21,13 +21,13 @@ class Generation(Job):
     """Unread tokens pile up in one message, so a slow reader costs at most its own answer."""
 
     def __init__(
-        self, call: Call, ticket: Ticket, request: api.GenerateRequest, standbys: Sequence[str] = ()
+        self, rpc: Rpc, ticket: Ticket, request: api.GenerateRequest, standbys: Sequence[str] = ()
     ) -> None:
-        super().__init__(call, ticket)
+        super().__init__(rpc, ticket)
         self.request = request
         self.standbys = standbys  # The models that its alias keeps warm at weight 0.
         self._generated_ids = array("i")
-        self._unread = api.GenerateStreamResponse(request_id=call.request_id, model=self.model)
+        self._unread = api.GenerateStreamResponse(request_id=rpc.request_id, model=self.model)
         self._news = asyncio.Event()
         self._reason = api.FINISH_REASON_UNSPECIFIED
 
@@ -97,9 +97,9 @@ class Generation(Job):
 
     def _note_speed(self) -> None:
         if tokens := self.ticket.usage.generated_tokens:
-            seconds = time.monotonic() - self.call.arrived
+            seconds = time.monotonic() - self.rpc.arrived
             first_seconds = self._seconds.get("first_token", seconds)
-            lane, labels = self.ticket.lane, self.call.gen_ai
+            lane, labels = self.ticket.lane, self.rpc.gen_ai
             metrics.note_answer(lane, labels, first_seconds, seconds, tokens)
 
     def _explain_lateness(self) -> str:
@@ -110,7 +110,7 @@ class Generation(Job):
 
     def _finish(self, reason: "api.FinishReason.ValueType") -> None:
         super()._finish(reason)
-        self._reason, self._seconds["total"] = reason, time.monotonic() - self.call.arrived
+        self._reason, self._seconds["total"] = reason, time.monotonic() - self.rpc.arrived
         self._note_speed()
         timings = api.Timings()
         for name, seconds in self._seconds.items():

@@ -10,8 +10,8 @@ from warmlane_common.errors import Reason, RequestError
 from warmlane_common.telemetry import tracing
 from warmlane_router.admission.accounts import Ticket
 from warmlane_router.jobs import metrics
-from warmlane_router.jobs.rpc import Call
-from warmlane_router.jobs.spans import Legs
+from warmlane_router.jobs.rpc import Rpc
+from warmlane_router.jobs.spans import JobSpans
 
 
 class EngineLost(Exception):
@@ -23,7 +23,7 @@ class OutOfTime(Exception):
 
 
 class Job(ABC):
-    def __init__(self, call: Call, ticket: Ticket) -> None:
+    def __init__(self, rpc: Rpc, ticket: Ticket) -> None:
         self.ticket = ticket
         self.model = ticket.model
         self.tenant = ticket.account.name
@@ -32,8 +32,8 @@ class Job(ABC):
         self.digest = ""  # Of the model that made its results.
         self.stop_cause: Exception | None = None
         self.ended = asyncio.Event()  # No engine has it, and none will.
-        self.call = call
-        self.legs = Legs(call.span)
+        self.rpc = rpc
+        self.spans = JobSpans(rpc.span)
         self._error: Exception | None = None
         self._first_cached_tokens: int | None = None
         self._earlier_thread_seconds = 0.0
@@ -54,10 +54,10 @@ class Job(ABC):
         submission = self._submission()
         submission.tenant, submission.lane = self.tenant, self.ticket.lane.name
         submission.max_input_length = self.settings.max_input_length or 0
-        submission.trace_context.update(tracing.carrier(self.legs.span))
-        submission.request_id = self.call.request_id
-        if self.call.deadline is not None:
-            submission.timeout_seconds = self.call.deadline - time.monotonic()
+        submission.trace_context.update(tracing.carrier(self.spans.span))
+        submission.request_id = self.rpc.request_id
+        if self.rpc.deadline is not None:
+            submission.timeout_seconds = self.rpc.deadline - time.monotonic()
         return submission
 
     def receive(self, progress: Progress) -> None:
@@ -77,7 +77,7 @@ class Job(ABC):
     def end(self, cause: Exception) -> None:
         if isinstance(cause, OutOfTime):
             cause = RequestError(Reason.RUNTIME_LIMIT, self._explain_lateness())
-        self.legs.end(cause.reason.value if isinstance(cause, RequestError) else tracing.CANCELLED)
+        self.spans.end(cause.reason.value if isinstance(cause, RequestError) else tracing.CANCELLED)
         if self.ticket.queued:  # Leaving it out would hide the longest waits.
             self._note_queue_wait()
         self._error = cause
@@ -96,7 +96,7 @@ class Job(ABC):
         }
 
     def span_attributes(self) -> tracing.Attributes:
-        return {**tracing.usage(self.ticket.usage), "gen_ai.response.id": self.call.request_id}
+        return {**tracing.usage(self.ticket.usage), "gen_ai.response.id": self.rpc.request_id}
 
     @abstractmethod
     def _submission(self) -> Submission:
@@ -109,11 +109,11 @@ class Job(ABC):
     def _explain_lateness(self) -> str: ...
 
     def _finish(self, reason: "api.FinishReason.ValueType") -> None:
-        self.legs.end()
+        self.spans.end()
         self.ended.set()
 
     def _note_queue_wait(self) -> None:
-        seconds = time.monotonic() - self.call.arrived
+        seconds = time.monotonic() - self.rpc.arrived
         metrics.note_queue_wait(self.ticket.lane, self.model, seconds)
 
     def _record(self, reported: api.Usage) -> None:
@@ -125,7 +125,7 @@ class Job(ABC):
         if self.ticket.queued:
             self._note_queue_wait()
         self.ticket.record(usage)
-        elapsed = time.monotonic() - self.call.arrived
+        elapsed = time.monotonic() - self.rpc.arrived
         self._seconds.setdefault("queued", elapsed)
         if usage.generated_tokens:
             self._seconds.setdefault("first_token", elapsed)

@@ -10,7 +10,7 @@ from warmlane_router.admission.accounts import Account
 
 
 @dataclass
-class Call:
+class Rpc:
     deadline: float | None  # On the monotonic clock, like `arrived`.
     arrived: float = field(default_factory=time.monotonic)
     request_id: str = field(default_factory=lambda: uuid.uuid4().hex)

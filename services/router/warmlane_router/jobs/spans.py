@@ -9,7 +9,7 @@ from warmlane_common.errors import Reason
 from warmlane_common.telemetry import tracing
 
 
-class Legs:
+class JobSpans:
     def __init__(self, rpc_span: Span) -> None:
         self.span: Span = INVALID_SPAN
         self._rpc_span = rpc_span

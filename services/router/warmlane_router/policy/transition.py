@@ -9,7 +9,7 @@ from warmlane_common.config.schema import Config, check_replacement
 from warmlane_router.policy.tenants import Policy, Tenant
 
 
-class Switch:
+class Transition:
     """Keys, limits and permissions apply at once. Routes and system prompts may have to wait."""
 
     def __init__(self, first: Config, *edits: Config) -> None:

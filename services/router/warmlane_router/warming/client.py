@@ -13,7 +13,7 @@ from warmlane.internal.v1 import warmer_pb2 as wire
 from warmlane.internal.v1 import warmer_pb2_grpc
 from warmlane.v1.admin_pb2 import WarmerStatus
 from warmlane_common.rpc.grpc_channel import internal_channel, redial
-from warmlane_router.warming.sample_queue import Feed
+from warmlane_router.warming.sample_queue import SampleQueue
 
 if TYPE_CHECKING:
     from warmlane.internal.v1.warmer_pb2_grpc import WarmerServiceAsyncStub
@@ -27,13 +27,13 @@ _DESCRIBE_SECONDS = 1.0
 _ERASE_SECONDS = 60.0
 
 
-class Warmer:
+class WarmerClient:
     def __init__(self, address: str) -> None:
         self._address = address
         self._sending = asyncio.Lock()
         self.answers = False
 
-    async def send_forever(self, feed: Feed) -> None:
+    async def send_forever(self, sample_queue: SampleQueue) -> None:
         """Logs once for each outage that costs samples. Empty batches keep `answers` current."""
         logged = False
         async with contextlib.aclosing(redial(self._address)) as channels:
@@ -42,7 +42,7 @@ class Warmer:
                 await asyncio.sleep(_BATCH_SECONDS)
                 try:
                     async with self._sending:
-                        if (samples := feed.take()) or not beat % _BEATS_PER_PROBE:
+                        if (samples := sample_queue.take()) or not beat % _BEATS_PER_PROBE:
                             request = wire.ShadowRequest(samples=samples)
                             await _stub(channel).Shadow(request, timeout=_SHADOW_SECONDS)
                             self.answers, logged = True, False

@@ -10,7 +10,7 @@ MOST_SAMPLES = 64
 MOST_BYTES = 2 * 2**20
 
 
-class Feed:
+class SampleQueue:
     """Bounded and lossy: when it is full, the oldest sample goes."""
 
     def __init__(self, draw: Callable[[], float] = random.random) -> None:
