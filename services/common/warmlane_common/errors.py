@@ -45,6 +45,11 @@ def invalid(message: str) -> RequestError:
     return RequestError(Reason.INVALID_FIELD, message)
 
 
+def internal_error() -> RequestError:
+    """For an exception that no code expected. It omits that one's text, which may hold a prompt."""
+    return RequestError(Reason.INTERNAL_ERROR, "a bug in warmlane failed this request.")
+
+
 def quote(text: str, limit: int = 80) -> str:
     """Quotes a user's text for a message: on one line, and short enough for gRPC's trailers."""
     shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:limit])

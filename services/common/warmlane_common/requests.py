@@ -14,7 +14,7 @@ MAX_TOOLS = 128
 MAX_CONSTRAINT_BYTES = 2**16
 MAX_JSON_DEPTH = 64
 MAX_LOGPROBS = 20
-# In one answer. A router holds them until they are read, and this many take about 1 MiB.
+# The most logprobs in one answer. A router holds them until they are read: about 1 MiB in all.
 MAX_ALTERNATIVES = 20_480
 ROLES = ("system", "user", "assistant", "tool")
 CONSTRAINTS = ("json_schema", "regex", "grammar")
@@ -22,23 +22,21 @@ TOOL_MODES = ("auto", "none", "required")
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
-Show = Callable[[str], str]
-"""Puts a bad value into a message."""
+Request = GenerateRequest | TokenizeRequest | EmbedRequest
+Show = Callable[[str], str]  # Formats a bad value for an error message.
+
+
+def lacks_system_message(request: GenerateRequest | TokenizeRequest) -> bool:
+    """Whether it is a chat that gets its tenant's system prompt."""
+    return bool(request.messages) and all(message.role != "system" for message in request.messages)
 
 
 def add_system_prompt(request: GenerateRequest | TokenizeRequest, system_prompt: str) -> None:
-    """Only to a chat that brings none of its own."""
-    messages = request.messages
-    if system_prompt and messages and all(message.role != "system" for message in messages):
-        messages.insert(0, Message(role="system", content=system_prompt))
+    if system_prompt and lacks_system_message(request):
+        request.messages.insert(0, Message(role="system", content=system_prompt))
 
 
-def check_input(
-    request: GenerateRequest | TokenizeRequest,
-    limit_bytes: int = MAX_REQUEST_BYTES,
-    show: Show = quote,
-) -> None:
-    check_request_size(request, limit_bytes)
+def check_input(request: GenerateRequest | TokenizeRequest, show: Show = quote) -> None:
     if bool(request.prompt) == bool(request.messages):
         state = "set" if request.prompt else "empty"
         raise invalid(f"prompt and messages are both {state}. Set either prompt or messages.")
@@ -48,9 +46,7 @@ def check_input(
     _check_tools(request.tools, show)
 
 
-def check_request_size(
-    request: GenerateRequest | TokenizeRequest | EmbedRequest, limit_bytes: int
-) -> None:
+def check_request_size(request: Request, limit_bytes: int = MAX_REQUEST_BYTES) -> None:
     if (size := request.ByteSize()) > (limit := min(MAX_REQUEST_BYTES, limit_bytes)):
         raise RequestError(
             Reason.REQUEST_TOO_LARGE,
@@ -59,7 +55,7 @@ def check_request_size(
 
 
 def check_constraints(request: GenerateRequest, show: Show = quote) -> None:
-    """Whether one can be enforced is for the engine to say."""
+    """Checks their form. Only the engine can tell whether a grammar can be enforced."""
     choice = request.tool_choice
     if choice and choice not in (*TOOL_MODES, *(tool.name for tool in request.tools)):
         raise invalid(

@@ -1,6 +1,6 @@
-"""What the router reads off its tenants and engines at each collection.
+"""The metrics that are read from the router's tenants and engines at each collection.
 
-A series goes with its tenant or engine, and a counter is there at 0 before its first event.
+A series disappears with its tenant or engine, and a counter reports 0 before its first event.
 Collection runs on an exporter's thread, so whatever the event loop changes is copied first.
 """
 

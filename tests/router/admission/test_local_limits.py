@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.router.configs import Clock, policy
 from warmlane.internal.v1.engine_pb2 import Load
-from warmlane.v1.inference_pb2 import GenerateRequest, Usage
+from warmlane.v1.inference_pb2 import GenerateRequest, Model, Usage
 from warmlane_common.errors import RequestError
 from warmlane_router.admission.estimates import Estimate, estimate
 from warmlane_router.admission.local_limits import Admission
@@ -24,7 +24,9 @@ class Door(contextlib.ExitStack):
         self.admission = Admission(policy(tenants, **root), self.clock)
 
     def enter(self, tenant, cost=SMALL, **options):
-        return self.enter_context(self.admission.admit(tenant, "chat", cost, [ENGINE], **options))
+        return self.enter_context(
+            self.admission.admit(self.admission.lane(tenant, **options), "chat", cost, [ENGINE])
+        )
 
     def flood(self, tenant, cost=SMALL, **options):
         """How many get in, and the refusal of the next."""
@@ -115,10 +117,14 @@ def test_answers_delay_a_request_only_once_the_slots_are_full():
 
 
 def test_an_estimate_trusts_a_length_limit_only_if_the_answer_must_reach_it():
-    limits, request = Estimate(500, 4000), GenerateRequest(prompt="x" * 400, max_new_tokens=3000)
-    assert estimate(request, 80, limits) == Estimate(101, 80)
+    tenant = policy().tenants["anonymous"]
+    model = Model(max_input_length=500, max_total_tokens=4000)
+    request = GenerateRequest(prompt="x" * 400, max_new_tokens=3000)
+    assert estimate(request, tenant, model, 80) == Estimate(101, 80)
     request.MergeFrom(GenerateRequest(prompt="x" * 10**6, ignore_eos=True))
-    assert estimate(request, 80, limits) == Estimate(500, 3000)
+    assert estimate(request, tenant, model, 80) == Estimate(500, 3000)
+    request.max_new_tokens = -5
+    assert estimate(request, tenant, model, 80) == Estimate(500, 4000), "it must not earn tokens"
 
 
 def test_used_threads_are_a_recent_average():
@@ -146,7 +152,12 @@ def test_every_worker_and_reserved_token_comes_back(actions):
         if action == "open":
             scope, name, cost = contextlib.ExitStack(), "abc"[number % 3], Estimate(number, 9)
             try:
-                held.append((scope, scope.enter_context(admission.admit(name, "m", cost, []))))
+                held.append(
+                    (
+                        scope,
+                        scope.enter_context(admission.admit(admission.lane(name), "m", cost, [])),
+                    )
+                )
             except RequestError as refusal:
                 assert admission.accounts[name].streams or refusal.reason == "TOKEN_RATE_LIMIT"
         elif action == "reload":

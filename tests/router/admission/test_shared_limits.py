@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 from tests.router.configs import policy
 from tests.valkey import Valkey
 from warmlane.v1.inference_pb2 import Usage
-from warmlane_common.errors import Reason, RequestError, UserError
+from warmlane_common.errors import RequestError, UserError
 from warmlane_router.admission.estimates import Estimate
 from warmlane_router.admission.local_limits import Admission
 from warmlane_router.admission.shared_limits import SharedLimits
@@ -30,7 +30,9 @@ class Router(contextlib.AsyncExitStack):
 
     @contextlib.asynccontextmanager
     async def request(self, tokens=50):
-        with self.admission.admit("web", "chat", Estimate(tokens, 0), []) as ticket:
+        with self.admission.admit(
+            self.admission.lane("web"), "chat", Estimate(tokens, 0), []
+        ) as ticket:
             async with self.shared_limits.hold(ticket, uuid.uuid4().hex):
                 yield ticket
 
@@ -158,9 +160,8 @@ async def test_a_valkey_that_refuses_writes_counts_as_lost(routers, valkey):
 async def test_requests_that_find_no_engine_use_up_no_rate(routers):
     a, b = await routers(requests_per_minute=1)
     for router in a, b, a:
-        with pytest.raises(RequestError, match="no engine"):
-            async with router.request():
-                raise RequestError(Reason.NO_ENGINE, "no engine")
+        async with router.request() as ticket:
+            ticket.refund()
     assert [await a.enter(), await b.enter()] == ["OK", "REQUEST_RATE_LIMIT"]
 
 

@@ -1,8 +1,8 @@
 """Shares, routing and failover, over links whose engines the test plays."""
 
 import asyncio
-import contextlib
 import itertools
+import math
 import random
 
 import pytest
@@ -38,21 +38,24 @@ async def leave_no_request_waiting(monkeypatch):
 
 
 class Engine:
-    """Counts from 0, at one thread-second a token. The prompt "poison" kills it at token 12."""
+    """Counts from 0, at one thread-second a token, for as many jobs as it has slots.
+
+    The prompt "poison" kills it at token 12, and the prompt "unreadable" at once.
+    """
 
     def __init__(self, dispatcher, model, digest):
         self.dispatcher, self.model = dispatcher, api.Model(name=model, digest=digest)
         self.serving, self.load, self.deaths = True, Load(threads=1, token_thread_seconds=1), 0
-        self.address, self.cached_tokens = str(id(self)), 0
+        self.address, self.cached_tokens, self.slots = str(id(self)), 0, 1000
         self.open, self.shares, self.cancelled, self.ids = {}, {}, set(), itertools.count()
+        self.queued, self.crashes = set(), []
 
     sequences = property(lambda self: len(self.open))
 
     def set_share(self, share):
         self.shares[share.lane] = share
 
-    def submit(self, generation):
-        submission = generation.submit_to(self.model.digest)
+    def submit(self, generation, submission):
         assert submission.lane in self.shares
         self.open[number := next(self.ids)] = generation, submission, [*submission.generated_ids]
         return number
@@ -61,11 +64,14 @@ class Engine:
         self.cancelled.add(number)
 
     def step(self):
-        if any(s.request.prompt == "poison" and len(ids) == 12 for _, s, ids in self.open.values()):
-            self.die()
+        running = list(self.open.items())[: self.slots]
+        reached = {(s.request.prompt, len(ids)): job for _, (job, s, ids) in running}
+        if killer := reached.get(("unreadable", 0)) or reached.get(("poison", 12)):
+            self.die(cause=killer)
             self.restart()
             return
-        for number, (generation, submission, ids) in list(self.open.items()):
+        self.queued = set(list(self.open)[self.slots :])
+        for number, (generation, submission, ids) in running:
             if number in self.cancelled:
                 progress = Progress(cancelled=True)
             else:
@@ -80,11 +86,17 @@ class Engine:
                 del self.open[number]
             self.dispatcher.progressed(generation, progress)
 
-    def die(self, drained=False):
-        lost = [generation for generation, _, _ in self.open.values()]
+    def die(self, drained=False, cause=None):
+        lost = [job for job, _, _ in self.open.values()]
+        ran = [job for number, (job, _, _) in self.open.items() if number not in self.queued]
+        self.crashes.append((cause or object(), ran))
         self.serving, self.open, self.shares, self.deaths = False, {}, {}, self.deaths + 1
         self.dispatcher.engines_changed()
-        self.dispatcher.lost(lost, drained)
+        self.dispatcher.lost(lost, [] if drained else ran)
+
+    def report(self, foreign_lanes):
+        self.load.foreign_lanes[:] = foreign_lanes
+        self.dispatcher.update_shares()
 
     def restart(self):
         self.serving = True
@@ -100,6 +112,7 @@ class Router:
         self.engines = [Engine(self.dispatcher, *engine.split("@")) for engine in engines.split()]
         pool.links = dict.fromkeys(self.engines)
         self.dispatcher.engines_changed()
+        self.jobs = {}  # By task.
 
     async def ask(self, tenant="web", prompt="count", standbys=(), batch_priority=False):
         task = asyncio.create_task(self._answer(tenant, prompt, standbys, batch_priority))
@@ -115,8 +128,11 @@ class Router:
     async def _answer(self, tenant, prompt, standbys, batch_priority):
         whole, request = api.GenerateStreamResponse(), api.GenerateRequest(prompt=prompt)
         cost = Estimate(len(prompt) // 4, 1)
-        with self.admission.admit(tenant, "chat", cost, [], batch_priority) as ticket:
-            generation = Generation(Rpc(None), ticket, request, standbys)
+        with self.admission.admit(
+            self.admission.lane(tenant, batch_priority), "chat", cost, []
+        ) as ticket:
+            generation = Generation(Rpc(None, standbys=standbys), ticket, request)
+            self.jobs[asyncio.current_task()] = generation
             async with self.dispatcher.running(generation):
                 while not whole.HasField("finish"):
                     whole.MergeFrom(await generation.read())
@@ -206,16 +222,55 @@ async def test_a_stranded_answer_outwaits_a_warm_up_and_keeps_its_first_hit(monk
     assert answer.result().finish.usage.cached_prompt_tokens == 700
 
 
-@pytest.mark.parametrize("place", [0, 3, 6])
-async def test_a_request_that_kills_engines_fails_alone(place):
+async def test_a_cap_is_divided_over_the_engines_that_other_routers_use_too():
+    router = Router("chat@1 other@1", web={"threads": 2, "max_threads": 4.2})
+    ours, theirs = router.engines
+    await router.ask()
+    for lanes, cap in ([], 4.2), (["web"], 2.1), (["web (batch)"], 4), (["jobs"], 4.2):
+        theirs.report(lanes)
+        assert ours.shares["web"].max_threads == pytest.approx(cap)
+    ours.report(["web"])
+    assert ours.shares["web"].max_threads == 4.2 and not theirs.shares
+    await router.step(LENGTH)
+
+
+@pytest.mark.parametrize("prompt", ["poison", "unreadable"])
+@pytest.mark.parametrize("place", [0, 13, 31])
+async def test_a_request_that_kills_engines_is_found_by_halves_and_fails_alone(prompt, place):
     router = Router("chat@1")
     innocent = [await router.ask() for _ in range(place)]
-    poison = await router.ask(prompt="poison")
-    innocent += [await router.ask() for _ in range(6 - place)]
-    await router.step(200)
+    poison = await router.ask(prompt=prompt)
+    innocent += [await router.ask() for _ in range(31 - place)]
+    await router.step(110)  # To try them one at a time would take 8 steps each.
     assert poison.exception().reason == "REQUEST_KILLS_ENGINES"
-    assert router.engines[0].deaths == 3
-    assert [ids(answer) for answer in innocent] == [WHOLE] * 6
+    assert 3 <= router.engines[0].deaths <= 2 + math.log2(32)
+    assert [ids(answer) for answer in innocent] == [WHOLE] * 31
+
+
+async def test_requests_that_were_only_queued_are_never_suspects():
+    router = Router("chat@1")
+    (engine,) = router.engines
+    engine.slots = 1
+    running, *queued = [await router.ask() for _ in range(10)]
+    for _ in range(3):
+        await router.step(1)
+        engine.die()
+        engine.restart()
+        assert engine.sequences >= len(queued)
+    await router.step(10 * LENGTH)
+    assert running.exception().reason == "REQUEST_KILLS_ENGINES"
+    assert [ids(answer) for answer in queued] == [WHOLE] * 9
+
+
+async def test_a_resumed_request_tells_its_engine_so():
+    router = Router("chat@1")
+    (engine,) = router.engines
+    await router.ask()
+    engine.die()
+    engine.restart()
+    await router.ask()
+    assert [submission.resumed for _, submission, _ in engine.open.values()] == [True, False]
+    await router.step(LENGTH)
 
 
 async def test_engines_that_drain_one_after_another_fail_no_request():
@@ -257,27 +312,44 @@ async def test_a_request_that_never_starts_is_told_which_limit_ended_it(limit, r
 async def test_through_crashes_and_hang_ups_every_request_ends_and_holds_nothing(seed):
     draw = random.Random(seed)
     router = Router("chat@1 chat@1 chat@2", a={"max_streams": 5}, b={})
-    tasks = []
+    admitted, poisoned, hung_up = [], set(), set()
     for _ in range(150):
         engine, action = draw.choice(router.engines), draw.randrange(10)
         if action < 3:
-            prompt = draw.choice(["count"] * 9 + ["poison"])
-            tasks.append(await router.ask(draw.choice("ab"), prompt))
-        elif action == 3 and tasks:
-            draw.choice(tasks[-5:]).cancel()
+            tenant, prompt = draw.choice("ab"), draw.choice(["count"] * 9 + ["poison"])
+            is_full = tenant == "a" and router.admission.accounts["a"].streams == 5
+            is_down = not any(engine.serving for engine in router.engines)
+            task = await router.ask(tenant, prompt)
+            if task.done():
+                assert is_full or is_down
+                assert task.exception().reason in ("STREAM_LIMIT", "NO_ENGINE")
+            else:
+                admitted.append(task)
+                poisoned |= {task} if prompt == "poison" else set()
+        elif action == 3 and admitted:
+            if (task := draw.choice(admitted[-5:])).cancel():
+                hung_up.add(task)
+        elif action == 4 and engine.serving:
+            engine.die()
         elif action == 4:
-            (engine.die if engine.serving else engine.restart)()
+            engine.restart()
         else:
             await router.step(draw.randrange(4))
     for engine in router.engines:
         engine.restart()
     await router.step(1000)
-    for task in tasks:
-        with contextlib.suppress(asyncio.CancelledError, RequestError):
-            assert ids(task) == WHOLE
+
+    assert all(task.cancelled() for task in hung_up)
+    answered = [task for task in admitted if task not in hung_up and not task.exception()]
+    assert len(answered) > len(admitted) / 3
+    assert all(ids(task) == WHOLE and task not in poisoned for task in answered)
+    for task in set(admitted) - hung_up - set(answered):
+        assert task.exception().reason == "REQUEST_KILLS_ENGINES"
+        causes = {c for e in router.engines for c, lost in e.crashes if router.jobs[task] in lost}
+        assert task in poisoned or len(causes) > 1, "it was blamed for one other request's crashes"
     for account in router.admission.accounts.values():
         assert (account.streams, account.queued_streams, account.backlogs) == (0, 0, {})
-    state = vars(router.dispatcher) | vars(router.dispatcher._strikes)
-    state |= vars(router.dispatcher._selector)
-    assert not any(value for value in state.values() if isinstance(value, dict))
+    parts = router.dispatcher, router.dispatcher._crash_retry, router.dispatcher._selector
+    held = {name for part in parts for name, v in vars(part).items() if v and type(v) is dict}
+    assert not held and not router.dispatcher._selector._unread_tokens
     assert not any(engine.open for engine in router.engines)

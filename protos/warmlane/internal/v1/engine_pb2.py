@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from warmlane.v1 import inference_pb2 as warmlane_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!warmlane/internal/v1/engine.proto\x12\x14warmlane.internal.v1\x1a\x1bwarmlane/v1/inference.proto\"\x88\x01\n\x0bLinkRequest\x12\x35\n\x0bsubmissions\x18\x01 \x03(\x0b\x32 .warmlane.internal.v1.Submission\x12\x15\n\rcancellations\x18\x02 \x03(\x04\x12+\n\x06shares\x18\x03 \x03(\x0b\x32\x1b.warmlane.internal.v1.Share\"\x86\x01\n\x05Share\x12\x0c\n\x04lane\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x18\n\x0bmax_threads\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x13inter_token_seconds\x18\x04 \x01(\x01\x12\x18\n\x10yields_to_bursts\x18\x05 \x01(\x08\x42\x0e\n\x0c_max_threads\"\xc9\x03\n\nSubmission\x12\n\n\x02id\x18\x01 \x01(\x04\x12-\n\x07request\x18\x02 \x01(\x0b\x32\x1c.warmlane.v1.GenerateRequest\x12\x1c\n\x0ftimeout_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x18\n\x10max_input_length\x18\x05 \x01(\x05\x12\x16\n\x0emax_new_tokens\x18\x06 \x01(\x05\x12\x15\n\rgenerated_ids\x18\x07 \x03(\x05\x12\x10\n\x08uncached\x18\x08 \x01(\x08\x12I\n\rtrace_context\x18\t \x03(\x0b\x32\x32.warmlane.internal.v1.Submission.TraceContextEntry\x12\x12\n\nrequest_id\x18\n \x01(\t\x12\x0c\n\x04lane\x18\x0b \x01(\t\x12(\n\x05\x65mbed\x18\x0c \x01(\x0b\x32\x19.warmlane.v1.EmbedRequest\x12\x17\n\x0f\x65mbedded_inputs\x18\r \x01(\x05\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_seconds\"\xc1\x01\n\x0cLinkResponse\x12!\n\x05model\x18\x01 \x01(\x0b\x32\x12.warmlane.v1.Model\x12\x30\n\x08progress\x18\x02 \x03(\x0b\x32\x1e.warmlane.internal.v1.Progress\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12(\n\x04load\x18\x04 \x01(\x0b\x32\x1a.warmlane.internal.v1.Load\x12\x0f\n\x07warming\x18\x05 \x01(\x08\x12\x0f\n\x07kernels\x18\x06 \x01(\t\"\x9f\x02\n\x04Load\x12\x0f\n\x07threads\x18\x01 \x01(\x05\x12\x19\n\x11running_sequences\x18\x02 \x01(\x05\x12\x19\n\x11waiting_sequences\x18\x03 \x01(\x05\x12\x15\n\rmax_sequences\x18\x04 \x01(\x05\x12\x12\n\nused_cells\x18\x05 \x01(\x05\x12\x13\n\x0btotal_cells\x18\x06 \x01(\x05\x12\x1c\n\x14token_thread_seconds\x18\x07 \x01(\x01\x12\x17\n\x0f\x62\x61tch_sequences\x18\x08 \x01(\x05\x12\x14\n\x0c\x63\x61\x63hed_cells\x18\t \x01(\x05\x12,\n\x06totals\x18\n \x01(\x0b\x32\x1c.warmlane.internal.v1.Totals\x12\x15\n\rforeign_lanes\x18\x0b \x03(\t\"\x8f\x01\n\x06Totals\x12\r\n\x05steps\x18\x01 \x01(\x03\x12\x14\n\x0cstep_seconds\x18\x02 \x01(\x01\x12\x16\n\x0estep_sequences\x18\x03 \x01(\x03\x12\x15\n\rprompt_tokens\x18\x04 \x01(\x03\x12\x1c\n\x14\x63\x61\x63hed_prompt_tokens\x18\x05 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x06 \x01(\x03\"\xd4\x02\n\x08Progress\x12\n\n\x02id\x18\x01 \x01(\x04\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.warmlane.v1.Token\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.warmlane.v1.Usage\x12-\n\x08\x66inished\x18\x04 \x01(\x0e\x32\x19.warmlane.v1.FinishReasonH\x00\x12\x30\n\x07refused\x18\x05 \x01(\x0b\x32\x1d.warmlane.internal.v1.RefusalH\x00\x12\x13\n\tcancelled\x18\x06 \x01(\x08H\x00\x12\x13\n\ttimed_out\x18\x07 \x01(\x08H\x00\x12)\n\ntool_calls\x18\x08 \x03(\x0b\x32\x15.warmlane.v1.ToolCall\x12\x0c\n\x04stop\x18\n \x01(\t\x12*\n\nembeddings\x18\t \x03(\x0b\x32\x16.warmlane.v1.EmbeddingB\x05\n\x03\x65nd\"*\n\x07Refusal\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"@\n\x0fTokenizeRequest\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1c.warmlane.v1.TokenizeRequest\"q\n\x10TokenizeResponse\x12-\n\x06tokens\x18\x01 \x01(\x0b\x32\x1d.warmlane.v1.TokenizeResponse\x12.\n\x07refused\x18\x02 \x01(\x0b\x32\x1d.warmlane.internal.v1.Refusal2\xbd\x01\n\rEngineService\x12Q\n\x04Link\x12!.warmlane.internal.v1.LinkRequest\x1a\".warmlane.internal.v1.LinkResponse(\x01\x30\x01\x12Y\n\x08Tokenize\x12%.warmlane.internal.v1.TokenizeRequest\x1a&.warmlane.internal.v1.TokenizeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!warmlane/internal/v1/engine.proto\x12\x14warmlane.internal.v1\x1a\x1bwarmlane/v1/inference.proto\"\x88\x01\n\x0bLinkRequest\x12\x35\n\x0bsubmissions\x18\x01 \x03(\x0b\x32 .warmlane.internal.v1.Submission\x12\x15\n\rcancellations\x18\x02 \x03(\x04\x12+\n\x06shares\x18\x03 \x03(\x0b\x32\x1b.warmlane.internal.v1.Share\"\x86\x01\n\x05Share\x12\x0c\n\x04lane\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x18\n\x0bmax_threads\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x13inter_token_seconds\x18\x04 \x01(\x01\x12\x18\n\x10yields_to_bursts\x18\x05 \x01(\x08\x42\x0e\n\x0c_max_threads\"\xda\x03\n\nSubmission\x12\n\n\x02id\x18\x01 \x01(\x04\x12-\n\x07request\x18\x02 \x01(\x0b\x32\x1c.warmlane.v1.GenerateRequest\x12\x1c\n\x0ftimeout_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x18\n\x10max_input_length\x18\x05 \x01(\x05\x12\x16\n\x0emax_new_tokens\x18\x06 \x01(\x05\x12\x15\n\rgenerated_ids\x18\x07 \x03(\x05\x12\x10\n\x08uncached\x18\x08 \x01(\x08\x12I\n\rtrace_context\x18\t \x03(\x0b\x32\x32.warmlane.internal.v1.Submission.TraceContextEntry\x12\x12\n\nrequest_id\x18\n \x01(\t\x12\x0c\n\x04lane\x18\x0b \x01(\t\x12(\n\x05\x65mbed\x18\x0c \x01(\x0b\x32\x19.warmlane.v1.EmbedRequest\x12\x17\n\x0f\x65mbedded_inputs\x18\r \x01(\x05\x12\x0f\n\x07resumed\x18\x0e \x01(\x08\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_seconds\"\xd5\x01\n\x0cLinkResponse\x12!\n\x05model\x18\x01 \x01(\x0b\x32\x12.warmlane.v1.Model\x12\x30\n\x08progress\x18\x02 \x03(\x0b\x32\x1e.warmlane.internal.v1.Progress\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12(\n\x04load\x18\x04 \x01(\x0b\x32\x1a.warmlane.internal.v1.Load\x12\x0f\n\x07warming\x18\x05 \x01(\x08\x12\x0f\n\x07kernels\x18\x06 \x01(\t\x12\x12\n\nqueued_ids\x18\x07 \x03(\x04\"\x9f\x02\n\x04Load\x12\x0f\n\x07threads\x18\x01 \x01(\x05\x12\x19\n\x11running_sequences\x18\x02 \x01(\x05\x12\x19\n\x11waiting_sequences\x18\x03 \x01(\x05\x12\x15\n\rmax_sequences\x18\x04 \x01(\x05\x12\x12\n\nused_cells\x18\x05 \x01(\x05\x12\x13\n\x0btotal_cells\x18\x06 \x01(\x05\x12\x1c\n\x14token_thread_seconds\x18\x07 \x01(\x01\x12\x17\n\x0f\x62\x61tch_sequences\x18\x08 \x01(\x05\x12\x14\n\x0c\x63\x61\x63hed_cells\x18\t \x01(\x05\x12,\n\x06totals\x18\n \x01(\x0b\x32\x1c.warmlane.internal.v1.Totals\x12\x15\n\rforeign_lanes\x18\x0b \x03(\t\"\x8f\x01\n\x06Totals\x12\r\n\x05steps\x18\x01 \x01(\x03\x12\x14\n\x0cstep_seconds\x18\x02 \x01(\x01\x12\x16\n\x0estep_sequences\x18\x03 \x01(\x03\x12\x15\n\rprompt_tokens\x18\x04 \x01(\x03\x12\x1c\n\x14\x63\x61\x63hed_prompt_tokens\x18\x05 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x06 \x01(\x03\"\xd4\x02\n\x08Progress\x12\n\n\x02id\x18\x01 \x01(\x04\x12\"\n\x06tokens\x18\x02 \x03(\x0b\x32\x12.warmlane.v1.Token\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.warmlane.v1.Usage\x12-\n\x08\x66inished\x18\x04 \x01(\x0e\x32\x19.warmlane.v1.FinishReasonH\x00\x12\x30\n\x07refused\x18\x05 \x01(\x0b\x32\x1d.warmlane.internal.v1.RefusalH\x00\x12\x13\n\tcancelled\x18\x06 \x01(\x08H\x00\x12\x13\n\ttimed_out\x18\x07 \x01(\x08H\x00\x12)\n\ntool_calls\x18\x08 \x03(\x0b\x32\x15.warmlane.v1.ToolCall\x12\x0c\n\x04stop\x18\n \x01(\t\x12*\n\nembeddings\x18\t \x03(\x0b\x32\x16.warmlane.v1.EmbeddingB\x05\n\x03\x65nd\"*\n\x07Refusal\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"@\n\x0fTokenizeRequest\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1c.warmlane.v1.TokenizeRequest\"q\n\x10TokenizeResponse\x12-\n\x06tokens\x18\x01 \x01(\x0b\x32\x1d.warmlane.v1.TokenizeResponse\x12.\n\x07refused\x18\x02 \x01(\x0b\x32\x1d.warmlane.internal.v1.Refusal2\xbd\x01\n\rEngineService\x12Q\n\x04Link\x12!.warmlane.internal.v1.LinkRequest\x1a\".warmlane.internal.v1.LinkResponse(\x01\x30\x01\x12Y\n\x08Tokenize\x12%.warmlane.internal.v1.TokenizeRequest\x1a&.warmlane.internal.v1.TokenizeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,23 +39,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SHARE']._serialized_start=228
   _globals['_SHARE']._serialized_end=362
   _globals['_SUBMISSION']._serialized_start=365
-  _globals['_SUBMISSION']._serialized_end=822
-  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_start=751
-  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_end=802
-  _globals['_LINKRESPONSE']._serialized_start=825
-  _globals['_LINKRESPONSE']._serialized_end=1018
-  _globals['_LOAD']._serialized_start=1021
-  _globals['_LOAD']._serialized_end=1308
-  _globals['_TOTALS']._serialized_start=1311
-  _globals['_TOTALS']._serialized_end=1454
-  _globals['_PROGRESS']._serialized_start=1457
-  _globals['_PROGRESS']._serialized_end=1797
-  _globals['_REFUSAL']._serialized_start=1799
-  _globals['_REFUSAL']._serialized_end=1841
-  _globals['_TOKENIZEREQUEST']._serialized_start=1843
-  _globals['_TOKENIZEREQUEST']._serialized_end=1907
-  _globals['_TOKENIZERESPONSE']._serialized_start=1909
-  _globals['_TOKENIZERESPONSE']._serialized_end=2022
-  _globals['_ENGINESERVICE']._serialized_start=2025
-  _globals['_ENGINESERVICE']._serialized_end=2214
+  _globals['_SUBMISSION']._serialized_end=839
+  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_start=768
+  _globals['_SUBMISSION_TRACECONTEXTENTRY']._serialized_end=819
+  _globals['_LINKRESPONSE']._serialized_start=842
+  _globals['_LINKRESPONSE']._serialized_end=1055
+  _globals['_LOAD']._serialized_start=1058
+  _globals['_LOAD']._serialized_end=1345
+  _globals['_TOTALS']._serialized_start=1348
+  _globals['_TOTALS']._serialized_end=1491
+  _globals['_PROGRESS']._serialized_start=1494
+  _globals['_PROGRESS']._serialized_end=1834
+  _globals['_REFUSAL']._serialized_start=1836
+  _globals['_REFUSAL']._serialized_end=1878
+  _globals['_TOKENIZEREQUEST']._serialized_start=1880
+  _globals['_TOKENIZEREQUEST']._serialized_end=1944
+  _globals['_TOKENIZERESPONSE']._serialized_start=1946
+  _globals['_TOKENIZERESPONSE']._serialized_end=2059
+  _globals['_ENGINESERVICE']._serialized_start=2062
+  _globals['_ENGINESERVICE']._serialized_end=2251
 # @@protoc_insertion_point(module_scope)

@@ -121,6 +121,7 @@ class Submission(google.protobuf.message.Message):
     LANE_FIELD_NUMBER: builtins.int
     EMBED_FIELD_NUMBER: builtins.int
     EMBEDDED_INPUTS_FIELD_NUMBER: builtins.int
+    RESUMED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the link."""
     timeout_seconds: builtins.float
@@ -139,6 +140,8 @@ class Submission(google.protobuf.message.Message):
     """The lane of the Share that it runs on. Empty means the tenant's own."""
     embedded_inputs: builtins.int
     """So many of its inputs have their vectors already. As with generated_ids, it goes on after them."""
+    resumed: builtins.bool
+    """Another engine had it and was lost. It has waited once, so it goes to the front of its lane."""
     @property
     def request(self) -> warmlane.v1.inference_pb2.GenerateRequest:
         """Validated, and with its seed set."""
@@ -173,9 +176,10 @@ class Submission(google.protobuf.message.Message):
         lane: builtins.str = ...,
         embed: warmlane.v1.inference_pb2.EmbedRequest | None = ...,
         embedded_inputs: builtins.int = ...,
+        resumed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "embed", b"embed", "request", b"request", "timeout_seconds", b"timeout_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "embed", b"embed", "embedded_inputs", b"embedded_inputs", "generated_ids", b"generated_ids", "id", b"id", "lane", b"lane", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "request_id", b"request_id", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "trace_context", b"trace_context", "uncached", b"uncached"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "embed", b"embed", "embedded_inputs", b"embedded_inputs", "generated_ids", b"generated_ids", "id", b"id", "lane", b"lane", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "request_id", b"request_id", "resumed", b"resumed", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "trace_context", b"trace_context", "uncached", b"uncached"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_timeout_seconds", b"_timeout_seconds"]) -> typing.Literal["timeout_seconds"] | None: ...
 
 global___Submission = Submission
@@ -192,6 +196,7 @@ class LinkResponse(google.protobuf.message.Message):
     LOAD_FIELD_NUMBER: builtins.int
     WARMING_FIELD_NUMBER: builtins.int
     KERNELS_FIELD_NUMBER: builtins.int
+    QUEUED_IDS_FIELD_NUMBER: builtins.int
     draining: builtins.bool
     """The engine is shutting down: it finishes what it has, and wants nothing more."""
     warming: builtins.bool
@@ -210,6 +215,12 @@ class LinkResponse(google.protobuf.message.Message):
     def load(self) -> global___Load:
         """Set in the first message, and about twice a second from then on."""
 
+    @property
+    def queued_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Submissions that have joined the queue since the last message. Until their first Progress they
+        only wait, so the router does not suspect them if the engine crashes.
+        """
+
     def __init__(
         self,
         *,
@@ -219,9 +230,10 @@ class LinkResponse(google.protobuf.message.Message):
         load: global___Load | None = ...,
         warming: builtins.bool = ...,
         kernels: builtins.str = ...,
+        queued_ids: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["load", b"load", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "kernels", b"kernels", "load", b"load", "model", b"model", "progress", b"progress", "warming", b"warming"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "kernels", b"kernels", "load", b"load", "model", b"model", "progress", b"progress", "queued_ids", b"queued_ids", "warming", b"warming"]) -> None: ...
 
 global___LinkResponse = LinkResponse
 

@@ -45,7 +45,7 @@ async def follow_engines(
                 if addresses != logged:
                     note = log.info if addresses else log.warning
                     note("engines resolved", name=name, addresses=addresses)
-                    # An empty answer may be a fault of DNS, and to retire every engine an outage.
+                    # An empty answer may be a DNS fault, so it does not retire the engines.
                     found[target], logged = addresses or found[target], addresses
                     report()
             await asyncio.sleep(_RESOLVE_SECONDS)
@@ -56,7 +56,7 @@ async def follow_engines(
 
 
 async def _hosts(name: str, resolver: Resolver) -> list[str]:
-    """Those of one family, or an engine with both kinds of address would count twice."""
+    """Returns addresses of one family only, so that a dual-stack engine is not counted twice."""
     for family, form in (socket.AF_INET, "{}"), (socket.AF_INET6, "[{}]"):
         try:
             return sorted({form.format(host) for host in await resolver(name, family)})

@@ -65,7 +65,7 @@ class _BidirectionalSender(grpc.aio.StreamStreamClientInterceptor):
 
 
 async def _refuse(_: object, context: Any) -> Any:
-    message = f"this service takes calls only with its {VARIABLE}. Call the router."
+    message = f"this service takes RPCs only with its {VARIABLE}. Call the router."
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
 
 

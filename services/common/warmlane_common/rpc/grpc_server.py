@@ -18,7 +18,7 @@ from warmlane_common.rpc.tls import Certificates
 _OPTIONS = [
     # With gRPC's default, a second server on the port would silently take half of the traffic.
     ("grpc.so_reuseport", 0),
-    # Past these, gRPC's core drops calls at random. Overload is for our handlers to refuse.
+    # Past these, gRPC's core drops RPCs at random. Overload is for our handlers to refuse.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
     # Callers may ping as they like, or a long and silent prefill would cost them the connection.
@@ -30,7 +30,7 @@ _OPTIONS = [
 
 
 class Server:
-    """Serves `service_name`, which health speaks of, and any `other_names`.
+    """Serves `service_name`, whose state health checks report, and any `other_names`.
 
     Add their servicers to `grpc`, then call `start`. `health_address` offers health alone, and
     without TLS, which the probes of Kubernetes cannot speak.
@@ -50,7 +50,7 @@ class Server:
         self._service_name = service_name
         options = [*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
         if max_connection_age_seconds:
-            # New calls then go to a new connection. The grace for open ones is left infinite.
+            # New RPCs then go to a new connection. The grace for open ones is left infinite.
             options.append(("grpc.max_connection_age_ms", int(max_connection_age_seconds * 1000)))
         self.grpc = grpc.aio.server(options=options, interceptors=interceptors)
         self.address = listen(self.grpc, address, certificates)
@@ -81,7 +81,7 @@ class Server:
         await self._set_health(["", self._service_name, "readiness"], False)
 
     def send_callers_away(self, grace_seconds: float) -> None:
-        """Has callers reconnect elsewhere for new calls, if health has a port that stays open."""
+        """Has callers reconnect elsewhere for new RPCs, if health has a port that stays open."""
         if len(self._servers) > 1:
             self._closing = asyncio.create_task(self.grpc.stop(grace_seconds))
 

@@ -51,7 +51,7 @@ class Certificates:
             await self.refresh()
 
     async def refresh(self) -> None:
-        """Takes the files if they have changed and are sound. Logs each fault once."""
+        """Reloads the files if they have changed and are valid. Logs each fault once."""
         try:
             if (pems := self._read()) != self.pems:
                 # A file that is being written may be valid, and yet lack half of its certificates.
@@ -95,7 +95,7 @@ class Certificates:
         return Pems(certificate, _read_pem(self._key_file, "PRIVATE KEY"), authorities)
 
     def _check(self) -> None:
-        """Shakes hands with itself, since gRPC would not say what is wrong until a peer came."""
+        """Tries a TLS handshake in memory. gRPC would report no fault until a peer connected."""
         server = self._context(ssl.PROTOCOL_TLS_SERVER)
         client = self._context(ssl.PROTOCOL_TLS_CLIENT)
         if self._ca_file:

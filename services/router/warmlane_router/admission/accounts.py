@@ -15,7 +15,7 @@ Clock = Callable[[], float]
 
 @dataclass(eq=False)
 class Account:
-    """It outlives a reload, which replaces only its settings and limits."""
+    """One tenant's open requests and totals. A reload replaces only its settings and limits."""
 
     name: str
     settings: TenantSettings
@@ -23,7 +23,8 @@ class Account:
     reserved_workers: int = 0
     streams: int = 0
     queued_since: dict["Ticket", float] = field(default_factory=dict)  # Oldest first.
-    backlogs: dict[tuple["Lane", str], Backlog] = field(default_factory=dict)  # None is empty.
+    # By lane and model. An entry is deleted when its last request ends.
+    backlogs: dict[tuple["Lane", str], Backlog] = field(default_factory=dict)
     requests: Bucket = field(default_factory=Bucket)
     tokens: Bucket = field(default_factory=Bucket)
     thread_seconds: Meter = field(default_factory=Meter)
@@ -42,7 +43,7 @@ class Account:
 
 
 class Lane(NamedTuple):
-    """A tenant's requests. Those that ask for a priority below its own have a lane apart."""
+    """One tenant's requests of one priority. `lowered` is for those that set batch_priority."""
 
     account: Account
     lowered: bool = False
@@ -69,6 +70,7 @@ class Ticket:
         self.model = model
         self.usage = Usage()
         self.queued = True
+        self.refunded = False
         self.estimate = estimate
         self._unread_tokens = max(0, estimate.prompt_tokens - round(account.usual_cached_tokens))
         self._clock = clock
@@ -87,11 +89,12 @@ class Ticket:
         return usage.prompt_tokens - usage.cached_prompt_tokens + usage.generated_tokens
 
     def refund(self) -> None:
-        """For a request that a shared limit or the lack of an engine keeps out."""
+        """Takes the request off its tenant's request rate, because it never got to run."""
+        self.refunded = True
         self.account.requests.take(-1, self._clock())
 
     def record(self, usage: Usage) -> None:
-        """Takes the request's total so far, once an engine has begun it."""
+        """Records the request's total usage so far. The first record takes it off the queue."""
         self._leave_queue()
         account, before, self.usage = self.account, self.usage, usage
         account.thread_seconds.add(usage.thread_seconds - before.thread_seconds, self._clock())
@@ -112,7 +115,7 @@ class Ticket:
             account.usual_cached_tokens += (cached - account.usual_cached_tokens) / 10
 
     def _growth(self, kind: str, tokens: int) -> int:
-        """Usage can fall, on a cancel or a failover. Prometheus would take that for a restart."""
+        """Usage can fall on a cancel or a failover, but a Prometheus counter must never fall."""
         growth = max(0, tokens - self._counted_tokens[kind])
         self._counted_tokens[kind] += growth
         return growth

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warmlane.internal.v1.engine_pb2 import Load
-from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest
+from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest, Model
+from warmlane_common.requests import lacks_system_message
+from warmlane_router.policy.tenants import Tenant
 
 BYTES_PER_TOKEN = 4
-_TEMPLATE_TOKENS_PER_MESSAGE = 5
-_FRAME_TOKENS = 2  # An embedding model opens and closes each input.
+_TEMPLATE_TOKENS_PER_MESSAGE = 3  # Besides the role, which a message's size includes.
+_FRAME_TOKENS = 2  # An embedding model adds a token at each end of an input.
 
 
 @dataclass(frozen=True)
@@ -30,27 +32,37 @@ class Backlog:
     unread_tokens: int = 0  # In the prompts that no engine has begun, and probably not cached.
 
 
-def estimate(request: GenerateRequest, usual_answer_tokens: float, limits: Estimate) -> Estimate:
-    texts = [request.prompt, *(message.content for message in request.messages)]
-    prompt = 1 + sum(len(text.encode()) for text in texts) // BYTES_PER_TOKEN
-    calls = (call for message in request.messages for call in message.tool_calls)
-    prompt += sum(part.ByteSize() for part in (*request.tools, *calls)) // BYTES_PER_TOKEN
-    prompt += _TEMPLATE_TOKENS_PER_MESSAGE * len(request.messages)
-    answer = min(request.max_new_tokens or limits.answer_tokens, limits.answer_tokens)
+def estimate(
+    request: GenerateRequest | EmbedRequest,
+    tenant: Tenant,
+    model: Model,
+    usual_answer_tokens: float,
+) -> Estimate:
+    """The request is not validated yet, so its fields may hold anything."""
+    most_prompt_tokens = tenant.settings.max_input_length or model.max_input_length
+    if isinstance(request, EmbedRequest):
+        sizes = (_FRAME_TOKENS + len(text.encode()) // BYTES_PER_TOKEN for text in request.inputs)
+        return Estimate(sum(min(tokens, most_prompt_tokens) for tokens in sizes))
+    answer = tenant.settings.max_new_tokens or model.max_total_tokens
+    if request.max_new_tokens > 0:
+        answer = min(answer, request.max_new_tokens)
     if not request.ignore_eos:  # Callers set generous limits that few answers reach.
         answer = min(answer, round(usual_answer_tokens))
-    return Estimate(min(prompt, limits.prompt_tokens), answer)
+    return Estimate(min(_prompt_tokens(request, tenant.system_prompt), most_prompt_tokens), answer)
 
 
-def estimate_inputs(request: EmbedRequest, limits: Estimate) -> Estimate:
-    sizes = (_FRAME_TOKENS + len(text.encode()) // BYTES_PER_TOKEN for text in request.inputs)
-    return Estimate(sum(min(tokens, limits.prompt_tokens) for tokens in sizes))
+def _prompt_tokens(request: GenerateRequest, system_prompt: str) -> int:
+    size = len(request.prompt.encode())
+    size += sum(part.ByteSize() for part in (*request.messages, *request.tools))
+    if lacks_system_message(request):
+        size += len(system_prompt.encode())
+    return 1 + size // BYTES_PER_TOKEN + _TEMPLATE_TOKENS_PER_MESSAGE * len(request.messages)
 
 
 def wait_seconds(
     backlog: Backlog, engines: Sequence[Load], fraction: float, max_threads: float | None
 ) -> float:
-    """Until the next request starts, for a tenant that gets `fraction` of these engines.
+    """The time until the next request starts, for a tenant that gets `fraction` of these engines.
 
     The prompts ahead of it must be read, and enough answers must end to free a slot.
     """

@@ -1,4 +1,4 @@
-"""Lets a request in, or says at once which budget is full. No check looks at other requests."""
+"""Admits a request within this router's limits, or says at once which budget is full."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,7 @@ from warmlane_router.admission.thread_shares import weight
 from warmlane_router.policy.tenants import Policy
 
 _RESERVED_WORKERS = 16
-# Nobody knows when a stream will end.
-_RETRY_SECONDS = 1.0
+_RETRY_SECONDS = 1.0  # A guess, since nobody knows when a stream will end.
 
 
 class Admission:
@@ -40,18 +39,16 @@ class Admission:
     def used_workers(self) -> int:
         return sum(account.streams for account in self.accounts.values())
 
+    def lane(self, tenant: str, batch_priority: bool = False) -> Lane:
+        account = self.accounts[tenant]
+        return Lane(account, lowered=batch_priority and account.settings.priority != "batch")
+
     @contextlib.contextmanager
     def admit(
-        self,
-        tenant: str,
-        model: str,
-        estimate: estimates.Estimate,
-        engines: Sequence[Load],
-        batch_priority: bool = False,
+        self, lane: Lane, model: str, estimate: estimates.Estimate, engines: Sequence[Load]
     ) -> Iterator[Ticket]:
         """Holds a worker for the scope. With no `engines`, no wait is predicted."""
-        account = self.accounts[tenant]
-        lane = Lane(account, lowered=batch_priority and account.settings.priority != "batch")
+        account = lane.account
         try:
             self._check_workers(lane)
             self._check_rates(account, estimate)
@@ -59,10 +56,6 @@ class Admission:
             ticket = Ticket(lane, model, estimate, self._clock)
             try:
                 yield ticket
-            except RequestError as error:
-                if error.reason is Reason.NO_ENGINE:
-                    ticket.refund()
-                raise
             finally:
                 ticket.release()
                 self._close_if_removed(account)

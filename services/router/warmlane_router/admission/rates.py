@@ -1,4 +1,4 @@
-"""Amounts over time. `now` is in seconds, on any clock that only goes forward."""
+"""A token bucket and a rate meter. `now` is in seconds, on any clock that only goes forward."""
 
 import math
 
@@ -26,7 +26,7 @@ class Bucket:
         return max(0.0, self._spent - (now - self._at) * self._per_minute / 60)
 
     def wait_seconds(self, amount: int, now: float) -> float:
-        """Until `amount` may be taken. More than a minute's worth needs a full bucket."""
+        """The time until `amount` fits. More than a minute's worth needs a full bucket."""
         if not (limit := self._per_minute):
             return 0.0
         return max(0.0, self.spent(now) + min(amount, limit) - limit) * 60 / limit

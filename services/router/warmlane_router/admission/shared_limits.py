@@ -2,18 +2,17 @@
 
 import asyncio
 import contextlib
-import dataclasses
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
-from warmlane_common.errors import Reason, RequestError
 from warmlane_router.admission.accounts import Account, Lane, Ticket
 from warmlane_router.admission.local_limits import too_fast, too_many_streams
 from warmlane_router.admission.valkey import LEASE_SECONDS, Change, Shortfall, ValkeyStore
 
 
 class SharedLimits:
-    """Without a store, or while it is out of reach, every request passes."""
+    """Without Valkey, or while it is unreachable, every request passes."""
 
     def __init__(self, store: ValkeyStore | None) -> None:
         self._store = store
@@ -21,7 +20,7 @@ class SharedLimits:
 
     @property
     def shared(self) -> bool | None:
-        """None for a router that was given no Valkey."""
+        """Whether Valkey answers, or None for a router that was given no Valkey."""
         return self._store.connected if self._store else None
 
     @contextlib.asynccontextmanager
@@ -30,31 +29,25 @@ class SharedLimits:
         if not self._store or (limits := _limits(ticket.lane)) == Change(account.name, 0, 0, 0):
             yield
             return
-        opening = self._store.send(
-            dataclasses.replace(limits, requests=1, tokens=estimate, hold=[lease])
-        )
-        requests = 0
+        opening = self._store.send(replace(limits, requests=1, tokens=estimate, hold=[lease]))
         try:
             if (shortfall := await asyncio.shield(opening)) and any(shortfall):
                 ticket.refund()
                 _refuse(ticket.lane, limits, shortfall)
             self._leases[lease] = account
             yield
-        except RequestError as error:
-            requests = -(error.reason is Reason.NO_ENGINE)
-            raise
         finally:
             self._leases.pop(lease, None)
             if not any((shortfall := await opening) or ()):
-                closing = dataclasses.replace(limits, tokens=ticket.paid_tokens, release=[lease])
-                if shortfall:  # The opening was charged.
+                closing = replace(limits, tokens=ticket.paid_tokens, release=[lease])
+                if shortfall is not None:  # Valkey charged the opening, so correct that charge.
                     owed = ticket.paid_tokens - estimate
-                    closing = dataclasses.replace(closing, requests=requests, tokens=owed)
+                    closing = replace(closing, requests=-ticket.refunded, tokens=owed)
                 # Awaited, so that the caller's next request finds the stream free on any router.
                 await self._store.send(closing)
 
     async def run(self) -> None:
-        """Renewing also brings the open streams back into a Valkey that has lost them."""
+        """Renews the open requests' leases, which also restores them if Valkey has lost them."""
         if not self._store:
             return
         async with asyncio.TaskGroup() as tasks:
@@ -65,7 +58,7 @@ class SharedLimits:
                 for lease, account in self._leases.items():
                     held[account].append(lease)
                 for account, leases in held.items():
-                    self._store.send(dataclasses.replace(_limits(Lane(account)), hold=leases))
+                    self._store.send(replace(_limits(Lane(account)), hold=leases))
 
 
 def _limits(lane: Lane) -> Change:

@@ -20,7 +20,7 @@ def inter_token_seconds(lane: Lane) -> float:
 
 
 def share(lane: Lane, engines: Mapping[Lane, int]) -> Share:
-    """Its share of each engine. `engines` counts those on which its tenant's lanes have streams."""
+    """The lane's share of one engine. `engines` counts the engines that each lane is using."""
     settings = lane.account.settings
     cap_part = weight(lane) / sum(map(weight, engines))
     return Share(

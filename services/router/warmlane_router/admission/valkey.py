@@ -22,13 +22,16 @@ log = structlog.get_logger()
 LEASE_SECONDS = 10
 _ANSWER_SECONDS = 0.5  # The most that a frozen Valkey adds to a request.
 _CHECK_SECONDS = 1.0
-_MOST_LATE_RELEASES = 4096  # Any more are left to expire.
+_MOST_LATE_RELEASES = 4096  # Leases beyond this many are left to expire.
 _SCRIPT = (files(__package__) / "shared_limits.lua").read_text()
 
 
 @dataclasses.dataclass(frozen=True)
 class Change:
-    """A limit of 0 is none. Only a change that takes a request can be refused."""
+    """An update to one tenant's budgets. A limit of 0 means no limit.
+
+    Only a change that takes a request can be refused.
+    """
 
     tenant: str
     max_streams: int
@@ -40,12 +43,12 @@ class Change:
     release: Sequence[str] = ()
 
 
-# A write, which a read-only replica refuses too. No tenant can have this name.
+# The probe writes, so that a read-only replica counts as lost. No tenant can have this name.
 _PROBE = Change("(probe)", 0, 0, 0)
 
 
 class Shortfall(NamedTuple):
-    """All zero if the change was made."""
+    """Why a change was refused. All fields are zero if it was made."""
 
     streams: float
     request_wait_seconds: float
@@ -131,7 +134,7 @@ class ValkeyStore:
         del self._unsent[: len(results)]
 
     def _new_pool(self) -> ConnectionPool:
-        """Each reads the certificates afresh. Options in the URL come first."""
+        """Each pool reads the certificates afresh. Options in the URL override ours."""
         options: dict[str, object] = {}
         if self._url.startswith(("valkeys:", "rediss:")):
             options["ssl_check_hostname"] = True

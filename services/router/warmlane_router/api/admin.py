@@ -78,7 +78,7 @@ class AdminService(AdminServiceServicer):
         if not (key and keys.is_among(keys.digest(key), known)):
             raise RequestError(
                 Reason.INVALID_KEY,
-                f"this call needs an admin key: one of admin_keys, or the {keys.ADMIN_VARIABLE} "
+                f"this RPC needs an admin key: one of admin_keys, or the {keys.ADMIN_VARIABLE} "
                 "that the router was started with.",
             )
 
@@ -135,10 +135,10 @@ _LISTED_FAULTS = 8
 async def forget_everywhere(
     tenant: str, pool: Pool, warmer: WarmerClient | None
 ) -> ForgetTenantResponse:
-    """Clears all that it can reach, even if it then fails.
+    """Deletes a tenant's prompts from every engine and warmer that answers, even if some do not.
 
-    The engines go first, so that the warmer has nothing to learn again. They also go last, for
-    what the warmer gave them in between.
+    Engines and the warmer refill each other. So the engines are cleared first, which leaves the
+    warmer nothing to learn again, and once more at the end, for what it gave them in between.
     """
     cleared, stored_prefixes = _addresses(pool), 0
     faults = await _clear_engines(tenant, cleared)

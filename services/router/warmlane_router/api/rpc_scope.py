@@ -12,7 +12,7 @@ from opentelemetry import trace
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind
 
 from warmlane.v1 import admin_pb2, inference_pb2
-from warmlane_common.errors import Reason, RequestError
+from warmlane_common.errors import Reason, RequestError, internal_error
 from warmlane_common.telemetry import tracing
 from warmlane_router.api.statuses import CODES, to_status
 from warmlane_router.jobs import metrics
@@ -57,13 +57,11 @@ class RpcScopes:
                 error = refusal
             except Exception:
                 log.exception("request failed")
-                error = RequestError(
-                    Reason.INTERNAL_ERROR, "a bug in warmlane failed this request."
-                )
+                error = internal_error()
             finally:
                 self._open -= 1
                 _end(method, rpc, _status(rpc, code, error), error.reason.value if error else "")
-        # A trailer, since gRPC's retry policies give up on a call once it has sent headers.
+        # A trailer, since gRPC's retry policies give up on an RPC once it has sent headers.
         trailer = ("x-request-id", rpc.request_id)
         if error:
             status = to_status(error, rpc.request_id)
@@ -71,7 +69,7 @@ class RpcScopes:
         context.set_trailing_metadata((trailer,))
 
     async def drain(self) -> None:
-        """Refuses new calls, and waits for the open ones."""
+        """Refuses new RPCs, and waits for the open ones."""
         self._draining = True
         while self._open:
             await asyncio.sleep(0.02)

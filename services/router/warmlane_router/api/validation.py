@@ -1,14 +1,17 @@
 """Refuses requests that can never succeed, so that nothing unchecked reaches an engine."""
 
-from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest, Sampling, TokenizeRequest
+from collections.abc import Sequence
+
+from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest, Sampling
 from warmlane_common.errors import invalid
 from warmlane_common.requests import (
     MAX_ALTERNATIVES,
     MAX_LOGPROBS,
+    Request,
     check_constraints,
     check_input,
-    check_request_size,
 )
+from warmlane_router.policy.tenants import Tenant
 
 MAX_ROUTING_KEY_BYTES = 256
 MAX_STOPS = 16
@@ -29,42 +32,46 @@ _SAMPLING_RANGES = {
 }
 
 
-def validate_generate(request: GenerateRequest) -> None:
-    """What `validate_input` does not cover."""
-    _check_lengths(request)
-    _check_sampling(request.sampling)
-    if len(request.stop) > MAX_STOPS:
-        raise invalid(f"stop has {len(request.stop):,} strings; the limit is {MAX_STOPS}.")
-    for index, stop in enumerate(request.stop):
-        if not 1 <= (size := len(stop.encode())) <= MAX_STOP_BYTES:
-            raise invalid(f"stop[{index}] has {size:,} bytes; it must have 1 to {MAX_STOP_BYTES}.")
-    check_constraints(request)
+def validate(request: Request, tenant: Tenant) -> None:
+    """The one check of a request's fields, whatever its RPC."""
+    if (size := len(request.routing_key.encode())) > MAX_ROUTING_KEY_BYTES:
+        raise invalid(f"routing_key has {size:,} bytes; the limit is {MAX_ROUTING_KEY_BYTES}.")
+    if isinstance(request, EmbedRequest):
+        _check_inputs(request.inputs)
+        return
+    check_input(request)
+    if isinstance(request, GenerateRequest):
+        _check_lengths(request, tenant)
+        _check_sampling(request.sampling)
+        _check_stops(request.stop)
+        check_constraints(request)
 
 
-def validate_input(request: GenerateRequest | TokenizeRequest, memory_limit_bytes: int) -> None:
-    check_input(request, memory_limit_bytes)
-    _check_routing_key(request.routing_key)
-
-
-def validate_embed(request: EmbedRequest, memory_limit_bytes: int) -> None:
-    check_request_size(request, memory_limit_bytes)
-    _check_routing_key(request.routing_key)
-    if not 1 <= (count := len(request.inputs)) <= MAX_INPUTS:
-        raise invalid(f"inputs has {count:,} texts; it must have 1 to {MAX_INPUTS:,}.")
-    for index, text in enumerate(request.inputs):
+def _check_inputs(inputs: Sequence[str]) -> None:
+    if not 1 <= len(inputs) <= MAX_INPUTS:
+        raise invalid(f"inputs has {len(inputs):,} texts; it must have 1 to {MAX_INPUTS:,}.")
+    for index, text in enumerate(inputs):
         if not text:
             raise invalid(f"inputs[{index}] is empty.")
 
 
-def _check_routing_key(key: str) -> None:
-    if (size := len(key.encode())) > MAX_ROUTING_KEY_BYTES:
-        raise invalid(f"routing_key has {size:,} bytes; the limit is {MAX_ROUTING_KEY_BYTES}.")
+def _check_stops(stops: Sequence[str]) -> None:
+    if len(stops) > MAX_STOPS:
+        raise invalid(f"stop has {len(stops):,} strings; the limit is {MAX_STOPS}.")
+    for index, stop in enumerate(stops):
+        if not 1 <= (size := len(stop.encode())) <= MAX_STOP_BYTES:
+            raise invalid(f"stop[{index}] has {size:,} bytes; it must have 1 to {MAX_STOP_BYTES}.")
 
 
-def _check_lengths(request: GenerateRequest) -> None:
+def _check_lengths(request: GenerateRequest, tenant: Tenant) -> None:
     most, least, logprobs = request.max_new_tokens, request.min_new_tokens, request.logprobs
     if request.HasField("max_new_tokens") and most < 1:
         raise invalid(f"max_new_tokens is {most}; it must be 1 or more, or unset.")
+    if (limit := tenant.settings.max_new_tokens) and most > limit:
+        raise invalid(
+            f'max_new_tokens is {most:,}; tenant "{tenant.name}" may ask for {limit:,} '
+            "(max_new_tokens). Lower it."
+        )
     for name in ("min_new_tokens", "max_input_length"):
         if (value := getattr(request, name)) < 0:
             raise invalid(f"{name} is {value}; it must be 0 or more.")

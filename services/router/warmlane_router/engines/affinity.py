@@ -15,12 +15,15 @@ _MOST_BLOCKS = 32_768
 
 
 class Block(NamedTuple):
-    digest: bytes  # Of the model's name, and all text up to the block's end.
-    tokens: int  # About how many that text has.
+    digest: bytes  # A hash of the model's name and all text up to the block's end.
+    tokens: int  # The estimated length of that text.
 
 
 def leading_blocks(model: str, request: GenerateRequest) -> list[Block]:
-    """Blocks grow with the text, so a megabyte has under 70 and a match is short by 1/9 at most."""
+    """Splits the request's text into blocks of growing size.
+
+    A megabyte makes fewer than 70 blocks, and a match is underestimated by a ninth at most.
+    """
     text = memoryview((request.prompt or _chat_text(request)).encode())
     hashed, blocks, start = hashlib.blake2b(f"{model}\0".encode(), digest_size=8), [], 0
     while (end := start + max(_SHORTEST_BLOCK_BYTES, start // 8)) <= len(text):
@@ -31,7 +34,7 @@ def leading_blocks(model: str, request: GenerateRequest) -> list[Block]:
 
 
 def _chat_text(request: GenerateRequest) -> str:
-    """With the tools where most templates put them: after the system message."""
+    """Joins a chat into one text, with its tools after the system message, as in most templates."""
     parts = [
         f"\0{message.role}\0{message.content}"
         + "".join(f"\0{call.name}\0{call.arguments}" for call in message.tool_calls)
@@ -43,7 +46,7 @@ def _chat_text(request: GenerateRequest) -> str:
 
 
 class Affinity(Generic[Engine]):
-    """A guess: engines also evict, and the warmer fills them, without telling us."""
+    """Only a guess: engines evict prefixes and the warmer adds some, without telling the router."""
 
     def __init__(self, most_blocks: int = _MOST_BLOCKS) -> None:
         self._most_blocks = most_blocks
@@ -60,10 +63,10 @@ class Affinity(Generic[Engine]):
         return {engine: block.tokens for block in known for engine in table[block.digest][1]}
 
     def note(self, tenant: str, blocks: Sequence[Block], engine: Engine) -> bool:
-        """Records a request. True if it shows that a prefix is one that recurs.
+        """Records a request, and returns whether it shows that a prefix recurs.
 
-        That is the second sighting of its first block, or the third of its longest known prefix.
-        The second of any prefix would not do: every turn of a chat is one.
+        A prefix recurs on the second sighting of its first block, or the third sighting of the
+        longest known prefix. Two would not do there, since every chat turn repeats the last one.
         """
         if not blocks:
             return False
@@ -90,7 +93,7 @@ class Affinity(Generic[Engine]):
         self._tables.pop(tenant, None)
 
     def _trim(self) -> None:
-        """The tenant with the most gives way, so that a flood pushes out only its own."""
+        """Evicts from the tenant with the most blocks, so a flood cannot evict other tenants'."""
         while (excess := len(self) - self._most_blocks) > 0:
             tenant, table = max(self._tables.items(), key=lambda item: len(item[1]))
             for _ in range(min(excess, len(table))):

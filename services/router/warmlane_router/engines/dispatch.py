@@ -3,41 +3,47 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+
+import structlog
 
 from warmlane.internal.v1.engine_pb2 import Progress
-from warmlane_common.errors import Reason, RequestError
+from warmlane_common.errors import Reason, RequestError, internal_error
 from warmlane_router.admission.accounts import Account, Lane
 from warmlane_router.admission.local_limits import waited_too_long
 from warmlane_router.admission.thread_shares import share
-from warmlane_router.engines.crash_retry import Strikes
+from warmlane_router.engines.crash_retry import CrashRetry
 from warmlane_router.engines.link import Link
 from warmlane_router.engines.pool import Pool
 from warmlane_router.engines.selection import EngineSelector
 from warmlane_router.jobs.job import EngineLost, Job, OutOfTime
 
-_RESTART_SECONDS = 120.0
+log = structlog.get_logger()
+
+_RESTART_SECONDS = 120.0  # How long a stranded job waits for an engine, besides its warm-up.
 
 
 class Dispatcher:
-    """A job is placed, stranded or ended.
+    """A job is placed on an engine, stranded while it waits for another, or ended.
 
-    Engines and timers move it, so a caller that has stopped reading delays nothing.
+    Only engines' reports and timers change that, so a caller that stops reading delays nothing.
     """
 
     def __init__(self, pool: Pool, selector: EngineSelector) -> None:
-        self.warming_seconds = 0.0  # How long a restarted engine may stay closed.
+        self.warming_seconds = 0.0  # How long a restarted engine may take to warm up.
         self._pool = pool
         self._selector = selector
         self._placed: dict[Job, tuple[Link, int]] = {}
         self._stranded: dict[Job, asyncio.TimerHandle] = {}
         self._streams: dict[Lane, Counter[Link]] = {}
-        self._strikes = Strikes()
+        self._crash_retry = CrashRetry()
 
     @contextlib.asynccontextmanager
     async def running(self, job: Job) -> AsyncIterator[None]:
         """Leaving the scope stops the job, and awaits its final usage."""
-        self._place(job, await self._pool.require(job.model))
+        links = await self._pool.require(job.model)
+        with self._error_boundary(job):
+            self._place(job, links)
         later, settings = asyncio.get_running_loop().call_later, job.settings
         timers = (
             later(settings.max_queue_wait, self._stop_if_queued, job),
@@ -48,7 +54,7 @@ class Dispatcher:
         finally:
             for timer in timers:
                 timer.cancel()
-            self._stop(job, EngineLost())  # Nobody is left to read the cause.
+            self._stop(job, EngineLost())  # The caller has gone, so any cause will do.
             await job.ended.wait()
 
     def update_shares(self) -> None:
@@ -65,32 +71,49 @@ class Dispatcher:
         self._resume_stranded()
 
     def progressed(self, job: Job, progress: Progress) -> None:
-        job.receive(progress)
+        if not job.ended.is_set():
+            with self._error_boundary(job):
+                job.receive(progress)
         if progress.tokens:
             self._selector.release(job)
-        if progress.HasField("end"):
+        if ends := progress.HasField("end"):
             self._unplace(job)
+        if ends or self._crash_retry.is_cleared(job):
             self._forget(job)
-        elif self._strikes.note_progress(job, job.model, job.results):
-            self._resume_stranded()
 
-    def lost(self, jobs: list[Job], drained: bool) -> None:
-        """An engine that was asked to stop casts no suspicion on what it had."""
+    def lost(self, jobs: list[Job], suspects: list[Job]) -> None:
+        """A link broke. `suspects` are those of its jobs that may have crashed the engine."""
+        culprit = self._crash_retry.blame(suspects)
         for job in jobs:
             self._unplace(job)
-            job.spans.lose_engine()
-            cause = job.stop_cause
-            if not drained and self._strikes.strike(job, job.model, job.results):
-                cause = cause or RequestError(
-                    Reason.REQUEST_KILLS_ENGINES,
-                    "three engines in a row died on this request. Do not retry it as it is.",
-                )
-            if cause:
-                self._strikes.forget(job, job.model)
-                job.end(cause)
-            else:
-                self._strand(job)
+            self._crash_retry.leave_trial(job)
+            if job is culprit:
+                message = "engines keep dying on this request. Do not retry it as it is."
+                job.stop_cause = RequestError(Reason.REQUEST_KILLS_ENGINES, message)
+            if not job.ended.is_set():
+                job.spans.lose_engine()
+                if job.stop_cause:
+                    job.end(job.stop_cause)
+                else:
+                    self._strand(job)
+            if job.ended.is_set():
+                self._crash_retry.forget(job)
         self._resume_stranded()
+
+    @contextlib.contextmanager
+    def _error_boundary(self, job: Job) -> Iterator[None]:
+        """Keeps an exception from reaching the link, which carries other tenants' jobs too."""
+        try:
+            yield
+        except Exception:
+            log.exception("request failed", request_id=job.rpc.request_id)
+            job.fail(internal_error())
+            if job in self._placed:
+                link, submission_id = self._placed[job]
+                link.cancel(submission_id)
+            else:
+                self._selector.release(job)
+                self._forget(job)
 
     def _stop_if_queued(self, job: Job) -> None:
         if job.ticket.queued:
@@ -110,7 +133,7 @@ class Dispatcher:
             self._forget(job)
 
     def _forget(self, job: Job) -> None:
-        if self._strikes.forget(job, job.model):
+        if self._crash_retry.forget(job):
             self._resume_stranded()
 
     def _strand(self, job: Job) -> None:
@@ -118,20 +141,22 @@ class Dispatcher:
         self._stranded[job] = later(_RESTART_SECONDS + seconds, self._give_up, job)
 
     def _give_up(self, job: Job) -> None:
-        if self._successors(job):  # It only waits for its turn as a suspect.
+        if self._successors(job):  # It is a suspect that waits for its trial.
             self._strand(job)
         else:
             self._stop(job, EngineLost())
 
     def _resume_stranded(self) -> None:
-        for job in list(self._stranded):
-            links = self._successors(job)
-            if links and self._strikes.take_turn(job, job.model):
-                self._stranded.pop(job).cancel()
-                self._place(job, links)
+        resumable = [job for job in self._stranded if self._successors(job)]
+        chosen = self._crash_retry.choose(resumable)
+        for job in chosen:
+            self._stranded.pop(job).cancel()
+        for job in chosen:
+            with self._error_boundary(job):
+                self._place(job, self._successors(job))
 
     def _successors(self, job: Job) -> list[Link]:
-        """Token ids and vectors mean something only beside others of the same model file."""
+        """A job that has results can go on only with the model file that made them."""
         return [
             link
             for link in self._pool.serving(job.model)
@@ -140,13 +165,15 @@ class Dispatcher:
 
     def _place(self, job: Job, links: list[Link]) -> None:
         lane = job.ticket.lane
-        streams = self._streams.setdefault(lane, Counter())
-        chosen = self._selector.choose(job, links, streams)
-        streams[chosen] += 1
-        if streams[chosen] == 1:
+        streams = self._streams.get(lane) or Counter()
+        link = self._selector.choose(job, links, streams)
+        job.spans.dispatch(link.address, job.results)
+        submission = job.submit_to(link.model.digest)
+        self._streams[lane] = streams
+        streams[link] += 1
+        if streams[link] == 1:
             self._send_shares(lane.account)
-        job.spans.dispatch(chosen.address, job.results)
-        self._placed[job] = chosen, chosen.submit(job)
+        self._placed[job] = link, link.submit(job, submission)
 
     def _unplace(self, job: Job) -> None:
         lane, (link, _) = job.ticket.lane, self._placed.pop(job)
@@ -161,7 +188,14 @@ class Dispatcher:
 
     def _send_shares(self, account: Account) -> None:
         lanes = Lane(account), Lane(account, lowered=True)
-        engines = {lane: len(self._streams[lane]) for lane in lanes if lane in self._streams}
+        engines = {lane: count for lane in lanes if (count := self._engines_with(lane))}
         for lane in engines:
-            for link in self._streams[lane]:
+            for link in self._streams.get(lane, ()):
                 link.set_share(share(lane, engines))
+
+    def _engines_with(self, lane: Lane) -> int:
+        """Counts the engines on which any router has streams of this lane."""
+        ours = self._streams.get(lane, ())
+        return sum(
+            link in ours or lane.name in link.load.foreign_lanes for link in self._pool.links
+        )

@@ -15,7 +15,7 @@ from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import Reason, RequestError
 from warmlane_common.rpc import engine_key
 from warmlane_common.rpc.grpc_channel import redial
-from warmlane_router.jobs.job import Job
+from warmlane_router.jobs.job import Job, refusal_error
 
 if TYPE_CHECKING:
     from warmlane.internal.v1.engine_pb2_grpc import EngineServiceAsyncStub
@@ -23,14 +23,15 @@ if TYPE_CHECKING:
 _Stream = grpc.aio.StreamStreamCall[wire.LinkRequest, wire.LinkResponse]
 log = structlog.get_logger()
 
-# A write wakes threads in two processes, so what comes close after one shares the next.
+# Each write wakes threads in two processes, so messages that come within this gap are batched.
 _WRITE_GAP_SECONDS = 0.003
 
 
 class Listener(Protocol):
     def engines_changed(self) -> None: ...
     def progressed(self, job: Job, progress: wire.Progress) -> None: ...
-    def lost(self, jobs: list[Job], drained: bool) -> None: ...
+    def lost(self, jobs: list[Job], suspects: list[Job]) -> None: ...
+    def update_shares(self) -> None: ...
 
 
 class Link:
@@ -45,6 +46,7 @@ class Link:
         self._stub: EngineServiceAsyncStub  # Set by `run`, before the link first serves.
         self._ids = itertools.count(1)
         self._open: dict[int, Job] = {}
+        self._queued_ids: set[int] = set()  # Those that the engine has said are only waiting.
         self._foreign_sequences = 0
         self._shares: dict[str, wire.Share] = {}
         self._unsent = wire.LinkRequest()
@@ -60,7 +62,7 @@ class Link:
 
     @property
     def sequences(self) -> int:
-        """Ours as of now, and other routers' as of the last report."""
+        """This router's sequences now, plus other routers' as of the engine's last report."""
         return len(self._open) + self._foreign_sequences
 
     async def run(self) -> None:
@@ -75,6 +77,8 @@ class Link:
                     if error.code() is grpc.StatusCode.UNAUTHENTICATED:
                         self._note_refused_key()
                         await asyncio.sleep(1)
+                except Exception:  # Its jobs have failed over, and the other links are sound.
+                    log.exception("link failed", engine=self.address)
 
     def retire(self) -> None:
         self.retired = True
@@ -86,9 +90,8 @@ class Link:
             self._unsent.shares.append(share)
             self._has_unsent.set()
 
-    def submit(self, job: Job) -> int:
-        """The listener hears of it until its last progress, or until it is lost."""
-        submission = job.submit_to(self.model.digest)
+    def submit(self, job: Job, submission: wire.Submission) -> int:
+        """Returns the submission's id. The listener is told of the job's progress or loss."""
         submission.id = next(self._ids)
         self._open[submission.id] = job
         self._unsent.submissions.append(submission)
@@ -105,7 +108,7 @@ class Link:
         except grpc.aio.AioRpcError as error:
             raise RequestError(Reason.NO_ENGINE, "the engine went away. Retry.") from error
         if response.HasField("refused"):
-            raise RequestError(Reason(response.refused.reason), response.refused.message)
+            raise refusal_error(response.refused)
         return response.tokens
 
     async def _exchange(self, stream: _Stream) -> None:
@@ -118,16 +121,24 @@ class Link:
         finally:
             writer.cancel()
             stream.cancel()
-            lost, self._open = list(self._open.values()), {}
-            drained = self.state == admin.ENGINE_STATE_DRAINING
-            self.load, self._shares, self._unsent = wire.Load(), {}, wire.LinkRequest()
-            if self.state != admin.ENGINE_STATE_KEY_REFUSED:
-                self._enter(admin.ENGINE_STATE_CONNECTING)
-            if lost:
-                log.warning(
-                    "engine lost", model=self.model.name, engine=self.address, streams=len(lost)
-                )
-                self._listener.lost(lost, drained)
+            self._reset()
+
+    def _reset(self) -> None:
+        """Hands the jobs of a link that has ended back to the listener."""
+        jobs, queued_ids = self._open, self._queued_ids
+        drained = self.state == admin.ENGINE_STATE_DRAINING
+        self._open, self._queued_ids, self._shares = {}, set(), {}
+        self._unsent = wire.LinkRequest()
+        self._set_load(wire.Load())
+        if self.state != admin.ENGINE_STATE_KEY_REFUSED:
+            self._enter(admin.ENGINE_STATE_CONNECTING)
+        if jobs:
+            log.warning(
+                "engine lost", model=self.model.name, engine=self.address, streams=len(jobs)
+            )
+            # No job is blamed if the engine was asked to stop.
+            suspects = [] if drained else [jobs[id] for id in jobs if id not in queued_ids]
+            self._listener.lost(list(jobs.values()), suspects)
 
     async def _write_all(self, stream: _Stream) -> None:
         # The reader sees the same failure, and deals with it.
@@ -139,14 +150,15 @@ class Link:
                 await asyncio.sleep(_WRITE_GAP_SECONDS)
 
     def _receive(self, response: wire.LinkResponse) -> None:
+        self._queued_ids.update(id for id in response.queued_ids if id in self._open)
         for progress in response.progress:
-            ends = progress.HasField("end")
-            job = self._open.pop(progress.id) if ends else self._open[progress.id]
-            self._listener.progressed(job, progress)
+            self._queued_ids.discard(progress.id)
+            if job := self._open.get(progress.id):
+                if progress.HasField("end"):
+                    del self._open[progress.id]
+                self._listener.progressed(job, progress)
         if response.HasField("load"):
-            self.load = load = response.load
-            reported = load.running_sequences + load.waiting_sequences
-            self._foreign_sequences = max(0, reported - len(self._open))
+            self._set_load(response.load)
         if response.HasField("model"):
             self.model, self.kernels = response.model, response.kernels
         if response.draining:
@@ -154,6 +166,13 @@ class Link:
         elif self.state != admin.ENGINE_STATE_DRAINING:
             warming = response.warming
             self._enter(admin.ENGINE_STATE_WARMING if warming else admin.ENGINE_STATE_SERVING)
+
+    def _set_load(self, load: wire.Load) -> None:
+        earlier, self.load = self.load, load
+        reported = load.running_sequences + load.waiting_sequences
+        self._foreign_sequences = max(0, reported - len(self._open))
+        if load.foreign_lanes != earlier.foreign_lanes:
+            self._listener.update_shares()
 
     def _enter(self, state: "admin.EngineState.ValueType") -> None:
         was_serving, self.state = self.serving, state

@@ -8,7 +8,7 @@ from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import Reason, RequestError
 from warmlane_router.engines.link import Link, Listener
 
-# An engine that replaces another may be ready for a reconnect backoff before we link to it.
+# A new engine may be ready while our link to it is still waiting out gRPC's reconnect backoff.
 _HANDOVER_SECONDS = 2.0
 
 
@@ -16,7 +16,7 @@ class Pool:
     def __init__(self, tasks: asyncio.TaskGroup) -> None:
         self.changed = asyncio.Event()
         self.models: dict[str, api.Model] = {}  # Those that some engine takes work for now.
-        self.embeds: dict[str, bool] = {}  # Of each model that has ever been served.
+        self.embeds: dict[str, bool] = {}  # Whether each model that was ever served embeds.
         self.links: dict[Link, asyncio.Task[None]] = {}
         self._tasks = tasks
         self._handover_until: dict[str, float] = {}
@@ -49,7 +49,7 @@ class Pool:
         return [link for link in self.links if link.serving and link.model.name == model]
 
     async def require(self, model: str) -> list[Link]:
-        """Like `serving`, but never empty. It waits only just after the last engine has left."""
+        """Like `serving`, but raises if there is none. Just after the last one left, it waits."""
         while not (links := self.serving(model)):
             if time.monotonic() > self._handover_until.get(model, 0):
                 raise RequestError(

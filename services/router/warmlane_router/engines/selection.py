@@ -1,4 +1,4 @@
-"""Sends each request to where its prefix is, and offers some for the engines that lack it."""
+"""Chooses an engine for each job, and samples jobs for the warmer to replay on the others."""
 
 from collections import Counter
 from collections.abc import Mapping, Set
@@ -22,7 +22,7 @@ class EngineSelector:
         self._unread_tokens = Counter[Link]()
 
     def choose(self, job: Job, links: list[Link], own: Mapping[Link, int]) -> Link:
-        """`own` counts its tenant's streams. Call `release` when it is read, or leaves."""
+        """`own` counts the lane's streams. Call `release` when the job answers or ends."""
         tenant, estimate = job.tenant, job.ticket.estimate
         movable = _if_movable(job, len(links))
         blocks = leading_blocks(job.model, movable.request) if movable else []
@@ -54,7 +54,7 @@ class EngineSelector:
             self._unread_tokens -= Counter({link: tokens})
 
     def keep_engines(self, serving: Set[Link]) -> None:
-        """An engine that comes back has another cache."""
+        """Forgets the prefixes of engines that have gone, since they return with an empty cache."""
         if self._serving - serving:
             self._affinity.keep_engines(serving)
         self._serving = serving
@@ -65,8 +65,8 @@ class EngineSelector:
 
 
 def _if_movable(job: Job, engines: int) -> Generation | None:
-    """One that leaves a prefix in a cache, and that could have gone to another."""
-    if isinstance(job, Generation) and job.cached and (engines > 1 or job.standbys):
+    """Returns the job if it leaves a prefix in a cache, and another engine could use that."""
+    if isinstance(job, Generation) and job.cached and (engines > 1 or job.rpc.standbys):
         return job
     return None
 
@@ -75,7 +75,7 @@ def _sample(generation: Generation, link: Link) -> Sample:
     return Sample(
         tenant=generation.tenant,
         request=generation.request,
-        models=list(dict.fromkeys([generation.model, *generation.standbys])),
+        models=list(dict.fromkeys([generation.model, *generation.rpc.standbys])),
         engine=link.address,
         trace_context=tracing.carrier(generation.rpc.span),
     )

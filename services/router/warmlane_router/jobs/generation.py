@@ -1,35 +1,40 @@
 """The router's record of one answer: what engines have sent and the caller has yet to read."""
 
 import asyncio
+import secrets
 import time
 from array import array
-from collections.abc import Sequence
 from datetime import timedelta
 
 from warmlane.internal.v1.engine_pb2 import Progress, Submission
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.errors import Reason, RequestError
 from warmlane_common.telemetry import tracing
 from warmlane_router.admission.accounts import Ticket
 from warmlane_router.jobs import metrics
 from warmlane_router.jobs.job import Job, OutOfTime
 from warmlane_router.jobs.rpc import Rpc
-
-_CONVENTIONAL_SAMPLING = {"temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty"}
+from warmlane_router.jobs.spans import request_attributes
 
 
 class Generation(Job):
     """Unread tokens pile up in one message, so a slow reader costs at most its own answer."""
 
     def __init__(
-        self, rpc: Rpc, ticket: Ticket, request: api.GenerateRequest, standbys: Sequence[str] = ()
+        self, rpc: Rpc, ticket: Ticket, request: api.GenerateRequest, streamed: bool = False
     ) -> None:
         super().__init__(rpc, ticket)
         self.request = request
-        self.standbys = standbys  # The models that its alias keeps warm at weight 0.
+        self.delivery_seconds = 0.0  # Spent waiting for the caller to take chunks.
+        self._streamed = streamed
+        self._has_been_read = False
         self._generated_ids = array("i")
         self._unread = api.GenerateStreamResponse(request_id=rpc.request_id, model=self.model)
         self._news = asyncio.Event()
         self._reason = api.FINISH_REASON_UNSPECIFIED
+        if not request.sampling.HasField("seed"):
+            request.sampling.seed = secrets.randbits(48)  # Small enough to survive JavaScript.
+        rpc.span.set_attributes(request_attributes(request, streamed))
 
     @property
     def cached(self) -> bool:
@@ -44,19 +49,29 @@ class Generation(Job):
             self._finish(api.FINISH_REASON_TIME_LIMIT)
         else:
             super().end(cause)
-            self._note_speed()  # Callers give up on the slowest answers.
-            self._news.set()
+            self._note_speed()  # Or the metrics would miss the slow answers that callers abandon.
+
+    def fail(self, cause: Exception) -> None:
+        super().fail(cause)
+        self._news.set()
 
     async def read(self) -> api.GenerateStreamResponse:
-        """Waits for news and returns all of it. An error comes after the tokens before it."""
+        """Waits for unread tokens and returns them all. An error is raised once they are read."""
         while not (self._unread.tokens or self._unread.HasField("finish")):
             if self._error:
                 raise self._error
             self._news.clear()
             await self._news.wait()
         chunk, self._unread = self._unread, api.GenerateStreamResponse()
+        self._has_been_read = True
         chunk.text = "".join(token.text for token in chunk.tokens)
         return chunk
+
+    def explain_loss(self) -> RequestError:
+        if self._streamed and self._has_been_read:  # A retry would repeat what the caller has seen.
+            message = "the answer broke off, and no engine could resume it."
+            return RequestError(Reason.ENGINE_LOST, message)
+        return super().explain_loss()
 
     def log_fields(self) -> dict[str, object]:
         fields = super().log_fields()
@@ -68,6 +83,7 @@ class Generation(Job):
 
     def span_attributes(self) -> tracing.Attributes:
         attributes = dict(super().span_attributes())
+        attributes["warmlane.seconds.delivering"] = round(self.delivery_seconds, 4)
         if self._reason:
             attributes["gen_ai.response.finish_reasons"] = [self._finish_name.lower()]
         if seconds := self._seconds.get("first_token"):
@@ -120,13 +136,3 @@ class Generation(Job):
             api.Finish(reason=reason, seed=seed, timings=timings, usage=self.ticket.usage)
         )
         self._news.set()
-
-
-def request_attributes(request: api.GenerateRequest, streamed: bool) -> tracing.Attributes:
-    attributes: dict[str, float] = {"gen_ai.request.stream": streamed}
-    if request.HasField("max_new_tokens"):
-        attributes["gen_ai.request.max_tokens"] = request.max_new_tokens
-    for field, value in request.sampling.ListFields():
-        if field.name in _CONVENTIONAL_SAMPLING:
-            attributes[f"gen_ai.request.{field.name}"] = value
-    return attributes

@@ -1,10 +1,10 @@
-"""The router's record of one request that engines work on, whatever it asks of them."""
+"""The router's record of one request that engines work on. Each kind of request subclasses it."""
 
 import asyncio
 import time
 from abc import ABC, abstractmethod
 
-from warmlane.internal.v1.engine_pb2 import Progress, Submission
+from warmlane.internal.v1.engine_pb2 import Progress, Refusal, Submission
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import Reason, RequestError
 from warmlane_common.telemetry import tracing
@@ -22,16 +22,23 @@ class OutOfTime(Exception):
     """The tenant's max_runtime has passed."""
 
 
+def refusal_error(refusal: Refusal) -> RequestError:
+    """A newer engine may give a reason that this router does not know."""
+    return RequestError(
+        Reason.__members__.get(refusal.reason, Reason.INTERNAL_ERROR), refusal.message
+    )
+
+
 class Job(ABC):
     def __init__(self, rpc: Rpc, ticket: Ticket) -> None:
         self.ticket = ticket
         self.model = ticket.model
         self.tenant = ticket.account.name
-        self.settings = ticket.account.settings  # A reload does not move a running job's end.
-        self.engines = 0  # That it has been sent to.
-        self.digest = ""  # Of the model that made its results.
+        self.settings = ticket.account.settings  # Kept, so a reload cannot change its limits.
+        self.engines = 0  # How many engines it has been sent to.
+        self.digest = ""  # Of the model file that made its results.
         self.stop_cause: Exception | None = None
-        self.ended = asyncio.Event()  # No engine has it, and none will.
+        self.ended = asyncio.Event()  # Set once its outcome is known.
         self.rpc = rpc
         self.spans = JobSpans(rpc.span)
         self._error: Exception | None = None
@@ -55,6 +62,7 @@ class Job(ABC):
         submission.tenant, submission.lane = self.tenant, self.ticket.lane.name
         submission.max_input_length = self.settings.max_input_length or 0
         submission.trace_context.update(tracing.carrier(self.spans.span))
+        submission.resumed = self.engines > 1
         submission.request_id = self.rpc.request_id
         if self.rpc.deadline is not None:
             submission.timeout_seconds = self.rpc.deadline - time.monotonic()
@@ -68,9 +76,9 @@ class Job(ABC):
         if progress.finished:
             self._finish(progress.finished)
         elif progress.HasField("refused"):
-            self.end(RequestError(Reason(progress.refused.reason), progress.refused.message))
+            self.end(refusal_error(progress.refused))
         elif progress.timed_out:
-            self.end(RequestError(Reason.DEADLINE_PASSED, "the call's deadline passed."))
+            self.end(RequestError(Reason.DEADLINE_PASSED, "the RPC's deadline passed."))
         elif progress.cancelled:
             self.end(self.stop_cause or EngineLost())
 
@@ -78,10 +86,18 @@ class Job(ABC):
         if isinstance(cause, OutOfTime):
             cause = RequestError(Reason.RUNTIME_LIMIT, self._explain_lateness())
         self.spans.end(cause.reason.value if isinstance(cause, RequestError) else tracing.CANCELLED)
-        if self.ticket.queued:  # Leaving it out would hide the longest waits.
+        if self.ticket.queued:  # It never started. Leaving it out would hide the longest waits.
             self._note_queue_wait()
+        self.fail(cause)
+
+    def fail(self, cause: Exception) -> None:
+        """Gives the caller an error. It records nothing, so it cannot raise."""
         self._error = cause
         self.ended.set()
+
+    def explain_loss(self) -> RequestError:
+        """The caller's error when the job's engine is lost and no other takes over."""
+        return RequestError(Reason.NO_ENGINE, "the engine went away. Retry.")
 
     def log_fields(self) -> dict[str, object]:
         usage = self.ticket.usage
@@ -100,7 +116,7 @@ class Job(ABC):
 
     @abstractmethod
     def _submission(self) -> Submission:
-        """With the fields that only its own kind has."""
+        """Returns a submission with the fields that are particular to this kind of job."""
 
     @abstractmethod
     def _collect(self, progress: Progress) -> None: ...

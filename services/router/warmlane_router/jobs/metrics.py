@@ -1,4 +1,4 @@
-"""What the router measures as requests pass. The config alone bounds every label's values."""
+"""What the router measures as requests pass. Every label's values come from the config."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -61,5 +61,5 @@ def note_answer(
     if tokens > 1:
         pause_seconds = (seconds - first_seconds) / (tokens - 1)
         _per_token.record(pause_seconds, labels)
-        if not lane.lowered:  # Those have asked to wait.
+        if not lane.lowered:  # A batch_priority request has no target to miss.
             lane.account.slo_misses += pause_seconds > inter_token_seconds(lane)

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from opentelemetry.trace import INVALID_SPAN, Span
@@ -16,7 +17,8 @@ class Rpc:
     request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     span: Span = INVALID_SPAN
     log_fields: dict[str, object] = field(default_factory=dict)  # Never a caller's own text.
-    # These become labels, so each is set only once the config has vouched for it.
+    standbys: Sequence[str] = ()  # The models that its alias keeps warm at weight 0.
+    # These become metric labels, so they hold only names from the config.
     account: Account | None = None
     model: str = ""
     operation: str = ""  # As the GenAI conventions name it, for an RPC that runs a model.

@@ -1,12 +1,17 @@
-"""The router's spans for one answer: one for each engine that had it, and one for each gap.
+"""The router's spans for one job: one for each engine that had it, and one for each failover.
 
-An engine that is killed takes its own spans with it, so these tell that part too.
+A killed engine never exports its own spans, so these are the only record of its part.
 """
 
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind
 
+from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import Reason
+from warmlane_common.requests import Request
 from warmlane_common.telemetry import tracing
+from warmlane_router.admission.accounts import Lane
+
+_CONVENTIONAL_SAMPLING = {"temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty"}
 
 
 class JobSpans:
@@ -32,3 +37,32 @@ class JobSpans:
             tracing.fail(self.span, error_type, our_fault=False)
         self.span.end()
         self.span = INVALID_SPAN
+
+
+def operation_name(request: Request) -> str:
+    """As OpenTelemetry's GenAI conventions name it, or "" for a request that runs no model."""
+    if isinstance(request, api.GenerateRequest):
+        return "chat" if request.messages else "text_completion"
+    return "embeddings" if isinstance(request, api.EmbedRequest) else ""
+
+
+def admission_attributes(lane: Lane) -> tracing.Attributes:
+    """The tenant's budget, and the requests that are ahead of this one."""
+    account, settings = lane.account, lane.account.settings
+    return {
+        "warmlane.priority": lane.priority,
+        "warmlane.threads": settings.threads,
+        "warmlane.streams": account.streams,
+        "warmlane.queued_streams": account.queued_streams,
+        **({"warmlane.max_threads": settings.max_threads} if settings.max_threads else {}),
+    }
+
+
+def request_attributes(request: api.GenerateRequest, streamed: bool) -> tracing.Attributes:
+    attributes: dict[str, float] = {"gen_ai.request.stream": streamed}
+    if request.HasField("max_new_tokens"):
+        attributes["gen_ai.request.max_tokens"] = request.max_new_tokens
+    for field, value in request.sampling.ListFields():
+        if field.name in _CONVENTIONAL_SAMPLING:
+            attributes[f"gen_ai.request.{field.name}"] = value
+    return attributes

@@ -1,4 +1,4 @@
-"""Faults of a config that show only beside the engines that serve it."""
+"""Finds the faults of a config that show only when it is compared with the running engines."""
 
 from collections.abc import Iterator, Mapping
 

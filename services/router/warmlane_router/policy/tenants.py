@@ -10,7 +10,6 @@ from warmlane.v1 import inference_pb2 as api
 from warmlane_common.config import keys
 from warmlane_common.config.schema import ANONYMOUS, Config, TenantSettings
 from warmlane_common.errors import Reason, RequestError, quote
-from warmlane_common.requests import add_system_prompt
 
 
 @dataclass(frozen=True)
@@ -19,19 +18,8 @@ class Tenant:
     settings: TenantSettings
     names: frozenset[str]  # The models and aliases that it may use.
     default_name: str
-    fallbacks: tuple[str, ...]  # In order, for a request that its default cannot serve.
-    system_prompt: str  # The one in force, while that of `settings` is being warmed.
-
-    def add_system_prompt(self, request: api.GenerateRequest | api.TokenizeRequest) -> None:
-        add_system_prompt(request, self.system_prompt)
-
-    def check_answer_length(self, request: api.GenerateRequest) -> None:
-        if (limit := self.settings.max_new_tokens) and request.max_new_tokens > limit:
-            raise RequestError(
-                Reason.INVALID_FIELD,
-                f'max_new_tokens is {request.max_new_tokens:,}; tenant "{self.name}" may ask for '
-                f"{limit:,} (max_new_tokens). Lower it.",
-            )
+    fallbacks: tuple[str, ...]  # Tried in order when its default is the wrong kind of model.
+    system_prompt: str  # The one in force. It lags `settings` while a new one is being warmed.
 
 
 @dataclass(frozen=True)
@@ -65,9 +53,10 @@ class Policy:
         raise RequestError(Reason.INVALID_KEY, f'{fault}. Send "authorization: Bearer KEY".')
 
     def default_for(self, tenant: Tenant, embeds: bool, kinds: Mapping[str, bool]) -> str:
-        """Its first name of the right kind. `kinds` says of each known model whether it embeds.
+        """The tenant's first name of the right kind. `kinds` says which known models embed.
 
-        An unknown one is not passed over: while it loads, no other's vectors may pass for its own.
+        A model that is still loading counts as the right kind. If it were skipped, callers would
+        get another model's vectors for a while, without knowing.
         """
         for name in (tenant.default_name, *tenant.fallbacks):
             if name in tenant.names and all(
@@ -96,8 +85,17 @@ class Policy:
         alias = self.config.aliases.get(name or tenant.default_name)
         return [model for model, weight in alias.targets.items() if not weight] if alias else []
 
+    def list_models(
+        self, tenant: Tenant, served: Mapping[str, api.Model], kinds: Mapping[str, bool]
+    ) -> list[api.Model]:
+        defaults = {embeds: self.default_for(tenant, embeds, kinds) for embeds in (False, True)}
+        models = [self.describe(tenant, name, served) for name in sorted(tenant.names)]
+        for model in models:
+            model.is_default = model.name == defaults[model.embedding_dimensions > 0]
+        return models
+
     def describe(self, tenant: Tenant, name: str, served: Mapping[str, api.Model]) -> api.Model:
-        """An alias has the limits that hold whichever of its models answers."""
+        """An alias reports the tightest of its models' limits."""
         models = [served[model] for model in self.routes[name] if model in served]
         if len(models) < len(self.routes[name]):
             return api.Model(name=name)

@@ -13,7 +13,7 @@ class Transition:
     """Keys, limits and permissions apply at once. Routes and system prompts may have to wait."""
 
     def __init__(self, first: Config, *edits: Config) -> None:
-        """With `edits`, it takes up a switch that an earlier router left unfinished."""
+        """With `edits`, it takes up a transition that an earlier router left unfinished."""
         self.policy = self._next = self._wanted = Policy.of(first)
         self.awaited: set[str] = set()  # New models that are not ready.
         self.moves: list[Move] = []  # What must be warmed before `finish_moves`.
@@ -21,7 +21,7 @@ class Transition:
             self.begin(config, ready=set())
 
     def begin(self, config: Config, ready: Set[str]) -> None:
-        """Supersedes any switch that is under way."""
+        """Supersedes any transition that is under way."""
         old = self.policy.config
         check_replacement(old, config)
         self.awaited = {m for m in config.models if m in self.awaited or m not in old.models}
@@ -41,6 +41,7 @@ class Transition:
 
 
 def _until_loaded(old: Policy, new: Policy, awaited: Set[str]) -> Policy:
+    """The new policy, but with the old routes and defaults while `awaited` models load."""
     routes = {**new.routes, **old.routes}
     owners = {name: model.dedicated_to for name, model in new.config.models.items()}
 
@@ -62,7 +63,10 @@ def _until_loaded(old: Policy, new: Policy, awaited: Set[str]) -> Policy:
 
 
 def _until_warm(old: Policy, new: Policy, ready: Set[str]) -> Policy:
-    """Keeps nobody on a model that is down, or removed and so about to drain."""
+    """The new policy, but with the old routes and system prompts while the new ones are warmed.
+
+    An old route is not kept if its model is down, or has been removed and is about to drain.
+    """
     config, routes = new.config, dict(new.routes)
     for alias in config.aliases.keys() & old.routes.keys():
         if all(
@@ -84,6 +88,7 @@ def _until_warm(old: Policy, new: Policy, ready: Set[str]) -> Policy:
 
 
 def _moves(name: str, old: Policy, new: Policy, ready: Set[str]) -> Iterator[Move]:
+    """The models to warm for a tenant: those that are new to it, or all for a new system prompt."""
     before, after = old.tenants[name], new.tenants[name]
     if after.settings.cache == "off":
         return

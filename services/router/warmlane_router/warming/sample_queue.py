@@ -20,7 +20,7 @@ class SampleQueue:
         self._bytes = 0
 
     def wants(self, recurs: bool) -> bool:
-        """Chance alone could take long to pick a prefix that a quiet tenant keeps using."""
+        """Always takes a prefix that recurs: a quiet tenant's could go undrawn for a long time."""
         return self.fraction > 0 and (recurs or self._draw() < self.fraction)
 
     def add(self, sample: Sample) -> None:
@@ -30,7 +30,7 @@ class SampleQueue:
             self._bytes -= self._samples.popleft().ByteSize()
 
     def take(self) -> list[Sample]:
-        """Empties it. Oldest first."""
+        """Removes and returns all samples, oldest first."""
         samples, self._samples, self._bytes = self._samples, deque(), 0
         return list(samples)
 
