@@ -19,7 +19,7 @@ import typer
 from benchmarks import servers
 from warmlane.v1.inference_pb2 import GenerateResponse
 from warmlane_batch import records
-from warmlane_batch.input_file import open_input
+from warmlane_batch.input_file import digest_of, open_input
 from warmlane_bench.figures import percentiles
 from warmlane_bench.prose import Prose
 
@@ -64,7 +64,8 @@ def _make_up_records(source: Path, output: Path, count: int) -> None:
     with open_input(source) as lines, output.open("wb") as file:
         model = records.record_of(next(iter(lines)), None, GenerateResponse(text="Made up."))
         for line in itertools.islice(lines, count):
-            file.write(records.encode(model | {"line": line.number, "line_digest": line.digest}))
+            identity = {"line": line.number, "line_digest": digest_of(line)}
+            file.write(records.encode(model | identity))
 
 
 async def pauses(model: Path) -> None:

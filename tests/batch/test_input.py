@@ -5,7 +5,7 @@ import random
 import pytest
 
 from warmlane.v1.inference_pb2 import EmbedRequest
-from warmlane_batch.input_file import MAX_LINE_BYTES, open_input
+from warmlane_batch.input_file import MAX_LINE_BYTES, digest_of, open_input
 from warmlane_batch.order import prefix_key
 from warmlane_batch.requests import parse
 from warmlane_common.errors import UserError
@@ -21,7 +21,7 @@ def test_lines_keep_their_numbers_past_blank_and_huge_ones(tmp_path):
             (3, None),
             (4, b"[]"),
         ]
-        assert [source.read_again(n.number, n.offset, n.digest) for n in lines] == lines
+        assert [source.read_again(n.number, n.offset, digest_of(n)) for n in lines] == lines
     assert parse(None)[1].reason == "REQUEST_TOO_LARGE"
 
 
@@ -74,7 +74,6 @@ def test_a_line_is_a_request_at_batch_priority_with_schemas_as_objects_or_text()
         ),
         (b'{"ignore_eos": true, "ignoreEos": false}', "INVALID_FIELD", "appears twice"),
         (b'{"inputs": ["a"], "prompt": "secret"}', "INVALID_FIELD", "asks for embeddings"),
-        (b'{"prompt": "%b"}' % (b"secret" * 200_000), "REQUEST_TOO_LARGE", "limit is 1,048,576"),
     ],
     ids=itertools.count(),
 )

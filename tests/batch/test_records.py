@@ -2,8 +2,8 @@ import json
 
 from warmlane.v1.inference_pb2 import EmbedResponse, GenerateResponse
 from warmlane_batch import records
-from warmlane_batch.input_file import Line
 from warmlane_batch.requests import Failure
+from warmlane_common.files import Line
 
 LINE = Line(3, 0, b"{}")
 

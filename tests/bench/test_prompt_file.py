@@ -50,6 +50,11 @@ def test_a_bad_line_is_named_and_not_quoted(read, line, cause):
     assert "secret" not in str(error.value)
 
 
+def test_joined_files_each_bring_a_bom_and_any_white_space_is_blank(read):
+    text = '\ufeff{"prompt": "a"}\u00a0\r\u3000\r\ufeff{"prompt": "b"}'
+    assert read(text) == [Request("a", 48), Request("b", 48)]
+
+
 def test_an_empty_file_is_refused(read):
     with pytest.raises(UserError, match="has no prompts"):
         read("\n\n")

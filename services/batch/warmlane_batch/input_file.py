@@ -1,26 +1,19 @@
 """The file of requests, read a line at a time."""
 
-import codecs
 import contextlib
 import hashlib
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from warmlane_common.errors import UserError
+from warmlane_common.files import Line, stream_lines
 
 MAX_LINE_BYTES = 4 * 2**20  # A request's 1 MiB, with room for JSON's escapes.
 
 
-class Line(NamedTuple):
-    number: int
-    offset: int
-    content: bytes | None  # None if it is over the limit.
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.content or b"").hexdigest()[:16]
+def digest_of(line: Line) -> str:
+    return hashlib.sha256(line.content or b"").hexdigest()[:16]
 
 
 class InputFile:
@@ -29,38 +22,20 @@ class InputFile:
         self._file = file
 
     def __iter__(self) -> Iterator[Line]:
-        """Blank lines are counted, and left out."""
-        offset = 0
-        for number in itertools.count(1):
-            content, size = self._read(offset)
-            if not size:
-                return
-            if content != b"":
-                yield Line(number, offset, content)
-            offset += size
+        return self._lines_from(0)
 
     def read_again(self, number: int, offset: int, digest: str) -> Line:
-        line = Line(number, offset, self._read(offset)[0])
-        if line.digest != digest or line.content == b"":
+        line = next(self._lines_from(offset), None)
+        if not line or line.offset != offset or digest_of(line) != digest:
             raise UserError(f"{self.path} changed while the job ran, at line {number} or above.")
-        return line
+        return line._replace(number=number)
 
-    def _read(self, offset: int) -> tuple[bytes | None, int]:
-        """A line's content, and the bytes that it takes in the file."""
+    def _lines_from(self, offset: int) -> Iterator[Line]:
         try:
             self._file.seek(offset)
-            data = self._file.readline(MAX_LINE_BYTES + 1)
-            if len(data) <= MAX_LINE_BYTES:
-                return without_padding(data), len(data)
-            while data and not data.endswith(b"\n"):
-                data = self._file.readline(MAX_LINE_BYTES)
-            return None, self._file.tell() - offset
+            yield from stream_lines(self._file, MAX_LINE_BYTES)
         except OSError as error:
             raise UserError(f"cannot read {self.path}: {error.strerror}.") from error
-
-
-def without_padding(line: bytes) -> bytes:
-    return line.removeprefix(codecs.BOM_UTF8).strip()  # Files that were joined each bring a BOM.
 
 
 @contextlib.contextmanager
@@ -73,6 +48,6 @@ def open_input(path: Path) -> Iterator[InputFile]:
             start = file.read(4)
         except OSError as error:
             raise UserError(f"cannot read {path}: {error.strerror}.") from error
-        if b"\0" in start or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        if b"\0" in start:  # JSON begins with an ASCII character, which has a NUL in UTF-16.
             raise UserError(f"{path} is UTF-16, or not text at all. Save it as UTF-8.")
         yield InputFile(path, file)

@@ -12,13 +12,14 @@ from rich.console import Console
 from warmlane.client import AsyncClient
 from warmlane_batch import progress, records
 from warmlane_batch.caller import Caller
-from warmlane_batch.input_file import Line, open_input
+from warmlane_batch.input_file import open_input
 from warmlane_batch.output_file import OutputFile, open_output
 from warmlane_batch.plan import plan
 from warmlane_batch.progress import Tally
 from warmlane_batch.records import Outcome
 from warmlane_batch.requests import Failure, parse
 from warmlane_common.errors import UserError
+from warmlane_common.files import Line
 from warmlane_common.rpc.router_address import RouterAddress
 
 _SHOWN_FAILURES = 5

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from warmlane_batch import records
-from warmlane_batch.input_file import without_padding
 from warmlane_common.errors import UserError
+from warmlane_common.files import stream_lines
 
-_GLANCE_BYTES = 2**16  # Of a line, before it is known to be ours.
+_MAX_RECORD_BYTES = 2**30  # Above any real record. It bounds the memory that a wrong file takes.
 
 
 class OutputFile:
@@ -24,34 +24,27 @@ class OutputFile:
         self._real_path = path.resolve()
         self._draft_path = self._real_path.with_name(f".{self._real_path.name}.warmlane-draft")
         self._file = self._lock(self._real_path)
-        self._whole_bytes = 0  # Up to the end of the last whole record.
-        self._check(self._size())
+        self._whole_bytes = self._size()  # The size without a half-written last record.
+        self._check(self._whole_bytes)
 
     def receipts(self) -> Iterator[records.Receipt]:
         with self._errors("read"), self._reader() as reader:
-            number, advice = 0, "Name another file for the output."
-            while data := reader.readline(_GLANCE_BYTES):
-                number += 1
-                content = without_padding(data)
-                ours = content.startswith(records.START)
-                if ours and not data.endswith(b"\n"):
-                    data += reader.readline()
-                    content = without_padding(data)
+            advice = "Name another file for the output."
+            for number, offset, content in stream_lines(reader, _MAX_RECORD_BYTES):
                 try:
-                    receipt = records.decode(content, self._whole_bytes)
+                    receipt = records.decode(content or b"", offset)
                 except UserError as error:
                     raise UserError(f"cannot continue {self.path}: {error}") from None
                 if receipt:
                     advice = "Delete that line."
                     yield receipt
-                elif not data.endswith(b"\n") and records.is_torn(data):
-                    return
-                elif content:
+                elif content and self._is_mid_line(reader.tell()) and records.is_torn(content):
+                    self._whole_bytes = offset
+                else:
                     raise UserError(
                         f"{self.path} exists, and its line {number} is not a record of "
                         f"`warmlane batch`. {advice}"
                     )
-                self._whole_bytes += len(data)
 
     def mend(self, stale_offsets: Iterable[int]) -> None:
         """Removes a half-written last record, and those at these ascending offsets."""
@@ -62,8 +55,7 @@ class OutputFile:
             offsets = iter(stale_offsets)
             if (first := next(offsets, None)) is not None:
                 self._rewrite(first, offsets)
-            size = self._whole_bytes
-            if size and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
+            if self._is_mid_line(self._whole_bytes):
                 self.append(b"\n")
 
     def append(self, data: bytes) -> None:
@@ -116,6 +108,9 @@ class OutputFile:
         named = self._real_path.exists() and os.path.samestat(held, self._real_path.stat())
         if not named or held.st_size != expected_bytes:
             raise UserError(f"something else changed or moved {self.path} while the job ran.")
+
+    def _is_mid_line(self, offset: int) -> bool:
+        return offset > 0 and os.pread(self._file.fileno(), 1, offset - 1) != b"\n"
 
     def _size(self) -> int:
         return os.fstat(self._file.fileno()).st_size

@@ -10,11 +10,12 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from warmlane_batch.disk_sort import DiskSort
-from warmlane_batch.input_file import InputFile, Line
+from warmlane_batch.input_file import InputFile, digest_of
 from warmlane_batch.order import prefix_key
 from warmlane_batch.output_file import OutputFile
 from warmlane_batch.records import Outcome, Receipt
 from warmlane_common.errors import UserError
+from warmlane_common.files import Line
 
 
 class _Pending(NamedTuple):
@@ -45,7 +46,7 @@ def plan(source: InputFile, output: OutputFile) -> Iterator[Plan]:
             for receipt in output.receipts():
                 receipts.add(receipt)
             for line, found in _pairs(source, receipts, output):
-                if line and found and line.digest == found.digest:
+                if line and found and digest_of(line) == found.digest:
                     done[found.outcome] += 1
                     continue
                 if found:
@@ -54,7 +55,7 @@ def plan(source: InputFile, output: OutputFile) -> Iterator[Plan]:
                     stale.add(_Stale(found.offset))
                 if line:
                     key = prefix_key(line.content)
-                    pending.add(_Pending(key, line.number, line.offset, line.digest))
+                    pending.add(_Pending(key, line.number, line.offset, digest_of(line)))
             output.mend(row.offset for row in stale)
         lines = (source.read_again(row.number, row.offset, row.digest) for row in pending)
         yield Plan(done, len(stale), len(pending), lines)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from google.protobuf.json_format import MessageToDict
 
 from warmlane.v1.inference_pb2 import EmbedResponse, GenerateResponse
-from warmlane_batch.input_file import Line
+from warmlane_batch.input_file import digest_of
 from warmlane_batch.requests import Failure, Id
 from warmlane_common.errors import UserError
+from warmlane_common.files import Line
 
 VERSION = 1
-START = b'{"version":'
-_OPENING = b'%b%d,"line":0,"line_digest":"' % (START, VERSION)
+_OPENING = b'{"version":%d,"line":0,"line_digest":"' % VERSION
 
 Response = GenerateResponse | EmbedResponse
 
@@ -35,7 +35,12 @@ class Receipt(NamedTuple):
 
 
 def record_of(line: Line, given_id: Id, result: Response | Failure) -> dict[str, Any]:
-    record = {"version": VERSION, "line": line.number, "line_digest": line.digest, "id": given_id}
+    record = {
+        "version": VERSION,
+        "line": line.number,
+        "line_digest": digest_of(line),
+        "id": given_id,
+    }
     if isinstance(result, Failure):
         return record | {"error": result._asdict()}
     return record | {"response": _fields(result)}

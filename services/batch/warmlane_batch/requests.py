@@ -7,8 +7,8 @@ from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest
 from warmlane_batch.input_file import MAX_LINE_BYTES
 from warmlane_common.config.units import format_bytes
 from warmlane_common.errors import Reason, UserError
-from warmlane_common.files import fill, parse_object
-from warmlane_common.requests import MAX_REQUEST_BYTES
+from warmlane_common.files import parse_object
+from warmlane_common.proto_json import fill
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # Tools such as jq could not read its record.
 
@@ -27,10 +27,7 @@ def parse(content: bytes | None) -> tuple[Id, Request | Failure]:
         limit = format_bytes(MAX_LINE_BYTES)
         return None, Failure(Reason.REQUEST_TOO_LARGE, f"the line is over the limit of {limit}.")
     try:
-        fields = parse_object(content.decode())
-    except UnicodeDecodeError as error:
-        message = f"byte {error.start + 1:,} is not UTF-8. Save the file as UTF-8."
-        return None, Failure("INVALID_JSON", message)
+        fields = parse_object(content)
     except UserError as error:
         return None, Failure("INVALID_JSON", str(error))
     given_id = fields.pop("id", None)
@@ -49,7 +46,4 @@ def _to_request(fields: dict[str, Any]) -> Request | Failure:
         note = " A line with inputs asks for embeddings." if "inputs" in fields else ""
         return Failure(Reason.INVALID_FIELD, f"{error}{note}")
     request.batch_priority = True
-    if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
-        message = f"the request has {size:,} bytes; the limit is {MAX_REQUEST_BYTES:,}."
-        return Failure(Reason.REQUEST_TOO_LARGE, message)
     return request

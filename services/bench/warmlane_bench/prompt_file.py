@@ -10,7 +10,7 @@ from typing import Any
 from warmlane_bench.targets import Messages, Request
 from warmlane_bench.trial import marked
 from warmlane_common.errors import UserError, quote
-from warmlane_common.files import parse_object, read_text
+from warmlane_common.files import parse_object, read_lines
 
 MAX_FILE_BYTES = 64 * 2**20
 ROLES = ("system", "user", "assistant")
@@ -20,21 +20,17 @@ _FIELDS = "prompt", "messages", "max_new_tokens", "max_tokens"
 
 def read_prompts(path: Path, tokens: int) -> list[Request]:
     """`tokens` is the answer's length where a line gives none."""
-    # Not splitlines(): JSON allows U+2028 within a string. Joined files each bring a BOM.
-    text = read_text(path, MAX_FILE_BYTES)
-    stripped = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
-    lines = [(number, line) for number, line in enumerate(stripped, start=1) if line]
+    lines = list(read_lines(path, MAX_FILE_BYTES))
     if not lines:
         raise UserError(f"{path} has no prompts.")
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(
-        r'(\[\s*)?\{\s*"', lines[0][1] + "".join(line for _, line in lines[1:3])
-    )
+    looks_like_json = re.match(rb'(\[\s*)?\{\s*"', b"".join(line for _, line in lines[:3]))
+    is_json = looks_like_json or path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     requests = []
     for number, line in lines:
         try:
-            if "\0" in line:
+            if b"\0" in line:
                 raise UserError("it has a NUL byte. Save the file as UTF-8 text.")
-            plain = Request([{"role": "user", "content": line}], tokens)
+            plain = Request([{"role": "user", "content": line.decode()}], tokens)
             requests.append(_parse(line, tokens) if is_json else plain)
         except UserError as error:
             raise UserError(f"{path}: line {number}: {error}") from None
@@ -48,7 +44,7 @@ def without_end(requests: Sequence[Request]) -> Iterator[Request]:
         yield from (marked(request, f"{number}. ", turn=-1) for request in requests)
 
 
-def _parse(line: str, tokens: int) -> Request:
+def _parse(line: bytes, tokens: int) -> Request:
     fields = parse_object(line)
     fields = {name: value for name, value in fields.items() if value is not None}
     for name in fields.keys() - _FIELDS:

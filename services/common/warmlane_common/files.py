@@ -1,51 +1,70 @@
-"""Reads files as people really save them."""
+"""Turns bytes into text, and reads JSON Lines. No message here quotes a file's content."""
 
-import codecs
-import difflib
+import io
+import itertools
 import json
-from collections.abc import MutableMapping, MutableSequence, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-from google.protobuf import json_format
-from google.protobuf.descriptor import FieldDescriptor
-from google.protobuf.message import Message
+from typing import Any, BinaryIO, NamedTuple
 
 from warmlane_common.errors import UserError, quote
 
 
+class Line(NamedTuple):
+    number: int
+    offset: int  # In bytes.
+    content: bytes | None  # None if the line is over the limit.
+
+
+def decode(data: bytes) -> str:
+    """Decodes UTF-8, UTF-16 or UTF-32 as `json.loads` does, which drops a BOM."""
+    return data.decode(json.detect_encoding(data))
+
+
 def read_text(path: Path, limit_bytes: int = 2**20) -> str:
-    """Returns the text of a UTF-8 or UTF-16 file, without its BOM and with Unix line ends."""
+    """Returns a file's text, with Unix line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(limit_bytes + 1)
+        if len(data) > limit_bytes:
+            raise UserError(f"{path} is larger than the limit of {limit_bytes / 2**20:g} MiB.")
+        return decode(data).replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from error
-    if len(data) > limit_bytes:
-        raise UserError(f"{path} is larger than the limit of {limit_bytes / 2**20:g} MiB.")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-_SCHEMAS = ("json_schema", "parameters")  # JSON text in the API, but easier to write as objects.
-_KINDS = {
-    FieldDescriptor.CPPTYPE_BOOL: "true or false",
-    FieldDescriptor.CPPTYPE_DOUBLE: "a number",
-    FieldDescriptor.CPPTYPE_INT32: "a whole number of 32 bits",
-    FieldDescriptor.CPPTYPE_UINT64: "a whole number of 64 bits, 0 or more",
-    FieldDescriptor.CPPTYPE_STRING: "a string of valid Unicode",
-    FieldDescriptor.CPPTYPE_MESSAGE: "an object",
-}
+def read_lines(path: Path, limit_bytes: int) -> Iterator[tuple[int, bytes]]:
+    """Like `stream_lines`, for a file that fits in memory. It may be UTF-16, or a pipe."""
+    data = read_text(path, limit_bytes).encode()
+    return ((n, content) for n, _, content in stream_lines(io.BytesIO(data), len(data)) if content)
 
 
-def parse_object(line: str) -> dict[str, Any]:
+def stream_lines(file: BinaryIO, line_limit_bytes: int) -> Iterator[Line]:
+    """Yields the lines of a UTF-8 file from its position on. Blank ones are counted and skipped.
+
+    Each line loses its surrounding white space and its BOM, since joined files have several.
+    """
+    offset = file.tell()
+    for number in itertools.count(1):
+        if not (data := file.readline(line_limit_bytes + 1)):
+            return
+        if len(data) > line_limit_bytes:
+            while data and not data.endswith(b"\n"):
+                data = file.readline(line_limit_bytes)
+            yield Line(number, offset, None)
+        elif text := data.decode("utf-8-sig", "surrogateescape").strip():
+            yield Line(number, offset, text.encode(errors="surrogateescape"))
+        offset = file.tell()
+
+
+def parse_object(line: bytes) -> dict[str, Any]:
     try:
-        fields = json.loads(line, object_pairs_hook=_without_repeats)
+        fields = json.loads(line.decode(), object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError as error:
+        raise UserError(f"byte {error.start + 1:,} is not UTF-8. Save the file as UTF-8.") from None
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise UserError(f"not JSON ({cause}). Write one whole object on each line.") from None
@@ -54,56 +73,6 @@ def parse_object(line: str) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise UserError('it should be one object, such as {"prompt": "..."}.')
     return fields
-
-
-def fill(
-    message: Message, fields: dict[str, Any], other_names: Sequence[str] = (), path: str = ""
-) -> None:
-    """Reads protobuf's JSON form. `other_names` are the file's own fields, to suggest."""
-    descriptor, seen = message.DESCRIPTOR, set()
-    for name, value in fields.items():
-        field = next((f for f in descriptor.fields if name in (f.name, f.json_name)), None)
-        if field is None:
-            hint = _hint(message, name, other_names)
-            raise UserError(f"{quote(name, 40)} is not a field of {path or 'a request'}.{hint}")
-        where = f"{path}.{field.name}".lstrip(".")
-        if field.name in seen:
-            raise UserError(f"{where} appears twice.")
-        seen.add(field.name)
-        if value is not None:
-            _set(message, field.name, value, where)
-
-
-def _set(message: Message, name: str, value: Any, where: str) -> None:
-    field, target = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
-    repeated = isinstance(target, MutableSequence)
-    expected = f"{'a list, each item ' if repeated else ''}{_KINDS[field.cpp_type]}"
-    if isinstance(target, MutableMapping):
-        expected = "an object from token ids to numbers"
-    elif field.message_type:
-        items = value if repeated else [value]
-        if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-            raise UserError(f"{where} should be {expected}.")
-        for index, item in enumerate(items):
-            part, path = (target.add(), f"{where}[{index}]") if repeated else (target, where)
-            fill(part, item, path=path)
-        return
-    try:
-        if name in _SCHEMAS and isinstance(value, dict):
-            value = json.dumps(value, ensure_ascii=False)
-        json_format.ParseDict({name: value}, message)
-    # Lone surrogates and huge numbers get past protobuf's own checks.
-    except (json_format.ParseError, ValueError, TypeError, OverflowError, SystemError):
-        raise UserError(f"{where} should be {expected}.") from None
-
-
-def _hint(message: Message, name: str, other_names: Sequence[str]) -> str:
-    paths = {known: known for known in [*other_names, *message.DESCRIPTOR.fields_by_name]}
-    for outer in message.DESCRIPTOR.fields:
-        if isinstance(part := getattr(message, outer.name), Message):
-            paths |= {inner: f"{outer.name}.{inner}" for inner in part.DESCRIPTOR.fields_by_name}
-    nearest = difflib.get_close_matches(name[:40].lower(), paths, 1)
-    return f" Did you mean {paths[nearest[0]]}?" if nearest else ""
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 Only types and what protobuf can hold are checked here. The limits are the router's.
 """
 
-import codecs
 import difflib
 import json
 from collections.abc import Collection, Mapping
@@ -13,6 +12,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from warmlane_common import files
 from warmlane_common.errors import quote
 from warmlane_gateway.errors import HttpError, invalid
 
@@ -84,7 +84,7 @@ JsonText = Annotated[str, BeforeValidator(_as_json_text), Field(min_length=1)]
 def decode(body: bytes) -> Any:
     # Unlike the standard parser, it refuses lone surrogates, and nesting that would end ours.
     try:
-        return pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        return pydantic_core.from_json(files.decode(body), allow_inf_nan=False)
     except ValueError as error:
         message = f"the body is not valid JSON in UTF-8: {error}."
         raise HttpError(HTTPStatus.BAD_REQUEST, "INVALID_JSON", message) from None

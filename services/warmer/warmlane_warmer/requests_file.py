@@ -1,13 +1,13 @@
 """Reads `warming.requests_file`. No message about it quotes a prompt."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from warmlane.v1.inference_pb2 import GenerateRequest
 from warmlane_common.config.schema import Config
 from warmlane_common.errors import RequestError, UserError, quote
-from warmlane_common.files import fill, parse_object, read_text
+from warmlane_common.files import parse_object, read_lines
+from warmlane_common.proto_json import fill
 from warmlane_common.requests import CONSTRAINTS, add_system_prompt, check_constraints, check_input
 from warmlane_warmer.tenants import models_behind
 
@@ -44,12 +44,12 @@ def read_requests(config: Config) -> tuple[list[Line], list[str]]:
     if not (path := config.warming.requests_file):
         return [], []
     try:
-        text = read_text(Path(path), MAX_FILE_BYTES)
+        sources = read_lines(Path(path), MAX_FILE_BYTES)
     except UserError as error:
         return [], [f"warming.requests_file: {error}"]
     lines: list[Line] = []
     problems: list[str] = []
-    for count, (number, source) in enumerate(_numbered(text)):
+    for count, (number, source) in enumerate(sources):
         if count == MAX_REQUESTS:
             problems.insert(0, f"{path}: line {number}: the limit is {MAX_REQUESTS:,} requests.")
             break
@@ -62,14 +62,7 @@ def read_requests(config: Config) -> tuple[list[Line], list[str]]:
     return lines, problems
 
 
-def _numbered(text: str) -> Iterator[tuple[int, str]]:
-    # Not splitlines(): JSON allows U+2028 and its kin within a string.
-    for number, line in enumerate(text.split("\n"), start=1):
-        if line := line.lstrip("\ufeff").rstrip():  # Files that were joined each bring a BOM.
-            yield number, line
-
-
-def _parse(number: int, source: str, config: Config) -> Line:
+def _parse(number: int, source: bytes, config: Config) -> Line:
     fields = parse_object(source)
     tenant = fields.pop("tenant", None)
     request = GenerateRequest()
