@@ -1,15 +1,15 @@
-"""A failed call, as the client reports it."""
+"""A failed RPC, as the client reports it."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 
 
 class WarmlaneError(Exception):
-    """A failed call. `reason` is stable, and empty if the call never reached a router.
+    """A failed RPC. `reason` is stable, and empty if the RPC never reached a router.
 
     `retry_after_seconds` is set when a budget was full, and says when to try again.
     """
@@ -32,12 +32,9 @@ class WarmlaneError(Exception):
     def __str__(self) -> str:
         return f"{self.code.name}: {self.message}"
 
-
-@contextlib.contextmanager
-def translated_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
+    @classmethod
+    def from_rpc_error(cls, error: grpc.RpcError) -> Self:
+        """Reads the details of an RPC that failed. It is for code that uses the stubs directly."""
         info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
         for key, value in cast(Any, error.trailing_metadata() or ()):
             if key == "grpc-status-details-bin":
@@ -46,6 +43,12 @@ def translated_errors() -> Iterator[None]:
                     detail.Unpack(retry)
         request_id = info.metadata.get("request_id", "")
         delay = retry.retry_delay.ToNanoseconds() / 1e9 if retry.HasField("retry_delay") else None
-        raise WarmlaneError(
-            error.details() or "", error.code(), info.reason, request_id, delay
-        ) from None
+        return cls(error.details() or "", error.code(), info.reason, request_id, delay)
+
+
+@contextlib.contextmanager
+def translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise WarmlaneError.from_rpc_error(error) from None

@@ -1,4 +1,4 @@
-"""Whom a client trusts."""
+"""The certificate authorities that a client trusts."""
 
 import os
 import ssl
@@ -7,16 +7,16 @@ from pathlib import Path
 import grpc
 
 
-def channel_credentials(
-    address: str, tls: bool, ca_file: str | os.PathLike[str] | None
-) -> grpc.ChannelCredentials | None:
-    if address.startswith("unix:") or not (tls or ca_file):
-        return None
-    # By itself gRPC trusts a list that it ships, which lacks a company's own authority.
+def tls_credentials(ca_file: str | os.PathLike[str] | None = None) -> grpc.ChannelCredentials:
+    """Credentials for a channel of your own to a router, trusting what `Client` would trust.
+
+    That is the authorities in the PEM file `ca_file`, or else the system's. Raises ValueError.
+    """
+    # gRPC's default is a list that it ships, which lacks a company's own authority.
     if not (path := ca_file or ssl.get_default_verify_paths().cafile):
         return grpc.ssl_channel_credentials()
     try:
-        roots = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
+        roots = Path(path).read_text("utf-8-sig", errors="replace").encode()
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}.") from error
     if b"-----END CERTIFICATE-----" not in roots:

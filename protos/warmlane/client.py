@@ -22,14 +22,22 @@ from warmlane._requests import (
     generate_request,
     tokenize_request,
 )
-from warmlane._tls import channel_credentials
+from warmlane._tls import tls_credentials
 from warmlane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from warmlane.v1 import inference_pb2 as api
 
 if TYPE_CHECKING:
     from warmlane.v1.inference_pb2_grpc import InferenceServiceAsyncStub
 
-__all__ = ["AsyncClient", "Client", "EmbedOptions", "GenerateOptions", "Input", "WarmlaneError"]
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "EmbedOptions",
+    "GenerateOptions",
+    "Input",
+    "WarmlaneError",
+    "tls_credentials",
+]
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
 _CHANNEL_OPTIONS = [
@@ -39,7 +47,7 @@ _CHANNEL_OPTIONS = [
 
 
 class Client:
-    """Safe to share between threads. `timeout` is in seconds, and covers a whole call.
+    """Safe to share between threads. `timeout` is in seconds, and covers a whole RPC.
 
     `tls` encrypts, and trusts the system's authorities. `ca_file` encrypts, and trusts those in
     a PEM file instead. A router's Unix socket is never encrypted, so there both are ignored.
@@ -53,9 +61,9 @@ class Client:
         tls: bool = False,
         ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._metadata = _credentials(api_key)
-        if trust := channel_credentials(address, tls, ca_file):
-            self._channel = grpc.secure_channel(address, trust, _CHANNEL_OPTIONS)
+        self._metadata = _key_metadata(api_key)
+        if (tls or ca_file) and not address.startswith("unix:"):
+            self._channel = grpc.secure_channel(address, tls_credentials(ca_file), _CHANNEL_OPTIONS)
         else:
             self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
         self._stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
@@ -72,14 +80,14 @@ class Client:
         self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> Generator[api.GenerateStreamResponse, None, None]:
         """Yields the answer in parts. Closing the generator stops the server's work."""
-        call = self._stub.GenerateStream(
+        rpc = self._stub.GenerateStream(
             generate_request(options), timeout=timeout, metadata=self._metadata
         )
         try:
             with translated_errors():
-                yield from call
+                yield from rpc
         finally:
-            call.cancel()
+            rpc.cancel()
 
     def tokenize(self, *, timeout: float | None = None, **text: Unpack[Input]) -> list[int]:
         with translated_errors():
@@ -150,9 +158,11 @@ class AsyncClient:
         tls: bool = False,
         ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._metadata = _credentials(api_key)
-        if trust := channel_credentials(address, tls, ca_file):
-            self._channel = grpc.aio.secure_channel(address, trust, _CHANNEL_OPTIONS)
+        self._metadata = _key_metadata(api_key)
+        if (tls or ca_file) and not address.startswith("unix:"):
+            self._channel = grpc.aio.secure_channel(
+                address, tls_credentials(ca_file), _CHANNEL_OPTIONS
+            )
         else:
             self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
         stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
@@ -170,15 +180,15 @@ class AsyncClient:
         self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> AsyncGenerator[api.GenerateStreamResponse, None]:
         """Yields the answer in parts. Closing the generator stops the server's work."""
-        call = self._stub.GenerateStream(
+        rpc = self._stub.GenerateStream(
             generate_request(options), timeout=timeout, metadata=self._metadata
         )
         try:
             with translated_errors():
-                async for chunk in call:
+                async for chunk in rpc:
                     yield chunk
         finally:
-            call.cancel()
+            rpc.cancel()
 
     async def tokenize(self, *, timeout: float | None = None, **text: Unpack[Input]) -> list[int]:
         with translated_errors():
@@ -216,8 +226,8 @@ class AsyncClient:
         await self.close()
 
 
-def _credentials(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    key = (api_key or "").strip()  # A key read from a file brings its line end along.
+def _key_metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    key = (api_key or "").strip()  # A key that was read from a file ends with a newline.
     if not (key.isascii() and key.isprintable()):  # gRPC's own error would quote it.
         raise ValueError("an API key is one line of ASCII characters.")
     return (("authorization", f"Bearer {key}"),) if key else ()

@@ -119,3 +119,13 @@ def test_a_line_may_have_a_schema_as_an_object_and_ask_for_logprobs(stack, tmp_p
     response = job.records()[0]["response"]
     assert json.loads(response["text"]) in (True, False)
     assert len(response["tokens"][0]["alternatives"]) == 2
+
+
+def test_a_request_over_the_limit_fails_its_own_line(stack, tmp_path):
+    # The schema grows when it is written again, past the size at which gRPC drops a message.
+    swelling = '{"prompt": "a", "json_schema": {"enum": [' + "1e15," * 300_000 + "1]}}"
+    job = Job(tmp_path, stack.address, [{"prompt": "secret" * 200_000}, swelling])
+    assert job.run().returncode == 3
+    errors = [record["error"] for record in job.records()]
+    assert [error["reason"] for error in errors] == ["REQUEST_TOO_LARGE"] * 2
+    assert "limit is 1,048,576" in errors[0]["message"] and "secret" not in str(errors)

@@ -66,9 +66,10 @@ def test_commands_reach_it_or_say_why_not(stack):
     cases = [
         ([*generate, *trusting], 0, "tokens/s"),
         (generate, 1, "pass --tls or --ca-file"),
-        ([*generate, "--tls"], 1, "is not trusted"),
+        ([*generate, "--tls"], 1, "CERTIFICATE_VERIFY_FAILED"),
         ([*generate, "--ca-file", stack.config_path], 1, "holds no certificate"),
         ([*bench, *trusting], 0, "users"),
+        (["forget", "anonymous", *at, "--state-dir", stack.folder], 1, "pass --tls or --ca-file"),
         (["status", "--state-dir", stack.state_dir], 0, "anonymous"),
         (["forget", "anonymous", "--state-dir", stack.state_dir], 0, "Engines cleared: 1"),
     ]

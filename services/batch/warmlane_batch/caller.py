@@ -7,7 +7,6 @@ import time
 from typing import Any
 
 from google.protobuf.message import Message
-from grpc import StatusCode
 
 from warmlane.client import AsyncClient, WarmlaneError
 from warmlane.v1.inference_pb2 import EmbedRequest
@@ -17,7 +16,7 @@ from warmlane_batch.requests import Failure, Request
 from warmlane_batch.retries import Verdict
 from warmlane_batch.streams import Streams
 from warmlane_common.errors import Reason, UserError
-from warmlane_common.rpc.router_address import RouterAddress
+from warmlane_common.rpc.router_address import OVERSIZED, RouterAddress, is_oversized
 
 _PROBE_SECONDS = 20
 
@@ -36,7 +35,7 @@ class Caller:
             await self._client.list_models(timeout=_PROBE_SECONDS)
         except WarmlaneError as error:
             if not error.reason or retries.judge(error) is Verdict.FATAL:
-                raise UserError(self._explain(error)) from error
+                raise self._router.explain(error) from error
 
     async def watch(self) -> None:
         """A frozen router fails no call, and an answer may rightly take hours."""
@@ -54,6 +53,8 @@ class Caller:
                 async with self._streams.hold():
                     response = await self._call(request)
             except WarmlaneError as error:
+                if is_oversized(error):
+                    return Failure(Reason.REQUEST_TOO_LARGE, OVERSIZED)
                 runtime_limits += error.reason == Reason.RUNTIME_LIMIT
                 if (verdict := retries.judge(error, runtime_limits)) is Verdict.BAD_LINE:
                     return Failure(error.reason, error.message)
@@ -76,23 +77,13 @@ class Caller:
 
     def _endure(self, error: WarmlaneError, verdict: Verdict) -> None:
         if verdict is Verdict.FATAL:
-            raise UserError(self._explain(error)) from error
+            raise self._router.explain(error) from error
         self.waiting_for = error.reason or "no router answers"
         if verdict is Verdict.AWAY:
             seconds = self._outage.note_failure(time.monotonic())
             if seconds >= retries.PATIENCE_SECONDS:
-                cause = self._explain(error)
+                cause = self._router.explain(error)
                 raise UserError(f"gave up after {seconds:.0f} s: {cause}") from error
-
-    def _explain(self, error: WarmlaneError) -> str:
-        address = self._router.address
-        if error.code is StatusCode.UNAUTHENTICATED:
-            return f"set WARMLANE_API_KEY to a key that {address} knows."
-        if error.reason or error.code not in (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED):
-            return f"{address} says {error}"
-        return self._router.tls_fault(error.message) or (
-            f"no router answers at {address}. Start one with `warmlane up`, or pass --address."
-        )
 
 
 def _set_fields(message: Message) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from warmlane.client import AsyncClient
+from warmlane.client import AsyncClient, WarmlaneError
 from warmlane_bench.openai_target import OpenAITarget, open_session
 from warmlane_bench.targets import GrpcTarget, RequestFailed, Target, Unreachable, WrongKey
 from warmlane_common.errors import UserError, quote
@@ -73,13 +73,9 @@ async def _greet(target: Target, tenant: str, endpoint: Endpoint) -> None:
     try:
         await target.ask([{"role": "user", "content": "Hello"}], 1, tenant)
     except Unreachable as error:
-        if endpoint.url:
-            raise UserError(f"cannot reach {endpoint.url} ({error}).") from error
-        raise UserError(
-            endpoint.router.tls_fault(str(error))
-            or f"no router answers at {endpoint.address}. Start one with `warmlane up`, or pass "
-            "--address or --url."
-        ) from error
+        if isinstance(error.__cause__, WarmlaneError):
+            raise endpoint.router.explain(error.__cause__) from error
+        raise UserError(f"cannot reach {endpoint.url} ({error}).") from error
     except WrongKey as error:
         variable = _KEY_VARIABLES[tenant]
         raise UserError(f"set {variable} to a key that {endpoint.name} knows.") from error

@@ -5,7 +5,17 @@ import sys
 
 import typer
 
-from warmlane_cli.commands import ask, batch, bench, forget, gateway, serve, setup, status
+from warmlane_cli.commands import (
+    batch,
+    bench,
+    check,
+    forget,
+    gateway,
+    generate,
+    serve,
+    setup,
+    status,
+)
 from warmlane_common.errors import UserError
 
 app = typer.Typer(
@@ -18,15 +28,15 @@ app = typer.Typer(
 )
 for command in (
     serve.up,
-    ask.generate,
-    ask.chat,
+    generate.generate,
+    generate.chat,
     batch.batch,
     status.status,
     bench.bench,
     forget.forget,
     setup.pull,
     setup.init,
-    setup.check,
+    check.check,
     setup.key,
     serve.router,
     serve.engine,

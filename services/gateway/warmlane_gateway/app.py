@@ -3,6 +3,7 @@
 import functools
 from http import HTTPStatus
 
+import grpc
 import structlog
 from aiohttp import hdrs, web
 from opentelemetry.trace import Span, SpanKind
@@ -15,7 +16,7 @@ from warmlane_gateway.access import Access
 from warmlane_gateway.errors import HttpError
 from warmlane_gateway.exchange import MAX_BODY_BYTES, Exchange, Handler
 from warmlane_gateway.openai import routes as openai
-from warmlane_gateway.router import Calls, Router
+from warmlane_gateway.router import Router, Rpcs
 from warmlane_gateway.tgi import routes as tgi
 
 log = structlog.get_logger()
@@ -33,7 +34,7 @@ _ROUTES: dict[str, tuple[str, Handler]] = {
     "/v1/models": ("GET", openai.list_models),
     "/v1/models/{name:.+}": ("GET", openai.describe_model),  # A name may have slashes.
 }
-_LONGEST_METADATA = 1024  # gRPC drops calls at random once all of it passes 8 KB.
+_LONGEST_METADATA = 1024  # gRPC drops RPCs at random once their metadata passes 8 KB.
 
 
 def create_app(router: Router, access: Access) -> web.Application:
@@ -61,7 +62,7 @@ class _Gateway:
         self, method: str, handler: Handler, request: web.Request
     ) -> web.StreamResponse:
         with tracing.scope(_start_span(request)) as span:
-            exchange = Exchange(request, Calls(self._router, _metadata(request, span)))
+            exchange = Exchange(request, Rpcs(self._router, _metadata(request, span)))
             try:
                 response = await self._answer(method, handler, exchange)
             except ConnectionError:  # The caller hung up as we wrote, so nobody reads this.
@@ -91,10 +92,10 @@ class _Gateway:
         fields = {"route": _route(exchange.request)}
         if isinstance(cause, HttpError):
             error = cause
-        elif isinstance(cause, WarmlaneError):
-            error = errors.from_router(cause)
-            if not cause.reason:
-                fields["cause"] = self._router.address.tls_fault(cause.message) or cause.code.name
+        elif isinstance(cause, grpc.RpcError):
+            error = errors.from_router(failure := WarmlaneError.from_rpc_error(cause))
+            if not failure.reason:
+                fields["cause"] = str(self._router.address.explain(failure))
         else:
             log.exception("request failed", request_id=exchange.request_id)
             message = "a bug in warmlane failed this request."
@@ -102,7 +103,7 @@ class _Gateway:
         is_openai = exchange.request.path.startswith("/v1/")
         status, body = (errors.as_openai if is_openai else errors.as_tgi)(error)
         if error.request_id:
-            exchange.calls.request_id = error.request_id
+            exchange.rpcs.request_id = error.request_id
         else:
             fields |= {"reason": error.reason, "request_id": exchange.request_id}
             log.info("request refused", status=int(status), **fields)

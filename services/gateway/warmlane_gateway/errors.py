@@ -9,6 +9,7 @@ import grpc
 
 from warmlane.client import WarmlaneError
 from warmlane_common.errors import Reason
+from warmlane_common.rpc.router_address import OVERSIZED, is_oversized
 
 Json = dict[str, Any]
 
@@ -70,6 +71,8 @@ def too_large(message: str) -> HttpError:
 
 
 def from_router(error: WarmlaneError) -> HttpError:
+    if is_oversized(error):
+        return too_large(OVERSIZED)
     if not error.reason:  # gRPC's own message would tell the caller our addresses.
         message = "the gateway cannot reach its router. Retry."
         return HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "NO_ROUTER", message)

@@ -15,7 +15,7 @@ from warmlane.v1 import inference_pb2 as api
 from warmlane_common.config.units import format_bytes
 from warmlane_gateway import bodies
 from warmlane_gateway.errors import HttpError, Json, too_large
-from warmlane_gateway.router import Calls
+from warmlane_gateway.router import Rpcs
 
 Translate = Callable[[int, api.GenerateStreamResponse], Iterable[Json]]
 Handler = Callable[["Exchange"], Awaitable[web.StreamResponse]]
@@ -34,15 +34,15 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Exchange:
-    def __init__(self, request: web.Request, calls: Calls) -> None:
+    def __init__(self, request: web.Request, rpcs: Rpcs) -> None:
         self.request = request
-        self.calls = calls
+        self.rpcs = rpcs
         self._own_id = uuid.uuid4().hex
         self._events: web.StreamResponse | None = None
 
     @property
     def request_id(self) -> str:
-        return self.calls.request_id or self._own_id
+        return self.rpcs.request_id or self._own_id
 
     async def read(self, kind: type[bodies.Parsed]) -> bodies.Parsed:
         try:
@@ -75,7 +75,7 @@ class Exchange:
     ) -> web.StreamResponse:
         """The status waits for the first chunk, so that a refusal still gets its own."""
         events = web.StreamResponse(headers=_STREAM_HEADERS)
-        async with contextlib.aclosing(self.calls.stream(requests)) as chunks:
+        async with contextlib.aclosing(self.rpcs.stream(requests)) as chunks:
             async for index, chunk in chunks:
                 if self._events is None:
                     self._events = events

@@ -7,10 +7,10 @@ import os
 import resource
 import ssl
 
+import grpc
 import structlog
 from aiohttp import web
 
-from warmlane.client import WarmlaneError
 from warmlane_common import lifecycle
 from warmlane_common.config.schema import Config
 from warmlane_common.errors import UserError
@@ -43,7 +43,7 @@ async def serve(address: RouterAddress, listen: str, config: Config) -> None:
         runner = web.AppRunner(
             create_app(router, access),
             access_log=None,
-            handler_cancellation=True,  # A dropped connection cancels its calls.
+            handler_cancellation=True,  # A dropped connection cancels its RPCs.
             keepalive_timeout=_IDLE_SECONDS,
             shutdown_timeout=_NEVER_SECONDS,
         )
@@ -64,7 +64,7 @@ async def serve(address: RouterAddress, listen: str, config: Config) -> None:
 
 
 async def _check_exposure(router: Router, access: Access) -> None:
-    with contextlib.suppress(WarmlaneError):  # One that is not up yet is asked at each request.
+    with contextlib.suppress(grpc.RpcError):  # If the router is not up yet, each request checks.
         if access.exposure and not await router.demands_keys():
             raise UserError(access.exposure)
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.topologies import EPYC, KUNPENG, XEON, fake_root
-from warmlane_cli.commands.config_report import describe
+from warmlane_cli.commands.check import describe
 from warmlane_cli.supervisor.placement import Seat, divide_memory, place
 from warmlane_cli.supervisor.rollout import wanted_engines
 from warmlane_common.config.schema import Config

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from warmlane_cli.commands.status import locate, route
+from warmlane_cli.commands.connection import locate, route
 from warmlane_cli.supervisor.state_folder import (
     claim,
     read_admin_key,

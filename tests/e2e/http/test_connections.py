@@ -40,6 +40,9 @@ def test_a_choice_that_is_refused_takes_its_siblings_with_it(served, stream):
 
 def test_nonsense_gets_one_clear_line_and_stays_out_of_the_logs(served):
     padded = b" " * MAX_BODY_BYTES + b"{}"
+    # The schema grows when it is written again, past the size at which gRPC drops a message.
+    swelling = b'{"inputs":"a","parameters":{"grammar":{"type":"json","value":{"enum":[%b1]}}}}'
+    swelling %= b"1e15," * 300_000
     zipped = {"Content-Encoding": "gzip"}
     for path, body, headers, status, words in [
         ("/generate", b'{"inputs": "private', {}, 400, "not valid JSON"),
@@ -50,6 +53,7 @@ def test_nonsense_gets_one_clear_line_and_stays_out_of_the_logs(served):
         ("/generate", gzip.compress(padded), zipped, 413, "the body is over"),
         ("/generate", b"private", zipped, 400, "Content-Encoding"),
         ("/generate", {"inputs": "private" * 200_000}, {}, 413, "Shorten it"),
+        ("/generate", swelling, {}, 413, "Shorten it"),
         ("/generate", None, {}, 405, "only POST"),
         ("/private", None, {}, 404, "there is no path"),
         ("/info", None, {"Authorization": "Bearer privat\xe9"}, 401, "not valid"),

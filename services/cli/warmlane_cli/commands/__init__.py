@@ -1,1 +1,4 @@
-"""One module for each command of `warmlane`: its flags and what it prints."""
+"""The commands of `warmlane`: their flags and what they print.
+
+`--help` imports every module here, so each imports anything slow inside its functions.
+"""

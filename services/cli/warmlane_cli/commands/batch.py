@@ -1,4 +1,4 @@
-"""The command that answers a file of requests."""
+"""`warmlane batch`."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from warmlane_cli.commands.ask import Address, CaFile, Tls
+from warmlane_cli.commands.connection import Address, CaFile, Tls
 from warmlane_common.rpc.addresses import DEFAULT_ADDRESS
 
 _SOME_LINES_FAILED = 3  # 1 is a job that stopped, and 2 a wrong command line.

@@ -1,4 +1,4 @@
-"""The command that sizes a machine."""
+"""`warmlane bench`."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 
 from typer import Argument, Option
 
-from warmlane_cli.commands.ask import Address, CaFile, ModelName, Tls
+from warmlane_cli.commands.connection import Address, CaFile, ModelName, Tls
 from warmlane_common.errors import UserError, quote
 from warmlane_common.rpc.addresses import DEFAULT_ADDRESS
 
@@ -19,8 +19,7 @@ def bench(
         Argument(
             metavar="[WORKLOAD]...",
             help="sweep, chat, single, crowd, crowd-sampled, shared, read, stall, neighbour "
-            "or edit. "
-            "[default: sweep]",
+            "or edit. [default: sweep]",
         ),
     ] = None,
     address: Address = DEFAULT_ADDRESS,
@@ -103,10 +102,10 @@ def bench(
     run(Endpoint(address, url, model, os.environ, tls, ca_file), plan, json, plot)
 
 
-def _require(takers: list[str], workloads: list[str], **flags: object) -> None:
+def _require(allowed: list[str], workloads: list[str], **flags: object) -> None:
     for name, value in flags.items():
-        if value is not None and not set(takers) & set(workloads):
-            raise UserError(f"--{name.replace('_', '-')} is only for {' and '.join(takers)}.")
+        if value is not None and not set(allowed) & set(workloads):
+            raise UserError(f"--{name.replace('_', '-')} is only for {' and '.join(allowed)}.")
 
 
 def _levels(flag: str, text: str | None, least: Number, most: Number) -> list[Number]:

@@ -1,14 +1,16 @@
 """`warmlane forget`."""
 
+import socket
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from warmlane_cli.commands.ask import CaFile, Tls
-from warmlane_cli.commands.status import Address, StateDir, admin_key, locate, no_admin_key, route
+from warmlane_cli.commands import connection
+from warmlane_cli.commands.connection import CaFile, OptionalAddress, StateDir, Tls
 from warmlane_common.errors import UserError, quote
+from warmlane_common.rpc.addresses import split_address
 
 if TYPE_CHECKING:
     from warmlane.v1.admin_pb2 import ForgetTenantResponse
@@ -19,7 +21,7 @@ _TIMEOUT_SECONDS = 120
 
 def forget(
     tenant: Annotated[str, Argument(metavar="TENANT", help="Its name, now or in an old config.")],
-    address: Address = None,
+    address: OptionalAddress = None,
     state_dir: StateDir = None,
     tls: Tls = False,
     ca_file: CaFile = None,
@@ -30,10 +32,10 @@ def forget(
     """
     if not (tenant and tenant.isascii()):
         raise UserError(f"no tenant can be called {quote(tenant)}.")
-    address, folder = locate(address, state_dir)
+    address, folder = connection.locate(address, state_dir)
     at_address = f" at {address}" if address else ""
-    router = None if address is None else route(address, folder, tls, ca_file)
-    if router and (done := _ask_router(tenant, router, admin_key(folder))):
+    router = None if address is None else connection.route(address, folder, tls, ca_file)
+    if router and (done := _ask_router(tenant, router, connection.admin_key(folder))):
         deleted = done.stored_prefixes
         counts = f"Engines cleared: {done.engines}. Stored prefixes deleted: {deleted}"
     elif folder and folder.is_dir():
@@ -53,16 +55,18 @@ def forget(
 def _ask_router(
     tenant: str, router: "RouterAddress", key: str | None
 ) -> "ForgetTenantResponse | None":
-    """None if no router answers."""
-    from warmlane_cli.commands.terminal import NoRouter, WrongKey, connect
+    """Returns None if nothing listens at the router's address."""
+    from warmlane_common.rpc.router_address import NoRouter
 
     try:
-        with connect(router, key or "") as client:
+        with connection.connect(router, key or "") as client:
             return client.forget_tenant(tenant, timeout=_TIMEOUT_SECONDS)
     except NoRouter:
-        return None
-    except WrongKey as error:
-        raise no_admin_key(router.address) from error
+        try:
+            socket.create_connection(split_address(router.address), timeout=1).close()
+        except (OSError, ValueError):
+            return None
+        raise  # After a failed TLS handshake, say, the router is up and still has the prompts.
 
 
 def _erase_folder(tenant: str, folder: Path, at_address: str) -> int:
@@ -72,7 +76,7 @@ def _erase_folder(tenant: str, folder: Path, at_address: str) -> int:
     from warmlane_warmer.storage.store import erase_offline
 
     try:
-        # A stack that is running has engines, from which its warmer would learn it all again.
+        # The lock fails if a stack is running, whose warmer would relearn from its engines.
         with state_folder.lock(folder):
             return erase_offline(folder, tenant)
     except filelock.Timeout:

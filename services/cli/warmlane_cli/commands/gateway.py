@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from warmlane_cli.commands.ask import CaFile, Tls
+from warmlane_cli.commands.connection import CaFile, Tls
 from warmlane_cli.commands.serve import AllowAnonymous, InheritConfig, check_flag, run_service
 from warmlane_common.rpc.addresses import DEFAULT_ADDRESS, split_address
 

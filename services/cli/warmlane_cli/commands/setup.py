@@ -1,4 +1,4 @@
-"""Commands that prepare models and configs."""
+"""`warmlane pull`, `init` and `key`, which prepare a model, a config and an API key."""
 
 import json
 import os
@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from warmlane_common.config import keys
 from warmlane_common.errors import UserError
 
 Source = Annotated[
@@ -62,23 +63,7 @@ def init(
     print(f"Wrote {output}. Serve it with: warmlane up --config {output}")
 
 
-def check(
-    file: Annotated[Path, Argument(help="The TOML file.")] = DEFAULT_CONFIG,
-    config: Annotated[Path | None, Option(metavar="FILE", help="The same, as for up.")] = None,
-    engines: Annotated[int | None, Option(metavar="N", min=1, max=64, help="As for up.")] = None,
-) -> None:
-    """Validate a config, and print its limits and memory."""
-    from warmlane_cli.commands.config_report import describe
-    from warmlane_common.config.load import ConfigSource
-
-    config = config or file
-    print("\n".join(describe(ConfigSource(config).load(), engines)))
-    print(f"{config} is valid.")
-
-
 def key() -> None:
     """Print a fresh API key for a caller, then its digest for api_keys."""
-    from warmlane_common.config import keys
-
     fresh = keys.new_key()
     print(fresh, keys.digest(fresh), sep="\n")

@@ -1,35 +1,27 @@
 """`warmlane status`."""
 
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from warmlane_cli.commands.ask import CaFile, Tls
-from warmlane_common.config.keys import ADMIN_VARIABLE
+from warmlane_cli.commands import connection
+from warmlane_cli.commands.connection import CaFile, OptionalAddress, StateDir, Tls
+from warmlane_common.config.units import format_bytes
 from warmlane_common.errors import UserError
-from warmlane_common.rpc.addresses import DEFAULT_ADDRESS, is_local
 
 if TYPE_CHECKING:
-    from warmlane_common.rpc.router_address import RouterAddress
+    from warmlane.v1 import admin_pb2 as admin
 
-Address = Annotated[
-    str | None,
-    Option(
-        metavar="HOST:PORT",
-        envvar="WARMLANE_ADDRESS",
-        help=f"The router to call. [default: that of --state-dir, or {DEFAULT_ADDRESS} without it]",
-    ),
-]
-StateDir = Annotated[
-    Path | None,
-    Option(metavar="DIR", help="As given to up, which keeps its address and admin key there."),
-]
+_SHOWN_PREFIXES = 10
+_TENANT_HEADS = ["TENANT", "STREAMS", "QUEUED", "THREADS USED", "GUARANTEED", "CAP", "HIT RATE"]
+_TENANT_HEADS += ["REFUSED"]
+_ENGINE_HEADS = ["MODEL", "STATE", "THREADS", "BATCH", "SLOTS", "WAITING", "KV CELLS", "CACHED"]
+_ENGINE_HEADS += ["ADDRESS", "KERNELS"]
+_PREFIX_HEADS = ["PREFIX", "TENANT", "MODEL", "TOKENS", "HEAT", "SNAPSHOTS", "EXPIRES"]
 
 
 def status(
-    address: Address = None,
+    address: OptionalAddress = None,
     state_dir: StateDir = None,
     tls: Tls = False,
     ca_file: CaFile = None,
@@ -39,50 +31,96 @@ def status(
 
     The key is WARMLANE_ADMIN_KEY, or else the one in the state folder.
     """
-    from warmlane_cli.commands import status_report
-    from warmlane_cli.commands.terminal import connect
+    from google.protobuf.json_format import MessageToJson
 
-    address, folder = locate(address, state_dir)
+    address, folder = connection.locate(address, state_dir)
     if address is None:
         raise UserError(
             f"found no running warmlane in {folder}. Start one with `warmlane up`, or pass "
             "--address."
         )
-    if not (key := admin_key(folder)):
-        raise no_admin_key(address)
-    with connect(route(address, folder, tls, ca_file), key) as client:
+    if not (key := connection.admin_key(folder)):
+        raise connection.no_admin_key(address)
+    with connection.connect(connection.route(address, folder, tls, ca_file), key) as client:
         state = client.status(timeout=30)
-    print(status_report.as_json(state) if as_json else status_report.as_tables(state))
-
-
-def locate(address: str | None, folder: Path | None) -> tuple[str | None, Path | None]:
-    """Finds a stack's address from its folder, or the reverse, so that no other gets its key."""
-    from warmlane_cli.supervisor.state_folder import default_state_folder, running_address
-
-    if folder:
-        return (running_address(folder) if address is None else address), folder
-    address = DEFAULT_ADDRESS if address is None else address
-    return address, (default_state_folder(address) if is_local(address) else None)
-
-
-def route(address: str, folder: Path | None, tls: bool, ca_file: Path | None) -> "RouterAddress":
-    """The stack that runs in `folder` is called on its socket, whatever the TLS of its port."""
-    from warmlane_cli.supervisor.state_folder import router_socket, running_address
-    from warmlane_common.rpc.router_address import RouterAddress
-
-    if folder and (socket := router_socket(folder)) and running_address(folder) == address:
-        return RouterAddress(socket)
-    return RouterAddress(address, tls, ca_file)
-
-
-def admin_key(folder: Path | None) -> str | None:
-    from warmlane_cli.supervisor.state_folder import read_admin_key
-
-    return os.environ.get(ADMIN_VARIABLE) or (read_admin_key(folder) if folder else None)
-
-
-def no_admin_key(address: str) -> UserError:
-    return UserError(
-        f"found no admin key for {address}. If it is running, set {ADMIN_VARIABLE}, or pass the "
-        "--state-dir that `warmlane up` was given."
+    json = MessageToJson(
+        state, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
     )
+    print(json if as_json else _as_tables(state))
+
+
+def _as_tables(state: "admin.GetStatusResponse") -> str:
+    summary = [f"{state.used_workers:,} of {state.workers:,} workers are in use."]
+    summary += [f"The config file is not fully in force: {p}" for p in state.config_problems]
+    if state.limits_shared:
+        summary.append("Limits are shared with other routers. The figures below are this one's.")
+    elif state.HasField("limits_shared"):
+        summary.append("Valkey is out of reach, so each router applies the limits by itself.")
+    parts = [
+        "\n".join(summary),
+        _table([_TENANT_HEADS, *map(_tenant_row, state.tenants)]),
+        _table([_ENGINE_HEADS, *map(_engine_row, state.engines)]),
+        *(_warmer_parts(state.warmer) if state.HasField("warmer") else ["No warmer answers."]),
+    ]
+    return "\n\n".join(parts)
+
+
+def _warmer_parts(warmer: "admin.WarmerStatus") -> list[str]:
+    count, shown = len(warmer.prefixes), warmer.prefixes[:_SHOWN_PREFIXES]
+    lines = [f"Hot prefixes: {count:,}. Requests shadowed: {warmer.shadowed_requests:,}."]
+    lines += [f"The warmer has a problem: {problem}" for problem in warmer.problems]
+    if count > len(shown):
+        lines.append(f"These are the hottest {len(shown)}. --json lists the others too.")
+    table = [_table([_PREFIX_HEADS, *map(_prefix_row, shown)])] if shown else []
+    return ["\n".join(lines), *table]
+
+
+def _tenant_row(tenant: "admin.TenantStatus") -> list[str]:
+    return [
+        tenant.name,
+        f"{tenant.streams:,}/{tenant.max_streams:,}",
+        f"{tenant.queued_streams:,}",
+        f"{tenant.used_threads:.2f}",
+        f"{tenant.threads:g}",
+        f"{tenant.max_threads:g}" if tenant.HasField("max_threads") else "-",
+        f"{tenant.cached_prompt_tokens / tenant.prompt_tokens:.0%}"
+        if tenant.prompt_tokens
+        else "-",
+        ", ".join(f"{n:,} {reason}" for reason, n in sorted(tenant.refusals.items())) or "0",
+    ]
+
+
+def _engine_row(engine: "admin.EngineStatus") -> list[str]:
+    from warmlane.v1.admin_pb2 import EngineState
+
+    state = EngineState.Name(engine.state).removeprefix("ENGINE_STATE_")
+    return [
+        engine.model or "-",
+        state.lower().replace("_", " "),
+        str(engine.threads),
+        str(engine.batch_sequences),
+        f"{engine.running_sequences}/{engine.max_sequences}",
+        f"{engine.waiting_sequences:,}",
+        f"{engine.used_cells:,}/{engine.total_cells:,}",
+        f"{engine.cached_cells:,}",
+        engine.address,
+        engine.kernels or "-",
+    ]
+
+
+def _prefix_row(prefix: "admin.StoredPrefix") -> list[str]:
+    return [
+        prefix.id,
+        prefix.tenant,
+        prefix.model,
+        f"{prefix.tokens:,}",
+        f"{prefix.heat:.1f}",
+        format_bytes(prefix.snapshot_bytes) if prefix.snapshot_bytes else "-",
+        prefix.expire_time.ToJsonString(),
+    ]
+
+
+def _table(rows: list[list[str]]) -> str:
+    """Rows are never wrapped or cut to the terminal's width, so grep and awk can read them."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

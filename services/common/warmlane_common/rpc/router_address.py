@@ -1,14 +1,22 @@
-"""The router that a command calls, and what to say when it cannot."""
+"""The router that a command or the gateway connects to, and why an RPC to it failed."""
 
-import re
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from warmlane.client import AsyncClient, Client
+from grpc import StatusCode
+
+from warmlane.client import AsyncClient, Client, WarmlaneError
 from warmlane_common.errors import UserError
 
 AnyClient = TypeVar("AnyClient", Client, AsyncClient)
+
+OVERSIZED = "the request is larger than the router accepts. Shorten it."
+
+
+class NoRouter(UserError):
+    """No connection could be made. A router that is connected but frozen does not count."""
 
 
 @dataclass(frozen=True)
@@ -17,22 +25,34 @@ class RouterAddress:
     tls: bool = False
     ca_file: Path | None = None
 
+    @property
+    def uses_tls(self) -> bool:
+        return bool(self.tls or self.ca_file) and not self.address.startswith("unix:")
+
     def open(self, kind: type[AnyClient], api_key: str | None) -> AnyClient:
         try:
             return kind(self.address, api_key, tls=self.tls, ca_file=self.ca_file)
         except ValueError as error:
             raise UserError(str(error)) from error
 
-    def tls_fault(self, details: str) -> str:
-        """What the details of a call that reached no router say about TLS, or "" if nothing."""
-        subject = f"the certificate of {self.address}"
-        if refused := re.search(r"CERTIFICATE_VERIFY_FAILED(: [^:]+)?", details):
-            return f"{subject} is not trusted{refused[1] or ''}. Name its authority in --ca-file."
-        if re.search("Hostname Verification|Peer name", details):
-            return f"{subject} is for another name. Call it by one that it lists."
-        if "WRONG_VERSION_NUMBER" in details:
-            return f"{self.address} does not speak TLS. Leave out --tls and --ca-file."
-        hung_up = re.search("failed to connect.*(Socket closed|reset by peer|Broken pipe)", details)
-        if hung_up and not (self.tls or self.ca_file):
-            return f"{self.address} hangs up at once. If it has TLS, pass --tls or --ca-file."
-        return ""
+    def explain(self, error: WarmlaneError) -> UserError:
+        if error.code is StatusCode.UNAUTHENTICATED:
+            return UserError(f"set WARMLANE_API_KEY to a key that {self.address} knows.")
+        if error.reason or error.code not in (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED):
+            return UserError(str(error))
+        cause = textwrap.shorten(error.message.rpartition("last error: ")[2], 250)
+        advice = (
+            "It must have TLS, with a certificate for this name from an authority in --ca-file."
+            if self.uses_tls
+            else "If it has TLS, pass --tls or --ca-file."
+        )
+        kind = NoRouter if error.code is StatusCode.UNAVAILABLE else UserError
+        return kind(
+            f"no router answers at {self.address} ({cause}). "
+            f"Start one with `warmlane up`, or check the address. {advice}"
+        )
+
+
+def is_oversized(error: WarmlaneError) -> bool:
+    """Whether gRPC dropped a request far over the limit, so that the router gave no reason."""
+    return error.code is StatusCode.RESOURCE_EXHAUSTED and "larger than max" in error.message

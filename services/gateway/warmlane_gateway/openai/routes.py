@@ -28,17 +28,17 @@ async def complete(exchange: Exchange) -> web.StreamResponse:
 
 async def embed(exchange: Exchange) -> web.StreamResponse:
     asked = await exchange.read(EmbeddingRequest)
-    return exchange.reply(asked.response(await exchange.calls.embed(asked.request())))
+    return exchange.reply(asked.response(await exchange.rpcs.embed(asked.request())))
 
 
 async def list_models(exchange: Exchange) -> web.StreamResponse:
-    models = await exchange.calls.models()
+    models = await exchange.rpcs.models()
     return exchange.reply({"object": "list", "data": [_describe(model) for model in models]})
 
 
 async def describe_model(exchange: Exchange) -> web.StreamResponse:
     name = exchange.request.match_info["name"]
-    for model in await exchange.calls.models():
+    for model in await exchange.rpcs.models():
         if model.name == name:
             return exchange.reply(_describe(model))
     message = f"there is no model {quote(name)}. GET /v1/models names them."
@@ -48,7 +48,7 @@ async def describe_model(exchange: Exchange) -> web.StreamResponse:
 async def _answer(exchange: Exchange, choices: Choices, streamed: bool) -> web.StreamResponse:
     if streamed:
         return await exchange.stream(choices.requests, choices.events, b"data: [DONE]\n\n")
-    answers = await exchange.calls.generate(choices.requests)
+    answers = await exchange.rpcs.generate(choices.requests)
     return exchange.reply(choices.whole(answers, exchange.request_id))
 
 

@@ -18,13 +18,13 @@ async def generate_either_way(exchange: Exchange) -> web.StreamResponse:
     answer = responses.Answer(asked, full_text=True)
     if asked.stream:
         return await exchange.stream([asked.request(streamed=True)], answer.events)
-    (whole,) = await exchange.calls.generate([asked.request(streamed=False)])
+    (whole,) = await exchange.rpcs.generate([asked.request(streamed=False)])
     return exchange.reply([answer.whole(whole)], responses.headers(asked.inputs, whole.finish))
 
 
 async def generate(exchange: Exchange) -> web.StreamResponse:
     asked = await exchange.read(Generation)
-    (whole,) = await exchange.calls.generate([asked.request(streamed=False)])
+    (whole,) = await exchange.rpcs.generate([asked.request(streamed=False)])
     body = responses.Answer(asked, full_text=False).whole(whole)
     return exchange.reply(body, responses.headers(asked.inputs, whole.finish))
 
@@ -37,15 +37,15 @@ async def generate_stream(exchange: Exchange) -> web.StreamResponse:
 
 async def tokenize(exchange: Exchange) -> web.StreamResponse:
     asked = await exchange.read(Generation)
-    tokenized = await exchange.calls.tokenize(api.TokenizeRequest(prompt=asked.inputs))
+    tokenized = await exchange.rpcs.tokenize(api.TokenizeRequest(prompt=asked.inputs))
     tokens = list(responses.token_spans(asked.inputs, tokenized))
     return exchange.reply(tokens[-(asked.parameters.truncate or 0) :])
 
 
 async def embed(exchange: Exchange) -> web.StreamResponse:
-    embedded = await exchange.calls.embed((await exchange.read(Embedding)).request())
+    embedded = await exchange.rpcs.embed((await exchange.read(Embedding)).request())
     return exchange.reply([responses.unit_vector(each.values[:]) for each in embedded.embeddings])
 
 
 async def info(exchange: Exchange) -> web.StreamResponse:
-    return exchange.reply(responses.info(await exchange.calls.models(), _VERSION))
+    return exchange.reply(responses.info(await exchange.rpcs.models(), _VERSION))

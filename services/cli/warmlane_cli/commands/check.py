@@ -1,24 +1,48 @@
-"""What `warmlane check` prints."""
+"""`warmlane check`."""
 
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Set
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from warmlane_cli.supervisor.model_files import ModelFile, measure
-from warmlane_cli.supervisor.placement import Seat, divide_memory, place
-from warmlane_cli.supervisor.rollout import Entry, wanted_engines
-from warmlane_common import machine
-from warmlane_common.config.schema import Config, LimitSettings
+from typer import Argument, Option
+
+from warmlane_cli.commands.setup import DEFAULT_CONFIG
 from warmlane_common.config.units import format_bytes
 from warmlane_common.errors import UserError
-from warmlane_common.rpc.tls import Certificates
-from warmlane_engine.limits import engine_bytes, resolve_limits, useful_bytes
-from warmlane_engine.models.pull import cached
-from warmlane_warmer.requests_file import read_requests
+
+if TYPE_CHECKING:
+    from warmlane_cli.supervisor.model_files import ModelFile
+    from warmlane_cli.supervisor.placement import Seat
+    from warmlane_cli.supervisor.rollout import Entry
+    from warmlane_common.config.schema import Config
 
 
-def describe(config: Config, engines: int | None = None) -> Iterator[str]:
-    """What `up --engines ENGINES` would make of `config` on this machine."""
+def check(
+    file: Annotated[Path, Argument(help="The TOML file.")] = DEFAULT_CONFIG,
+    config: Annotated[Path | None, Option(metavar="FILE", help="The same, as for up.")] = None,
+    engines: Annotated[int | None, Option(metavar="N", min=1, max=64, help="As for up.")] = None,
+) -> None:
+    """Validate a config, and print its limits and memory."""
+    from warmlane_common.config.load import ConfigSource
+
+    config = config or file
+    print("\n".join(describe(ConfigSource(config).load(), engines)))
+    print(f"{config} is valid.")
+
+
+def describe(config: "Config", engines: int | None = None) -> Iterator[str]:
+    """Yields the lines that say how `up --engines ENGINES` would run `config` on this machine."""
+    from warmlane_cli.supervisor.model_files import measure
+    from warmlane_cli.supervisor.placement import divide_memory, place
+    from warmlane_cli.supervisor.rollout import wanted_engines
+    from warmlane_common import machine
+    from warmlane_common.rpc.tls import Certificates
+    from warmlane_engine.limits import useful_bytes
+    from warmlane_engine.models.pull import cached
+    from warmlane_warmer.requests_file import read_requests
+
     topology = machine.read_topology()
     budget_bytes = config.memory_budget or machine.default_memory_budget()
     yield f"listen         {config.listen}"
@@ -54,7 +78,12 @@ def describe(config: Config, engines: int | None = None) -> Iterator[str]:
     yield ""
 
 
-def _describe_model(entry: Entry, file: ModelFile, part_bytes: int) -> Iterator[tuple[str, object]]:
+def _describe_model(
+    entry: "Entry", file: "ModelFile", part_bytes: int
+) -> Iterator[tuple[str, object]]:
+    from warmlane_common.config.schema import LimitSettings
+    from warmlane_engine.limits import engine_bytes, resolve_limits
+
     shape = file.shape
     limits = resolve_limits(entry.limits, shape, part_bytes)
     cells = limits.max_batch_total_tokens
@@ -75,13 +104,13 @@ def _describe_model(entry: Entry, file: ModelFile, part_bytes: int) -> Iterator[
     )
 
 
-def _describe_seat(seat: Seat) -> str:
+def _describe_seat(seat: "Seat") -> str:
     threads = "1 thread" if seat.threads == 1 else f"{seat.threads} threads"
     return f"{threads} on CPUs {_ranges(seat.cpus)}" if seat.cpus else f"{threads}, not pinned"
 
 
 def _ranges(cpus: Set[int]) -> str:
-    """As `lscpu` writes them: 0-5,48-53."""
+    """Formats CPU numbers as `lscpu` does: 0-5,48-53."""
     groups = itertools.groupby(enumerate(sorted(cpus)), key=lambda item: item[1] - item[0])
     runs = [[cpu for _, cpu in group] for _, group in groups]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

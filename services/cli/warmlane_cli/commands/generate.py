@@ -1,24 +1,21 @@
-"""Commands that call a running router."""
+"""`warmlane generate` and `warmlane chat`."""
 
+import contextlib
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from warmlane_cli.commands.connection import Address, CaFile, ModelName, Tls, connect
+from warmlane_common.errors import UserError
+from warmlane_common.files import decode, read_text
 from warmlane_common.rpc.addresses import DEFAULT_ADDRESS
 
-Address = Annotated[
-    str, Option(metavar="HOST:PORT", envvar="WARMLANE_ADDRESS", help="The router to call.")
-]
-Tls = Annotated[
-    bool, Option("--tls", envvar="WARMLANE_TLS", help="Use TLS, with the system's authorities.")
-]
-CaFile = Annotated[
-    Path | None,
-    Option(metavar="FILE", envvar="WARMLANE_CA_FILE", help="Use TLS, with those in a PEM file."),
-]
-ModelName = Annotated[str, Option(metavar="NAME", help="Which model, if not the default one.")]
+if TYPE_CHECKING:
+    from warmlane.v1.inference_pb2 import Finish, GenerateStreamResponse
+
 System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
 MaxNewTokens = Annotated[
     int | None, Option(metavar="N", max=2**31 - 1, min=1, help="[default: as many as fit]")
@@ -48,17 +45,17 @@ def generate(
     ] = None,
 ) -> None:
     """Stream one answer, then show its speed. The key is WARMLANE_API_KEY."""
-    from warmlane_cli.commands.terminal import connect, opening, print_answer, read_stdin
     from warmlane_common.rpc.router_address import RouterAddress
 
     schema_text, grammar_text = _read_constraint(json_schema), _read_constraint(grammar)
-    text = read_stdin() if text == "-" else text
     with connect(RouterAddress(address, tls, ca_file)) as client:
-        print_answer(
+        if text == "-":
+            text = decode(sys.stdin.read().encode())  # The locale's encoding, less any BOM.
+        _print_answer(
             client.stream(
                 model=model,
                 prompt=(system or "") + text if raw else "",
-                messages=[] if raw else [*opening(system), {"role": "user", "content": text}],
+                messages=[] if raw else [*_opening(system), {"role": "user", "content": text}],
                 max_new_tokens=max_new_tokens,
                 temperature=temperature,
                 seed=seed,
@@ -71,11 +68,8 @@ def generate(
 
 
 def _read_constraint(path: Path | None) -> str:
-    from warmlane_common.errors import UserError
-    from warmlane_common.files import read_text
-
     text = read_text(path) if path else ""
-    if path and not text.strip():  # It would pass for no constraint at all.
+    if path and not text.strip():  # The router would take an empty one as no constraint.
         raise UserError(f"{path} is empty.")
     return text
 
@@ -95,14 +89,13 @@ def chat(
     The key is WARMLANE_API_KEY.
     """
     from warmlane.client import WarmlaneError
-    from warmlane_cli.commands.terminal import connect, opening, print_answer, read_turns
     from warmlane_common.rpc.router_address import RouterAddress
 
-    messages = opening(system)
+    messages = _opening(system)
     with connect(RouterAddress(address, tls, ca_file)) as client:
-        # Fails now, and not after the first question has been typed.
+        # Report a wrong address, key or model before the user has typed a question.
         client.tokenize(model=model, prompt="Hello")
-        for text in read_turns():
+        for text in _read_turns():
             question = {"role": "user", "content": text}
             chunks = client.stream(
                 model=model,
@@ -113,10 +106,52 @@ def chat(
                 seed=seed,
             )
             try:
-                messages += [question, {"role": "assistant", "content": print_answer(chunks)}]
+                messages += [question, {"role": "assistant", "content": _print_answer(chunks)}]
             except KeyboardInterrupt:
                 chunks.close()
             except WarmlaneError as error:
                 if not sys.stdin.isatty():
                     raise
                 print(f"error: {error}", file=sys.stderr)
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def _read_turns() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 - importing it gives input() its line editing.
+    with contextlib.suppress(EOFError):
+        while True:
+            if text := input("> " if sys.stdin.isatty() else "").strip():
+                yield text
+
+
+def _print_answer(chunks: Iterable["GenerateStreamResponse"]) -> str:
+    """Streams the answer to stdout and its speed to stderr, and returns its text."""
+    from rich.console import Console
+
+    parts = []
+    try:
+        for chunk in chunks:
+            parts.append(chunk.text)
+            print(chunk.text, end="", flush=True)
+    finally:
+        if parts:
+            print(flush=True)
+    Console(stderr=True, highlight=False).print(_summary(chunk.finish), style="dim", soft_wrap=True)
+    return "".join(parts)
+
+
+def _summary(finish: "Finish") -> str:
+    from warmlane.v1.inference_pb2 import FinishReason
+
+    tokens = finish.usage.generated_tokens
+    first = finish.timings.first_token.ToTimedelta().total_seconds()
+    total = finish.timings.total.ToTimedelta().total_seconds()
+    reason = FinishReason.Name(finish.reason).removeprefix("FINISH_REASON_")
+    return (
+        f"{tokens} tokens at {tokens / total:.1f} tokens/s, the first after {first:.2f} s "
+        f"({reason.lower().replace('_', ' ')})"
+    )
