@@ -8,7 +8,13 @@ from warmlane_common.config.schema import Config
 from warmlane_common.errors import RequestError, UserError, quote
 from warmlane_common.files import parse_object, read_lines
 from warmlane_common.proto_json import fill
-from warmlane_common.requests import CONSTRAINTS, add_system_prompt, check_constraints, check_input
+from warmlane_common.requests import (
+    CONSTRAINTS,
+    add_system_prompt,
+    check_constraints,
+    check_input,
+    check_request_size,
+)
 from warmlane_warmer.tenants import models_behind
 
 MAX_FILE_BYTES = 16 * 2**20
@@ -73,6 +79,7 @@ def _parse(number: int, source: bytes, config: Config) -> Line:
 
 def _check(request: GenerateRequest) -> None:
     try:
+        check_request_size(request)
         check_input(request, show=lambda _: "wrong")
         check_constraints(request, show=lambda _: "wrong")
     except RequestError as error:

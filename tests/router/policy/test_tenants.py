@@ -6,6 +6,7 @@ from tests.chats import ask
 from tests.router.configs import config, policy
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import RequestError, UserError
+from warmlane_common.requests import add_system_prompt
 from warmlane_router.policy.tenants import choose_target
 from warmlane_router.policy.transition import Transition
 
@@ -67,7 +68,7 @@ def test_the_system_prompt_goes_only_to_chats_that_bring_none():
     own = [{"role": "system", "content": ""}, *ask("Hi")]
     requests = [api.GenerateRequest(messages=m) for m in (ask("Hi"), own, [])]
     for request in requests:
-        tenant.add_system_prompt(request)
+        add_system_prompt(request, tenant.system_prompt)
     contents = [[message.content for message in request.messages] for request in requests]
     assert contents == [["Be brief.", "Hi"], ["", "Hi"], []]
 
