@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.fast import FastOnly
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -11,6 +13,15 @@ settings.load_profile("seeded")
 
 # A shell starts a background job with SIGINT ignored, and our children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="Only tests with no process or model.")
+
+
+def pytest_configure(config):
+    if config.getoption("fast"):
+        config.pluginmanager.register(FastOnly(config))
 
 
 @pytest.fixture(scope="session")
