@@ -33,11 +33,11 @@ class _EngineStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     ENGINE_STATE_SERVING: _EngineState.ValueType  # 2
     """It takes work."""
     ENGINE_STATE_DRAINING: _EngineState.ValueType  # 3
-    """It finishes what it has, and takes nothing more."""
+    """It finishes its open requests, and takes no new ones."""
     ENGINE_STATE_KEY_REFUSED: _EngineState.ValueType  # 4
     """It refuses the router's WARMLANE_ENGINE_KEY."""
     ENGINE_STATE_WARMING: _EngineState.ValueType  # 5
-    """It has loaded, and takes work once it is warm."""
+    """It has loaded its model, and will take work once it is warm."""
 
 class EngineState(_EngineState, metaclass=_EngineStateEnumTypeWrapper):
     """Whether an engine takes work."""
@@ -49,11 +49,11 @@ ENGINE_STATE_CONNECTING: EngineState.ValueType  # 1
 ENGINE_STATE_SERVING: EngineState.ValueType  # 2
 """It takes work."""
 ENGINE_STATE_DRAINING: EngineState.ValueType  # 3
-"""It finishes what it has, and takes nothing more."""
+"""It finishes its open requests, and takes no new ones."""
 ENGINE_STATE_KEY_REFUSED: EngineState.ValueType  # 4
 """It refuses the router's WARMLANE_ENGINE_KEY."""
 ENGINE_STATE_WARMING: EngineState.ValueType  # 5
-"""It has loaded, and takes work once it is warm."""
+"""It has loaded its model, and will take work once it is warm."""
 global___EngineState = EngineState
 
 @typing.final
@@ -82,11 +82,13 @@ class GetStatusResponse(google.protobuf.message.Message):
     WARMER_FIELD_NUMBER: builtins.int
     LIMITS_SHARED_FIELD_NUMBER: builtins.int
     workers: builtins.int
-    """The most requests that it can hold open."""
+    """The most requests that the router can hold open."""
     used_workers: builtins.int
     """The requests that are open."""
     limits_shared: builtins.bool
-    """Whether Valkey is in reach, so that limits hold over all routers. Unset if there is none."""
+    """Whether Valkey is reachable, so that stream and rate limits apply over all routers. Unset if
+    the router has no Valkey.
+    """
     @property
     def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TenantStatus]:
         """Sorted by name. A tenant that left the config is listed until its streams end."""
@@ -97,11 +99,11 @@ class GetStatusResponse(google.protobuf.message.Message):
 
     @property
     def config_problems(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Why what is running differs from the config file. Empty if it does not."""
+        """The reasons why the running config differs from the config file. Empty if they agree."""
 
     @property
     def warmer(self) -> global___WarmerStatus:
-        """Unset if the router has no warmer, or it does not answer."""
+        """Unset if the router has no warmer, or the warmer does not answer."""
 
     def __init__(
         self,
@@ -168,14 +170,14 @@ class TenantStatus(google.protobuf.message.Message):
     max_threads: builtins.float
     """The most threads that it may use. Unset means no cap."""
     thread_seconds: builtins.float
-    """The total of its compute, in threads times seconds."""
+    """Its total compute, in threads times seconds."""
     prompt_tokens: builtins.int
-    """The total of its prompt tokens."""
+    """The total number of its prompt tokens."""
     cached_prompt_tokens: builtins.int
-    """The total of those that came from the cache."""
+    """How many of those prompt tokens came from the cache."""
     @property
     def refusals(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """The total of its requests that got RESOURCE_EXHAUSTED, by ErrorInfo reason."""
+        """How many of its requests got RESOURCE_EXHAUSTED, by ErrorInfo reason."""
 
     def __init__(
         self,
@@ -200,7 +202,7 @@ global___TenantStatus = TenantStatus
 
 @typing.final
 class EngineStatus(google.protobuf.message.Message):
-    """One engine, as the router last heard from it. The numbers are 0 while it is not linked."""
+    """One engine, as the router last heard from it. The numbers are 0 while the link is down."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -229,18 +231,18 @@ class EngineStatus(google.protobuf.message.Message):
     running_sequences: builtins.int
     """Sequences that hold a slot."""
     waiting_sequences: builtins.int
-    """Sequences that wait for one."""
+    """Sequences that wait for a slot."""
     max_sequences: builtins.int
-    """Slots."""
+    """The number of slots, which is the most sequences that can run at once."""
     used_cells: builtins.int
     """KV cells that running sequences hold or have reserved."""
     total_cells: builtins.int
-    """KV cells."""
+    """The number of KV cells that it has. A cell holds one token."""
     cached_cells: builtins.int
     """KV cells that only the prefix cache holds. They are given up when sequences need them."""
     kernels: builtins.str
     """The instruction set of its kernels, such as "avx2", or "stock" for llama.cpp's own. Empty if it
-    has never answered, or is of a release that does not say.
+    has never answered, or runs an older release that does not report this.
     """
     def __init__(
         self,
@@ -272,14 +274,14 @@ class WarmerStatus(google.protobuf.message.Message):
     SHADOWED_REQUESTS_FIELD_NUMBER: builtins.int
     PROBLEMS_FIELD_NUMBER: builtins.int
     shadowed_requests: builtins.int
-    """The total of requests that it has replayed as shadows."""
+    """How many live requests it has replayed on other engines, as shadows."""
     @property
     def prefixes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StoredPrefix]:
-        """The hot set, hottest first. At most 1,000."""
+        """The prefixes that it has learned, hottest first. At most 1,000."""
 
     @property
     def problems(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What keeps it from doing all of its work, such as a full disk or a bad warm-up file."""
+        """Faults that keep it from doing some of its work, such as a full disk or a bad warm-up file."""
 
     def __init__(
         self,
@@ -308,13 +310,13 @@ class StoredPrefix(google.protobuf.message.Message):
     id: builtins.str
     """Names it in the warmer's logs. It reveals nothing of the text."""
     tenant: builtins.str
-    """Whose it is."""
+    """The tenant that it belongs to."""
     model: builtins.str
     """The model that it was learned on."""
     tokens: builtins.int
-    """Its length."""
+    """Its length in tokens."""
     heat: builtins.float
-    """How often it was used. Each use counts half as much with every 10 minutes that pass."""
+    """Its number of uses, where the weight of each use halves every 10 minutes."""
     snapshot_bytes: builtins.int
     """The size of its snapshots on disk. 0 if it has none, and would be recomputed."""
     @property
@@ -339,7 +341,7 @@ global___StoredPrefix = StoredPrefix
 
 @typing.final
 class ForgetTenantRequest(google.protobuf.message.Message):
-    """Whom to forget."""
+    """Names the tenant to forget."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -364,9 +366,9 @@ class ForgetTenantResponse(google.protobuf.message.Message):
     ENGINES_FIELD_NUMBER: builtins.int
     STORED_PREFIXES_FIELD_NUMBER: builtins.int
     engines: builtins.int
-    """The engines whose caches were cleared of it."""
+    """How many engines removed the tenant from their caches."""
     stored_prefixes: builtins.int
-    """The prefixes that the warmer had stored."""
+    """How many of the tenant's stored prefixes the warmer deleted."""
     def __init__(
         self,
         *,

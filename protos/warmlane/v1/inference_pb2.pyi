@@ -83,27 +83,31 @@ class GenerateRequest(google.protobuf.message.Message):
     model: builtins.str
     """A name from ListModels. Empty means the tenant's default."""
     prompt: builtins.str
-    """Text to continue as it stands. No template is applied, and control tokens in it count."""
+    """Text to continue as it stands. No template is applied, and a control token written in it is
+    read as that token.
+    """
     max_new_tokens: builtins.int
-    """The most tokens to generate, 1 or more. Unset means as many as fit and the tenant may have."""
+    """The most tokens to generate, 1 or more. Unset means as many as the model's and the tenant's
+    limits allow.
+    """
     ignore_eos: builtins.bool
-    """Keeps the model from ending its answer, so that only a limit or a stop string does."""
+    """Forbids the end-of-text token, so that only a limit or a stop string ends the answer."""
     truncate: builtins.bool
     """Cuts an input that is too long instead of refusing it. Drops the oldest text of a prompt,
     or the oldest turns of messages but not the system message.
     """
     routing_key: builtins.str
-    """If model is an alias, requests with the same key get the same model: a user's id, say.
-    Empty means a fresh draw. At most 256 bytes.
+    """If model is an alias, requests with the same key get the same model. A user's id is a typical
+    key. Empty means a random choice for each request. At most 256 bytes.
     """
     json_schema: builtins.str
-    """Holds the answer to this JSON Schema, given as JSON text. Set at most one of json_schema, regex
-    and grammar. The model is not shown it, so say in the prompt what you want.
+    """Constrains the answer to this JSON Schema, given as JSON text. Set at most one of json_schema,
+    regex and grammar. The model is not shown the constraint, so say in the prompt what you want.
     """
     regex: builtins.str
-    """Holds the whole answer to this regular expression, in the syntax of Rust's regex crate."""
+    """Constrains the whole answer to this regular expression, in the syntax of Rust's regex crate."""
     grammar: builtins.str
-    """Holds the answer to this grammar, in llguidance's Lark syntax or in llama.cpp's GBNF."""
+    """Constrains the answer to this grammar, in llguidance's Lark syntax or in llama.cpp's GBNF."""
     tool_choice: builtins.str
     """"auto" (or empty) leaves it to the model, "none" allows no call, and "required" demands one.
     The name of one of the tools demands a call of that tool.
@@ -113,11 +117,13 @@ class GenerateRequest(google.protobuf.message.Message):
     min_new_tokens: builtins.int
     """The model cannot end its answer before it has this many tokens. 0 by default."""
     max_input_length: builtins.int
-    """A limit on prompt tokens for this request, if it is below the model's and the tenant's. With
-    truncate, the input is cut to it. 0, the default, means none.
+    """The most prompt tokens for this request. It applies only if it is below the model's and the
+    tenant's limits. With truncate, the input is cut to this length. 0, the default, sets no limit.
     """
     batch_priority: builtins.bool
-    """Runs it on the compute that interactive requests leave, those of its own tenant too."""
+    """Runs the request on the compute that interactive requests leave unused. It also gives way to
+    the interactive requests of its own tenant.
+    """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """A conversation, oldest turn first, for the model's own chat template. At most 1,024."""
@@ -180,10 +186,10 @@ class Message(google.protobuf.message.Message):
     content: builtins.str
     """Always plain text: a control token written here cannot open or close a turn."""
     tool_call_id: builtins.str
-    """In a tool's turn, the id of the call whose result content is."""
+    """In a tool's turn, the id of the call that this turn answers. The result goes in content."""
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
-        """The calls that an assistant made in this turn."""
+        """The tool calls that an assistant made in this turn."""
 
     def __init__(
         self,
@@ -209,9 +215,9 @@ class Tool(google.protobuf.message.Message):
     name: builtins.str
     """1 to 64 letters, digits, "_", "-" or ".". Not "auto", "none" or "required"."""
     description: builtins.str
-    """Tells the model what it does, and when to call it."""
+    """Tells the model what the function does, and when to call it."""
     parameters: builtins.str
-    """The JSON Schema of its arguments, as JSON text. Empty means that it takes none."""
+    """The JSON Schema of its arguments, as JSON text. Empty means that it takes no arguments."""
     def __init__(
         self,
         *,
@@ -237,7 +243,7 @@ class ToolCall(google.protobuf.message.Message):
     name: builtins.str
     """The tool's name."""
     arguments: builtins.str
-    """A JSON object, as text."""
+    """The arguments, as the text of a JSON object."""
     def __init__(
         self,
         *,
@@ -286,9 +292,9 @@ class Sampling(google.protobuf.message.Message):
     top_k: builtins.int
     """Keeps this many of the likeliest tokens. 0, the default, keeps all."""
     top_p: builtins.float
-    """Keeps the fewest likeliest tokens whose probabilities add up to this. 0 to 1. Unset means 1."""
+    """Keeps the likeliest tokens until their probabilities add up to this. 0 to 1. Unset means 1."""
     min_p: builtins.float
-    """Keeps tokens at least this fraction as likely as the likeliest. 0, the default, to 1."""
+    """Keeps tokens at least this fraction as likely as the likeliest. 0 to 1, 0 by default."""
     typical_p: builtins.float
     """Keeps the most locally typical tokens, up to this total probability. 0 to 1. Unset means 1."""
     repetition_penalty: builtins.float
@@ -298,7 +304,7 @@ class Sampling(google.protobuf.message.Message):
     presence_penalty: builtins.float
     """Subtracted once from the logit of every token in the answer. -2 to 2, 0 by default."""
     seed: builtins.int
-    """Seeds the random draws. Unset means a fresh seed, which Finish returns."""
+    """Seeds the random draws. Unset means a random seed, which is returned in Finish."""
     @property
     def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
         """Added to the logits of these token ids. -100 to 100, where -100 bans a token. At most 1,024."""
@@ -360,7 +366,7 @@ class GenerateResponse(google.protobuf.message.Message):
 
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
-        """The calls that the model made. They are not part of text."""
+        """The tool calls that the model made. They are not part of text."""
 
     def __init__(
         self,
@@ -397,7 +403,7 @@ class GenerateStreamResponse(google.protobuf.message.Message):
     """The model that answers, never an alias. Set in the first message only."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Token]:
-        """The tokens behind text. One message may carry several."""
+        """The tokens that text was decoded from. One message may carry several."""
 
     @property
     def finish(self) -> global___Finish:
@@ -405,7 +411,7 @@ class GenerateStreamResponse(google.protobuf.message.Message):
 
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
-        """The calls that the model made, each whole. Set in the last message only."""
+        """The tool calls that the model made, each whole. Set in the last message only."""
 
     def __init__(
         self,
@@ -436,7 +442,7 @@ class Token(google.protobuf.message.Message):
     id: builtins.int
     """Its id in the model's vocabulary."""
     text: builtins.str
-    """What it adds to the answer. A character that spans tokens belongs to the last of them.
+    """The text that it adds to the answer. A character that spans tokens belongs to the last of them.
     Control tokens, stop strings and tool calls add nothing.
     """
     logprob: builtins.float
@@ -447,7 +453,7 @@ class Token(google.protobuf.message.Message):
     """Whether it is a control token, such as the one that ends an answer."""
     @property
     def alternatives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Alternative]:
-        """The likeliest tokens in its place, likeliest first, as many as the request's logprobs."""
+        """The likeliest tokens at this position, likeliest first. The request's logprobs sets how many."""
 
     def __init__(
         self,
@@ -476,7 +482,7 @@ class Alternative(google.protobuf.message.Message):
     id: builtins.int
     """Its id in the model's vocabulary."""
     text: builtins.str
-    """Its text by itself, without any part of a character."""
+    """Its text when decoded alone. The bytes of an incomplete character are left out."""
     logprob: builtins.float
     """As in Token."""
     def __init__(
@@ -577,7 +583,9 @@ class Usage(google.protobuf.message.Message):
     generated_tokens: builtins.int
     """Tokens generated, including the one that ended the answer."""
     thread_seconds: builtins.float
-    """Its part of the engine's threads times seconds. Work that we had to repeat is free."""
+    """The request's share of the engine's compute, in threads times seconds. Work that was repeated
+    after a preemption or a failover is not counted.
+    """
     cached_prompt_tokens: builtins.int
     """The leading prompt tokens that came from the cache, and so cost no thread-seconds."""
     def __init__(
@@ -644,7 +652,7 @@ class TokenizeResponse(google.protobuf.message.Message):
 
     @property
     def token_texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The text of each. A character that spans tokens belongs to the last of them."""
+        """The text of each token. A character that spans tokens belongs to the last of them."""
 
     def __init__(
         self,
@@ -669,7 +677,7 @@ class EmbedRequest(google.protobuf.message.Message):
     BATCH_PRIORITY_FIELD_NUMBER: builtins.int
     model: builtins.str
     """A name from ListModels. Empty means the tenant's default if that is an embedding model, and
-    otherwise the first of its models that is.
+    otherwise the first embedding model that the tenant may use.
     """
     truncate: builtins.bool
     """Cuts the end off an input that is too long, instead of refusing the request."""
@@ -707,14 +715,14 @@ class EmbedResponse(google.protobuf.message.Message):
     request_id: builtins.str
     """Names this request in the server's logs."""
     model: builtins.str
-    """The model that made them, never an alias."""
+    """The model that computed the vectors, never an alias."""
     @property
     def embeddings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Embedding]:
         """One for each input, in order."""
 
     @property
     def usage(self) -> global___Usage:
-        """What all of them cost."""
+        """What the whole request cost."""
 
     def __init__(
         self,
@@ -806,8 +814,8 @@ class Model(google.protobuf.message.Message):
     embedding_dimensions: builtins.int
     """The length of an embedding model's vectors. 0 for a model that generates text."""
     is_default: builtins.bool
-    """Whether the caller's requests get it when they name no model. That can be true of one model
-    that generates and of one that embeds.
+    """Whether the caller's requests get this model when they name none. There can be two defaults:
+    one model that generates and one that embeds.
     """
     def __init__(
         self,

@@ -29,7 +29,7 @@ class InferenceServiceStub(object):
     """Generates text and embeddings with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
-    Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
+    Every error carries a google.rpc.ErrorInfo whose reason is stable. A RESOURCE_EXHAUSTED error
     also carries a google.rpc.RetryInfo.
     """
 
@@ -70,7 +70,7 @@ class InferenceServiceServicer(object):
     """Generates text and embeddings with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
-    Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
+    Every error carries a google.rpc.ErrorInfo whose reason is stable. A RESOURCE_EXHAUSTED error
     also carries a google.rpc.RetryInfo.
     """
 
@@ -82,7 +82,7 @@ class InferenceServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GenerateStream(self, request, context):
-        """Streams the answer as it is generated. Cancelling the call stops the work.
+        """Streams the answer as it is generated. Cancelling the RPC stops the work.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -149,7 +149,7 @@ class InferenceService(object):
     """Generates text and embeddings with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
-    Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
+    Every error carries a google.rpc.ErrorInfo whose reason is stable. A RESOURCE_EXHAUSTED error
     also carries a google.rpc.RetryInfo.
     """
 

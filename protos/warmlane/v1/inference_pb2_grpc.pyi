@@ -21,7 +21,7 @@ class InferenceServiceStub:
     """Generates text and embeddings with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
-    Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
+    Every error carries a google.rpc.ErrorInfo whose reason is stable. A RESOURCE_EXHAUSTED error
     also carries a google.rpc.RetryInfo.
     """
 
@@ -36,7 +36,7 @@ class InferenceServiceStub:
         warmlane.v1.inference_pb2.GenerateRequest,
         warmlane.v1.inference_pb2.GenerateStreamResponse,
     ]
-    """Streams the answer as it is generated. Cancelling the call stops the work."""
+    """Streams the answer as it is generated. Cancelling the RPC stops the work."""
 
     Tokenize: grpc.UnaryUnaryMultiCallable[
         warmlane.v1.inference_pb2.TokenizeRequest,
@@ -60,7 +60,7 @@ class InferenceServiceAsyncStub:
     """Generates text and embeddings with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
-    Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
+    Every error carries a google.rpc.ErrorInfo whose reason is stable. A RESOURCE_EXHAUSTED error
     also carries a google.rpc.RetryInfo.
     """
 
@@ -74,7 +74,7 @@ class InferenceServiceAsyncStub:
         warmlane.v1.inference_pb2.GenerateRequest,
         warmlane.v1.inference_pb2.GenerateStreamResponse,
     ]
-    """Streams the answer as it is generated. Cancelling the call stops the work."""
+    """Streams the answer as it is generated. Cancelling the RPC stops the work."""
 
     Tokenize: grpc.aio.UnaryUnaryMultiCallable[
         warmlane.v1.inference_pb2.TokenizeRequest,
@@ -98,7 +98,7 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
     """Generates text and embeddings with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
-    Every error carries a google.rpc.ErrorInfo whose reason is stable. A refusal for lack of budget
+    Every error carries a google.rpc.ErrorInfo whose reason is stable. A RESOURCE_EXHAUSTED error
     also carries a google.rpc.RetryInfo.
     """
 
@@ -116,7 +116,7 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         request: warmlane.v1.inference_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[warmlane.v1.inference_pb2.GenerateStreamResponse], collections.abc.AsyncIterator[warmlane.v1.inference_pb2.GenerateStreamResponse]]:
-        """Streams the answer as it is generated. Cancelling the call stops the work."""
+        """Streams the answer as it is generated. Cancelling the RPC stops the work."""
 
     @abc.abstractmethod
     def Tokenize(
