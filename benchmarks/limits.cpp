@@ -50,12 +50,12 @@ double bytes_per_second(const Words* memory, int threads) {
 double multiply_adds_per_second(int threads) {
   constexpr int TOKENS = REGISTERS == 32 ? 8 : 5;  // Enough sums to hide their latency.
   constexpr int GROUPS = 8, ROUNDS = 2'000'000;
-  const double count = 4.0 * LANES * PANEL_VECTORS * TOKENS * GROUPS * ROUNDS * threads;
+  const double count = 4.0 * ELEMENTS * PANEL_VECTORS * TOKENS * GROUPS * ROUNDS * threads;
   return count / best_seconds(threads, [](int) {
            Words sums[TOKENS][PANEL_VECTORS] = {}, weights[PANEL_VECTORS] = {};
            int8_t inputs[TOKENS][4 * GROUPS] = {};
            for (int round = 0; round < ROUNDS; round++) {
-             asm volatile("" : : "r"(weights), "r"(inputs) : "memory");  // As if they had changed.
+             asm volatile("" : : "r"(weights), "r"(inputs) : "memory");  // Forces a reload.
              add_dots<GROUPS>(
                  sums, [&](int, int v) { return weights[v]; }, [&](int t) { return inputs[t]; });
            }

@@ -28,13 +28,13 @@ SETS = {
 }
 MACHINE = platform.machine().replace("arm64", "aarch64")
 
-# If the compiler chose what to fuse, a token's result could differ with the size of its batch.
+# If the compiler chose which operations to fuse, a result could vary with the batch size.
 FLAGS = ["-std=c++20", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
 FLAGS += ["-fPIC", "-fvisibility=hidden", "-pthread"]
 
 
 class CompileError(Exception):
-    """Carries what the compiler said."""
+    """Carries the compiler's error output."""
 
 
 def compiler() -> list[str]:
@@ -47,7 +47,7 @@ def compile_library(target: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         units = [*set_units(SETS[MACHINE]), *graph_units()]
         objects = compile_units(compiler(), units, Path(folder))
-        # Of an inline function's copies the linker keeps the first, which must run on any CPU.
+        # The linker keeps the first copy of an inline function, so that copy must run on any CPU.
         run([*compiler(), *FLAGS, "-shared", *reversed(objects), "-o", target])
 
 

@@ -21,7 +21,7 @@ class KernelsHook(BuildHookInterface[Any]):
             self.app.display_warning(f"warmlane will run on llama.cpp's stock kernels: {error}")
             return
         if version == "editable":
-            # Not overwritten, since a running engine may have it mapped.
+            # Unlink the old file first, since a running engine may have it mapped.
             (target := Path(self.root, native["LIBRARY"])).unlink(missing_ok=True)
             shutil.copy(library, target)
             return

@@ -1,4 +1,5 @@
-// What each instruction set offers. Kernels know neither ggml nor threads: one call is one job.
+// The functions that each instruction set provides. Kernels know nothing of ggml or threads: each
+// function computes one piece of work on the calling thread.
 #pragma once
 
 #include <cstddef>
@@ -35,25 +36,25 @@ struct Array {
   }
 };
 
-// The most in one call of `multiply`. Their sums fit the L1 cache.
+// The most tokens that `multiply` takes at once, so that their sums fit the L1 cache.
 constexpr int BATCH_TOKENS = 96;
 constexpr int CHUNK_COLUMNS = 256;
 
 // The matrix product for one type of weights. A panel is `panel_rows` whole rows, repacked.
 //
-// Inputs are quantized activations, ordered by chunk of columns and then by token. So a token's
-// chunks lie `stride` bytes apart, and each lies `input_bytes` after that of the token before.
+// Inputs are quantized activations, ordered by chunk of columns and then by token. So one token's
+// chunks lie `stride` bytes apart, and the same chunk of adjacent tokens `input_bytes` apart.
 struct Product {
   int panel_rows;
   int block_columns;  // A matrix's width must be a multiple of this.
-  int block_bytes;    // Of one row's block, packed or not.
+  int block_bytes;    // The size of one row's block, which packing does not change.
   int input_bytes;
 
-  // Packs `rows` rows as a GGUF file holds them. The rest of the panel is filled with zeros.
+  // Packs `rows` rows from GGUF's layout into a panel. The rest of the panel is filled with zeros.
   void (*pack)(const void* source, int rows, int64_t blocks, void* panel);
   // Quantizes up to one chunk. Types that have the same function can share its output.
   void (*quantize)(const float* activations, int columns, void* input);
-  // Writes `rows` results for each token. They do not depend on the other tokens.
+  // Writes `rows` results for each token. A token's results do not depend on the other tokens.
   void (*multiply)(const void* panel, int rows, int64_t blocks, const char* inputs, size_t stride,
                    float* const* outputs, int tokens);
   void (*read_row)(const void* panel, int row, int64_t blocks, float* weights);
@@ -66,7 +67,8 @@ struct MaskBits {
 };
 
 constexpr int MAX_HEAD_SIZE = 576;
-constexpr int WIDTH_MULTIPLE = 16;  // Of head sizes, and of the rows that the row kernels take.
+// Head sizes, and the widths of the row kernels' rows, must be multiples of this.
+constexpr int WIDTH_MULTIPLE = 16;
 
 struct Attention {
   Array queries;    // float [dimension, token, head, slice]
@@ -74,7 +76,8 @@ struct Attention {
   Array values;     // Like `keys`.
   Array mask;       // Half [column, token, 1, slice or 1], which is added to the scores.
   Array mask_bits;  // MaskBits [column / 64, token, 1, slice or 1]
-  // int32_t [column, slice]. Without them, a column is a cell. The mask hides any negative one.
+  // int32_t [column, slice]: the KV cell of each column. If absent, column i is cell i. The mask
+  // hides any column whose cell is negative.
   Array cell_lists;
   Array results;       // float [dimension, head, token, slice]
   const float* sinks;  // If not null: for each head, the score of a cell whose value is zero.
@@ -87,9 +90,9 @@ struct Range {
 };
 
 struct Kernels {
-  const Product* (*product)(Type weights);  // Null if that type has none.
+  const Product* (*product)(Type weights);  // Null if we have no kernel for that type.
 
-  int tile_queries;  // How many queries of one KV head `attend` best takes at a time.
+  int tile_queries;  // The most efficient number of queries of one KV head for `attend`.
   void (*read_mask)(const Half* mask, int64_t columns, MaskBits* bits);
   void (*attend)(const Attention&, int64_t slice, Range tokens, Range kv_heads);
 
@@ -99,12 +102,12 @@ struct Kernels {
   void (*swiglu)(float* out, const float* gate, const float* up, int64_t width);
   void (*normalize)(float* out, const float* in, int64_t width, float epsilon, bool centers);
   void (*to_halves)(Half* out, const float* in, int64_t width);
-  // Turns pairs of elements: neighbours, or ones `width / 2` apart. `turns` holds each pair's
-  // cosine and sine, in that pair's own places.
+  // Rotates pairs of values, for rope. A pair is two neighbours, or two values `width / 2` apart.
+  // `turns` holds each pair's cosine and sine, at the same two positions as the pair.
   void (*rotate)(float* out, const float* in, const float* turns, int64_t width, bool neighbours);
 };
 
-// A file in sets/ defines each. Only those of the target's architecture are built.
+// sets/set.cpp defines each of these. Only the sets of the target architecture are built.
 extern const Kernels avx2, avx_vnni, avx512, avx512_vnni, dotprod, i8mm;
 
 }  // namespace warmlane

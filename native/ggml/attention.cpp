@@ -7,8 +7,8 @@
 namespace warmlane {
 namespace {
 
-constexpr int JOBS_PER_THREAD = 4;  // Tiles differ in cost, so threads need several to even out.
-constexpr int PROMPT_TILES = 4;     // From so many on, it pays to keep one head's cells in cache.
+constexpr int JOBS_PER_THREAD = 4;  // Tiles differ in cost, so each thread needs several jobs.
+constexpr int PROMPT_TILES = 4;     // From this many on, a job has one head, to keep it in cache.
 
 bool is_covered(const Tensor* node) {
   const Tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
@@ -42,7 +42,8 @@ bool Planner::add_attention(Tensor* node) {
   if (node->op != Op::FLASH_ATTN_EXT || !selection.attention || !is_covered(node)) return false;
   const Tensor *q = node->src[0], *k = node->src[1], *sinks = node->src[4];
   const int64_t tokens = q->ne[1], slices = q->ne[3], kv_heads = k->ne[2];
-  // ggml divides one token's cells among the threads, which wins if most of ours would be idle.
+  // ggml divides one token's cells among the threads, which is faster if our jobs would leave most
+  // threads idle.
   if (4 * tokens * slices * kv_heads <= program.threads) return false;
 
   const int64_t most_tokens = std::max<int64_t>(1, kernels->tile_queries * kv_heads / q->ne[2]);

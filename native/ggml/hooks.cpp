@@ -1,5 +1,5 @@
-// The library's interface, and the five of ggml's function pointers that it stands in front of.
-// It calls ggml only through such pointers, so it is built without llama.cpp and links to none.
+// The library's interface, and the hooks that replace five of ggml's function pointers. It calls
+// ggml only through such pointers, so it needs llama.cpp neither to compile nor to link.
 
 #include <algorithm>
 #include <optional>
@@ -86,7 +86,7 @@ extern "C" const char* warmlane_set_name(size_t n) {
   return n < sets.size() ? sets[n].name : nullptr;
 }
 
-// Fills in the Selection. Any other name than a supported set's leaves everything to ggml.
+// Fills in the Selection. If `set_name` is not a supported set, ggml computes everything.
 extern "C" void warmlane_select(Device* cpu, const char* set_name, uint64_t weight_types,
                                 bool attention, int packing_threads) {
   selection = {nullptr, weight_types, attention, packing_threads};

@@ -1,7 +1,8 @@
 // The parts of ggml's internal interface that we use, as they are in the pinned llama.cpp.
 //
-// An installed llama.cpp lacks these headers. tests/native/test_layouts.py holds each declaration
-// to the real one. A struct that only ggml creates may end early, and `unused` marks what we skip.
+// An installed llama.cpp lacks these headers. tests/native/test_layouts.py compares each
+// declaration with the real one. A struct that only ggml creates may omit its trailing fields, and
+// `unused` marks the fields that we skip.
 #pragma once
 
 #include "../kernels.h"
@@ -66,7 +67,7 @@ struct Graph {
   Tensor** nodes;
   void* unused[7];
   int32_t order;
-  uint64_t uid;  // If not 0, graphs with the same one are the same.
+  uint64_t uid;  // If not 0, two graphs with the same uid are identical.
 };
 
 struct BufferType {

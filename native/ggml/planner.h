@@ -1,4 +1,4 @@
-// Turns a graph into a program. Any node that we do not cover stays ggml's.
+// Turns a graph into a program. Any node that we do not cover is left to ggml.
 #pragma once
 
 #include <map>
@@ -23,10 +23,10 @@ class Planner {
 
  private:
   // In products.cpp
-  size_t add_products(std::span<Tensor*> nodes);  // Returns how many it took.
+  size_t add_products(std::span<Tensor*> nodes);  // Returns how many nodes it took.
   void add_lookup(Tensor* node);
 
-  // These return whether they cover the node. In attention.cpp
+  // In attention.cpp. A function that returns bool, here and below, says if it covered the node.
   bool add_attention(Tensor* node);
   Array bits_of(const Tensor* mask);
 

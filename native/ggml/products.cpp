@@ -10,8 +10,8 @@
 namespace warmlane {
 namespace {
 
-constexpr int SIBLING_DISTANCE = 32;  // How far apart a graph puts the products of one input.
-constexpr int BATCH_MULTIPLE = 12;    // Every set's tiles divide it.
+constexpr int SIBLING_DISTANCE = 32;  // How many nodes to search for products of the same input.
+constexpr int BATCH_MULTIPLE = 12;    // A multiple of every instruction set's tile sizes.
 constexpr int NO_EXPERT = -1;
 
 bool is_product(const Tensor* node) {
@@ -22,8 +22,9 @@ bool are_siblings(const Tensor* a, const Tensor* b) {
   return is_product(b) && a->src[1] == b->src[1] && a->src[2] == b->src[2];
 }
 
-// Which rows of the output each expert computes. Dense weights are one expert that computes all.
-// A row's place is where its input lies, so that a batch's inputs are adjacent.
+// Which rows of the output each expert computes. Dense weights count as one expert for all rows.
+// A row's `place` is the index of its input. Inputs are sorted by expert, so that those of a batch
+// are adjacent.
 struct Routes {
   struct Batch {
     int expert, first_place, count;
@@ -69,7 +70,7 @@ struct Routes {
   }
 };
 
-// The quantized form of a product's source, in the memory that all products take turns with.
+// The quantized form of a product's source, in a buffer that all products reuse.
 struct Inputs {
   const Product& product;
   std::vector<char>& memory;
@@ -116,7 +117,7 @@ const Routes& add_routes(Program& program, const Tensor* node) {
   Routes& routes = program.make<Routes>(row_count(node));
   if (const Tensor* ids = node->src[2]) {
     const auto route = [=, &routes](int64_t) { routes.follow(ids, node->src[0]->ne[2]); };
-    // Being one row, it shares a stage only if one thread runs all of that.
+    // Routing counts as one row, so it shares a stage only if one thread runs that whole stage.
     program.add_rows({1, row_count(node), {{ids, false, false}}, route});
   } else {
     routes.take_all();

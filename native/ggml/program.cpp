@@ -5,7 +5,7 @@
 namespace warmlane {
 namespace {
 
-// One thread gets through this many elements about as soon as several would, after a barrier.
+// Up to this many elements, one thread is about as fast as several threads plus a barrier.
 constexpr int64_t FEW_ELEMENTS = 32 * 1024;
 
 const char* begin_of(const Tensor* t) { return static_cast<const char*>(t->data); }
@@ -39,7 +39,8 @@ void Program::add_rows(RowOperation operation) {
   chain.push_back(std::move(operation));
 }
 
-// Each thread has a range of adjacent jobs, which lets it prefetch. Then it helps a few others.
+// Each thread has a range of adjacent jobs, which lets it prefetch. When it has finished them, it
+// takes jobs from a few other threads.
 void Program::add_jobs(std::function<int64_t()> count, std::function<void(int64_t)> compute) {
   end_chain();
   Cursor* ours = &cursors[job_stages % 2 * threads];

@@ -37,7 +37,7 @@ class Program {
 
   void add_node(Tensor* node);
   void add_rows(RowOperation operation);
-  // The threads share the jobs from 0 to count(), which is asked when the stage runs.
+  // The threads share the jobs from 0 to count(), which is called when the stage runs.
   void add_jobs(std::function<int64_t()> count, std::function<void(int64_t job)> compute);
 
   // Memory that lives as long as the program.
@@ -54,7 +54,7 @@ class Program {
  private:
   using Stage = std::function<void(Thread)>;
 
-  struct alignas(128) Cursor {  // On cache lines of its own.
+  struct alignas(128) Cursor {  // Aligned, so that no two cursors share a cache line.
     std::atomic<int64_t> taken;
   };
 
@@ -71,7 +71,7 @@ class Program {
   int64_t chain_parts = 0;  // Divides the rows of each operation in the chain.
   int64_t chain_elements = 0;
 
-  // Stages of jobs take turns with two sets of cursors, and each clears the other set.
+  // Stages of jobs alternate between two sets of cursors. Each clears the set that it is not using.
   std::vector<Cursor> cursors;
   int job_stages = 0;
 };

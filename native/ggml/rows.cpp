@@ -70,8 +70,8 @@ bool Planner::add_rope(Tensor* node) {
   return true;
 }
 
-// Each token's cosines and sines. They are what ggml's own rope makes of the pairs (1, 0), so every
-// way of scaling positions is covered.
+// Returns each token's cosines and sines. They come from running ggml's own rope on the pairs
+// (1, 0), so every way of scaling positions is covered.
 const float* Planner::turns_of(const Tensor* node) {
   for (const Tensor* table : turn_tables) {
     if (table->src[1] == node->src[1] && table->src[2] == node->src[2] &&

@@ -1,4 +1,4 @@
-// Questions about ggml's tensors. A row is the elements along the first axis.
+// Functions that inspect ggml's tensors. A row is the elements along the first axis.
 #pragma once
 
 #include <cstring>
@@ -36,7 +36,7 @@ inline Array array_of(const Tensor* t) {
           {t->nb[0], t->nb[1], t->nb[2], t->nb[3]}};
 }
 
-// The place of a tensor's nth row.
+// The coordinates of a tensor's nth row.
 struct RowIndex {
   uint32_t i1, i2 = 0, i3 = 0;
 
@@ -46,7 +46,7 @@ struct RowIndex {
     i2 = n % uint32_t(t->ne[2]), i3 = n / uint32_t(t->ne[2]);
   }
 
-  // That row of `t`, which repeats along any axis where it is smaller.
+  // The same row of `t`, which is broadcast along any axis where it is smaller.
   template <typename T = float>
   T* in(const Tensor* t) const {
     const auto offset = [t](uint32_t i, int axis) {

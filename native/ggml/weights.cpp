@@ -17,7 +17,7 @@ using ggml::BufferType;
 constexpr size_t HUGE_PAGE = 2 << 20;
 constexpr size_t BYTES_WORTH_A_THREAD = 256 << 10;
 
-// A tensor keeps the product that packed it.
+// A packed tensor remembers its Product in `extra`, in case the selection changes later.
 const Product* product_of(const Tensor* t) {
   if (t->extra) return static_cast<const Product*>(t->extra);
   const bool selected = selection.kernels && selection.weight_types >> int(t->type) & 1;
@@ -88,7 +88,7 @@ bool supports_on_panels(const Tensor* node) {
   if (!is_in_panels(weights) || weights->view_src || weights->ne[3] != 1) return false;
   const Product* product = product_of(weights);
   if (!product || weights->ne[0] % product->block_columns) return false;
-  // RWKV 6 says that it multiplies this one, but reshapes it first.
+  // RWKV 6 declares this matrix as the source of a product, but reshapes it first.
   if (std::strstr(weights->name, "time_mix_w2")) return false;
   switch (node->op) {
     case Op::MUL_MAT: return weights->ne[2] == 1 && has_float_rows(inputs);

@@ -6,7 +6,7 @@
 
 namespace warmlane {
 
-// What runs on our kernels. It holds for the models that load and the graphs that run from now on.
+// Which operations run on our kernels. It applies to models loaded and graphs run from now on.
 struct Selection {
   const Kernels* kernels = nullptr;  // Null leaves everything to ggml.
   uint64_t weight_types = 0;         // A bit for each Type.

@@ -1,4 +1,4 @@
-// Flash attention. Gathers the tokens that see much the same cells, and picks a kernel for them.
+// Flash attention. Groups the tokens that see mostly the same cells, and picks each group's kernel.
 // A sliding window needs nothing special: the mask hides its old cells, and they are never read.
 #pragma once
 
@@ -8,11 +8,11 @@
 namespace warmlane {
 namespace {
 
-// With fewer queries, the wide kernel's empty lanes cost more than the narrow one's sums over
-// lanes.
-constexpr int FEWEST_WIDE_QUERIES = std::max(5, LANES * 5 / 8);
+// With fewer queries, the wide kernel's unused elements cost more than the narrow kernel's sums
+// across elements.
+constexpr int FEWEST_WIDE_QUERIES = std::max(5, ELEMENTS * 5 / 8);
 
-// Not inlined, or their caller would take the stack that all the kernels need together.
+// Not inlined, or the caller's stack frame would have to hold every kernel's state at once.
 template <typename Kernel>
 [[gnu::noinline]] bool compute(const Tokens& tokens, auto kv_heads, int first_query, int queries) {
   return Kernel(tokens, kv_heads, first_query, queries).compute();
@@ -28,16 +28,18 @@ bool attend_together(const Tokens& tokens, Range kv_heads) {
     for (int64_t head = kv_heads.first; head < kv_heads.end; head += heads) {
       const Range some = {head, std::min(head + heads, kv_heads.end)};
       if (narrow) finite &= compute<NarrowAttention>(tokens, some, first, count);
-      else if (count <= LANES) finite &= compute<WideAttention<1>>(tokens, head, first, count);
-      else if (count <= 2 * LANES) finite &= compute<WideAttention<2>>(tokens, head, first, count);
+      else if (count <= ELEMENTS) finite &= compute<WideAttention<1>>(tokens, head, first, count);
+      else if (count <= 2 * ELEMENTS)
+        finite &= compute<WideAttention<2>>(tokens, head, first, count);
       else finite &= compute<WideAttention<3>>(tokens, head, first, count);
     }
   }
   return finite;
 }
 
-// Where the run of tokens from `first` on ends. Each query multiplies the cells of its whole run,
-// if only by 0. So a run may gain a cell with each token, as a prompt does, but not many more.
+// Returns the end of the run of tokens, starting at `first`, that are computed together. Each query
+// is multiplied with every cell that its run sees, even masked ones. So each token may add one cell
+// to the run, as in a prompt, but the run ends when tokens add many more.
 int64_t end_of_run(const Tokens& tokens, int64_t first) {
   int surplus = 0;
   for (int64_t token = first + 1; token < tokens.range.end; token++) {
@@ -57,7 +59,8 @@ void attend(const Attention& op, int64_t slice, Range range, Range kv_heads) {
   for (int64_t first = range.first, end; first < range.end; first = end) {
     end = end_of_run({op, slice, range}, first);
     if (attend_together({op, slice, {first, end}}, kv_heads) || end - first == 1) continue;
-    // An overflow in one token's cell may have spoilt the results of those that do not see it.
+    // An overflow in one cell may have spoilt the results of tokens that do not see that cell, so
+    // compute each token alone.
     for (int64_t t = first; t < end; t++) attend_together({op, slice, {t, t + 1}}, kv_heads);
   }
 }

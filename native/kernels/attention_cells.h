@@ -1,4 +1,4 @@
-// What both attention kernels share: finding the cells that tokens see, and turning scores to
+// What both attention kernels share: finding the cells that tokens see, and converting scores to
 // base 2.
 #pragma once
 
@@ -26,7 +26,8 @@ void read_mask(const Half* mask, int64_t columns, MaskBits* bits) {
   }
 }
 
-// Some adjacent tokens of one slice. Query i of a KV head is token i / group of its head i % group.
+// Adjacent tokens of one slice. `group` query heads share each KV head, and query i of a KV head
+// belongs to token i / group and to head i % group of that group.
 struct Tokens {
   const Attention& op;
   int64_t slice;
@@ -53,7 +54,7 @@ struct Tokens {
     return op.results.row<float>(head(kv_head, i), token(i), slice);
   }
 
-  // A sink is a cell that comes before all others.
+  // An attention sink is treated as a cell that comes before all others.
   float first_highest(int64_t kv_head, int i) const {
     return op.sinks ? op.sinks[head(kv_head, i)] * LOG2_E : -FLT_MAX;
   }
@@ -63,11 +64,12 @@ struct Tokens {
 // Up to BLOCK_CELLS cells, padded with copies of the first.
 struct Cells {
   int count;
-  uint32_t masked;  // A bit for each cell whose mask is not zero for every token.
+  uint32_t masked;  // A bit for each cell whose mask is non-zero for at least one token.
   int32_t columns[BLOCK_CELLS], cells[BLOCK_CELLS];
 };
 
-// Goes through the cells that any of the tokens sees. Each other 64 cost one word for each token.
+// Iterates over the cells that any of the tokens sees. Skipping 64 unseen cells costs only one word
+// of mask bits for each token.
 class CellScan {
  public:
   explicit CellScan(const Tokens& tokens) : tokens(tokens) {}
@@ -117,7 +119,7 @@ INLINE void for_each_block(const Tokens& tokens, auto visit) {
   }
 }
 
-// Scores are kept in base 2. Queries are scaled once, so that most scores need nothing more.
+// Scores are kept in base 2. Queries are scaled once, so most scores need no further scaling.
 float query_factor(const Attention& op) { return op.scale * LOG2_E; }
 
 INLINE Floats capped(const Attention& op, Floats scores) {

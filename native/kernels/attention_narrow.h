@@ -1,7 +1,7 @@
 // Attention for the few queries of a decode. A vector holds dimensions of one cell.
 //
-// Decodes wait for memory. A cell's heads are adjacent there, so each block of cells is read for
-// all the KV heads before the next block is.
+// A decode is limited by memory bandwidth. A cell's heads are adjacent in memory, so each block of
+// cells is read for all the KV heads before the next block is.
 #pragma once
 
 #include "attention_cells.h"
@@ -9,7 +9,7 @@
 namespace warmlane {
 namespace {
 
-constexpr int NARROW_QUERIES = 32;  // The most, over all of its KV heads.
+constexpr int NARROW_QUERIES = 32;  // The most queries at once, summed over the KV heads.
 
 class NarrowAttention {
  public:
@@ -25,7 +25,7 @@ class NarrowAttention {
 
  private:
   static constexpr int AT_ONCE = 4;  // Queries that share each load of a cell.
-  static constexpr int BLOCK_VECTORS = BLOCK_CELLS / LANES;
+  static constexpr int BLOCK_VECTORS = BLOCK_CELLS / ELEMENTS;
 
   struct Query {
     Floats total;
@@ -34,7 +34,7 @@ class NarrowAttention {
     alignas(Floats) float query[MAX_HEAD_SIZE], sum[MAX_HEAD_SIZE];
   };
 
-  // The rows of one KV head for a block of cells, and those to fetch while they are used.
+  // The rows of one KV head for a block of cells, and the rows to prefetch meanwhile.
   struct Rows {
     const Half *now[BLOCK_CELLS], *next[BLOCK_CELLS];
   };
@@ -51,7 +51,7 @@ class NarrowAttention {
       state.total = Floats{tokens.first_total()};
       state.highest = tokens.first_highest(kv_head, i);
       const float* query = tokens.query(kv_head, i);
-      for (int d = 0; d < key_size; d += LANES) {
+      for (int d = 0; d < key_size; d += ELEMENTS) {
         store(state.query + d, load(query + d) * query_factor(op));
       }
       std::memset(state.sum, 0, value_size * sizeof(float));
@@ -63,7 +63,7 @@ class NarrowAttention {
     for_each_query([&](Query& state, int64_t kv_head, int i) {
       const float total = reduce(SUM, state.total), factor = total == 0 ? 0 : 1 / total;
       float* result = tokens.result(kv_head, i);
-      for (int d = 0; d < value_size; d += LANES) {
+      for (int d = 0; d < value_size; d += ELEMENTS) {
         store(result + d, load(state.sum + d) * factor);
         zero_if_finite += 0.f * load(result + d);
       }
@@ -77,7 +77,7 @@ class NarrowAttention {
       const Half* mask = tokens.mask(tokens.token(first_query + i));
       for (int c = 0; block.masked && c < block.count; c++) halves[c] = mask[block.columns[c]];
       for (int c = block.count; c < BLOCK_CELLS; c++) halves[c] = HIDDEN;
-      EACH(v, BLOCK_VECTORS) biases[i][v] = widen(halves + v * LANES) * LOG2_E;
+      EACH(v, BLOCK_VECTORS) biases[i][v] = widen(halves + v * ELEMENTS) * LOG2_E;
     }
     Query* state = states;
     for (int64_t kv_head = kv_heads.first; kv_head < kv_heads.end; kv_head++, state += queries) {
@@ -108,24 +108,24 @@ class NarrowAttention {
       if (count < COUNT)
         return attend_with_up_to<COUNT - 1>(count, state, bias, keys, values, cells);
     }
-    const int vectors = (cells + LANES - 1) / LANES;
-    for (int v = 0; v < vectors; v++) score<COUNT>(state, keys, v * LANES);
+    const int vectors = (cells + ELEMENTS - 1) / ELEMENTS;
+    for (int v = 0; v < vectors; v++) score<COUNT>(state, keys, v * ELEMENTS);
     for (int i = 0; i < COUNT; i++) weigh(state[i], bias[i], vectors);
     constexpr int MOST = REGISTERS / 8;
     int d = 0;
-    for (; d + MOST * LANES <= value_size; d += MOST * LANES)
+    for (; d + MOST * ELEMENTS <= value_size; d += MOST * ELEMENTS)
       add_values<COUNT, MOST>(state, values, cells, d);
-    for (; d < value_size; d += LANES) add_values<COUNT, 1>(state, values, cells, d);
+    for (; d < value_size; d += ELEMENTS) add_values<COUNT, 1>(state, values, cells, d);
   }
 
-  // Scores the LANES cells from `first` on.
+  // Scores the ELEMENTS cells from `first` on.
   template <int COUNT>
   INLINE void score(Query* state, const Rows& keys, int first) {
     constexpr int CELLS = REGISTERS / 8;
-    Floats products[COUNT][LANES];
-    for (int c = 0; c < LANES; c += CELLS) {
+    Floats products[COUNT][ELEMENTS];
+    for (int c = 0; c < ELEMENTS; c += CELLS) {
       Floats sums[COUNT][CELLS] = {};
-      for (int d = 0; d < key_size; d += LANES) {
+      for (int d = 0; d < key_size; d += ELEMENTS) {
         EACH(j, CELLS) {
           const Floats key = widen(keys.now[first + c + j] + d);
           EACH(i, COUNT) sums[i][j] = fused(key, load(state[i].query + d), sums[i][j]);
@@ -145,20 +145,20 @@ class NarrowAttention {
   void weigh(Query& state, const Floats* bias, int vectors) {
     Floats scores[BLOCK_VECTORS], tops = all(state.highest);
     for (int v = 0; v < vectors; v++) {
-      scores[v] = load(state.weights + v * LANES);
+      scores[v] = load(state.weights + v * ELEMENTS);
       scores[v] = (op.score_cap ? capped(op, scores[v]) : scores[v]) + bias[v];
       tops = larger(tops, scores[v]);
     }
     if (const float top = reduce(MAXIMUM, tops); top > state.highest) {
       const Floats shrink = power_of_two(all(state.highest - top));
-      for (int d = 0; d < value_size; d += LANES)
+      for (int d = 0; d < value_size; d += ELEMENTS)
         store(state.sum + d, load(state.sum + d) * shrink);
       state.total *= shrink;
       state.highest = top;
     }
     for (int v = 0; v < vectors; v++) {
       const Floats weights = power_of_two(scores[v] - state.highest);
-      store(state.weights + v * LANES, weights);
+      store(state.weights + v * ELEMENTS, weights);
       state.total += weights;
     }
   }
@@ -167,22 +167,22 @@ class NarrowAttention {
   INLINE void add_values(Query* state, const Rows& values, int cells, int first) {
     Floats sums[COUNT][VECTORS];
     EACH(i, COUNT)
-      EACH(v, VECTORS) sums[i][v] = load(state[i].sum + first + v * LANES);
+      EACH(v, VECTORS) sums[i][v] = load(state[i].sum + first + v * ELEMENTS);
     for (int c = 0; c < cells; c++) {
-      prefetch_row(values.next[c] + first, VECTORS * LANES);
+      prefetch_row(values.next[c] + first, VECTORS * ELEMENTS);
       EACH(v, VECTORS) {
-        const Floats value = widen(values.now[c] + first + v * LANES);
+        const Floats value = widen(values.now[c] + first + v * ELEMENTS);
         EACH(i, COUNT) sums[i][v] = fused(value, all(state[i].weights[c]), sums[i][v]);
       }
     }
     EACH(i, COUNT)
-      EACH(v, VECTORS) store(state[i].sum + first + v * LANES, sums[i][v]);
+      EACH(v, VECTORS) store(state[i].sum + first + v * ELEMENTS, sums[i][v]);
   }
 
   const Tokens& tokens;
   const Attention& op = tokens.op;
   const Range kv_heads;
-  const int first_query, queries;  // Of each KV head.
+  const int first_query, queries;  // Counted within each KV head.
   const int key_size = op.keys.size[0], value_size = op.values.size[0];
 
   Query states[NARROW_QUERIES];

@@ -1,5 +1,5 @@
-// Attention for many queries on the same cells, as in a prompt. Each query has a lane, so that
-// a cell is read once for all of them and no sum crosses lanes.
+// Attention for many queries on the same cells, as in a prompt. Each query occupies one element
+// of a vector, so that a cell is read once for all of them and no sum crosses elements.
 #pragma once
 
 #include "attention_cells.h"
@@ -7,7 +7,7 @@
 namespace warmlane {
 namespace {
 
-constexpr int WIDE_QUERIES = 3 * LANES;
+constexpr int WIDE_QUERIES = 3 * ELEMENTS;
 
 template <int VECTORS>
 class WideAttention {
@@ -23,24 +23,26 @@ class WideAttention {
   }
 
  private:
-  static constexpr int STRIDE = MAX_HEAD_SIZE + 16;  // Rows a power of two apart evict each other.
+  // Padded, since rows that lie a power of two apart evict each other from the CPU's cache.
+  static constexpr int STRIDE = MAX_HEAD_SIZE + 16;
   static constexpr int AT_ONCE = REGISTERS == 32 || VECTORS == 1 ? 8 : 4;
 
   void begin() {
-    const float* rows[VECTORS * LANES];
-    for (int i = 0; i < VECTORS * LANES; i++) {
-      const int query = first_query + std::min(i, queries - 1);  // Spare lanes repeat the last.
+    const float* rows[VECTORS * ELEMENTS];
+    for (int i = 0; i < VECTORS * ELEMENTS; i++) {
+      // Spare elements repeat the last query.
+      const int query = first_query + std::min(i, queries - 1);
       rows[i] = tokens.query(kv_head, query);
       masks[i] = tokens.mask(tokens.token(query));
-      highest[i / LANES][i % LANES] = tokens.first_highest(kv_head, query);
+      highest[i / ELEMENTS][i % ELEMENTS] = tokens.first_highest(kv_head, query);
     }
     for (int v = 0; v < VECTORS; v++) {
       total[v] = all(tokens.first_total());
-      for (int d = 0; d < key_size; d += LANES) {
-        Floats square[LANES];
-        EACH(i, LANES) square[i] = load(rows[v * LANES + i] + d) * query_factor(op);
+      for (int d = 0; d < key_size; d += ELEMENTS) {
+        Floats square[ELEMENTS];
+        EACH(i, ELEMENTS) square[i] = load(rows[v * ELEMENTS + i] + d) * query_factor(op);
         transpose(square);
-        EACH(i, LANES) query[d + i][v] = square[i];
+        EACH(i, ELEMENTS) query[d + i][v] = square[i];
       }
     }
     std::memset(sum, 0, value_size * sizeof sum[0]);
@@ -56,11 +58,12 @@ class WideAttention {
     }
     for (uint32_t left = block.masked; left; left &= left - 1) {
       const int c = __builtin_ctz(left);
-      for (int i = 0; i < VECTORS * LANES; i++) biases[c][i] = masks[i][block.columns[c]];
+      for (int i = 0; i < VECTORS * ELEMENTS; i++) biases[c][i] = masks[i][block.columns[c]];
     }
     for (uint32_t left = block.masked; left; left &= left - 1) {
       const int c = __builtin_ctz(left);
-      EACH(v, VECTORS) score[c][v] = fused(widen(biases[c] + v * LANES), all(LOG2_E), score[c][v]);
+      EACH(v, VECTORS)
+        score[c][v] = fused(widen(biases[c] + v * ELEMENTS), all(LOG2_E), score[c][v]);
     }
     Floats shrink[VECTORS];
     weigh(block.count, shrink);
@@ -73,7 +76,7 @@ class WideAttention {
     const int size = cache.size[0];
     for (int c = 0; c < count; c++) {
       const Half* halves = tokens.cell(cache, kv_head, block.cells[c]);
-      for (int d = 0; d < size; d += LANES) store(wide + c * STRIDE + d, widen(halves + d));
+      for (int d = 0; d < size; d += ELEMENTS) store(wide + c * STRIDE + d, widen(halves + d));
       if (c < next.count) prefetch_row(tokens.cell(cache, kv_head, next.cells[c]), size);
     }
   }
@@ -98,7 +101,8 @@ class WideAttention {
     }
   }
 
-  // Turns scores into weights relative to the highest so far. Earlier sums must then `shrink`.
+  // Turns scores into weights relative to the highest so far. The caller must then multiply the
+  // earlier sums by `shrink`.
   INLINE void weigh(int cells, Floats (&shrink)[VECTORS]) {
     Floats now[VECTORS], weights[VECTORS];
     EACH(v, VECTORS) now[v] = highest[v];
@@ -114,15 +118,15 @@ class WideAttention {
   bool finish() {
     Floats zero_if_finite = {};
     for (int v = 0; v < VECTORS; v++) {
-      float* rows[LANES];
-      EACH(i, LANES)
-        rows[i] = tokens.result(kv_head, first_query + std::min(v * LANES + i, queries - 1));
+      float* rows[ELEMENTS];
+      EACH(i, ELEMENTS)
+        rows[i] = tokens.result(kv_head, first_query + std::min(v * ELEMENTS + i, queries - 1));
       const Floats factor = total[v] == 0.f ? Floats{} : 1.f / total[v];
-      for (int d = 0; d < value_size; d += LANES) {
-        Floats square[LANES];
-        EACH(i, LANES) zero_if_finite += 0.f * (square[i] = sum[d + i][v] * factor);
+      for (int d = 0; d < value_size; d += ELEMENTS) {
+        Floats square[ELEMENTS];
+        EACH(i, ELEMENTS) zero_if_finite += 0.f * (square[i] = sum[d + i][v] * factor);
         transpose(square);
-        EACH(i, LANES) store(rows[i] + d, square[i]);
+        EACH(i, ELEMENTS) store(rows[i] + d, square[i]);
       }
     }
     return reduce(SUM, zero_if_finite) == 0;
@@ -134,12 +138,12 @@ class WideAttention {
   const int first_query, queries;
   const int key_size = op.keys.size[0], value_size = op.values.size[0];
 
-  const Half* masks[VECTORS * LANES];
+  const Half* masks[VECTORS * ELEMENTS];
   Floats query[MAX_HEAD_SIZE][VECTORS], sum[MAX_HEAD_SIZE][VECTORS];
   Floats highest[VECTORS] = {}, total[VECTORS];
 
   Floats score[BLOCK_CELLS][VECTORS];
-  Half biases[BLOCK_CELLS][VECTORS * LANES];
+  Half biases[BLOCK_CELLS][VECTORS * ELEMENTS];
   alignas(Floats) float wide[BLOCK_CELLS * STRIDE];  // The block's keys, and then its values.
 };
 

@@ -1,13 +1,14 @@
 // Each type of weights: how one block of a panel is packed, and how it is read back.
 //
-// A panel is PANEL_ROWS rows. Each row has one lane of a vector, and a lane holds four adjacent
-// columns, a group. So no sum crosses lanes, and a token costs the same in a batch of any size.
+// A panel is PANEL_ROWS rows. Each row occupies one 32-bit element of a vector, which holds a group
+// of four adjacent columns. So no sum crosses elements, and a token costs the same in a batch of
+// any size.
 //
-//                   lane 0    lane 1          vector 0 has the first LANES rows,
-//     a word      [ row 0  |  row 1  | ... ]  and vector 1 the others
-//     its bytes     c0 c1 c2 c3               each with one column's bits, or with several's
+//                  element 0   element 1         vector 0 has the first ELEMENTS rows,
+//     a word      [  row 0   |   row 1   | ... ] and vector 1 the others
+//     its bytes    c0 c1 c2 c3                   each holds the bits of one or more columns
 //
-// Packing mostly interleaves the 32-bit words of GGUF's blocks, so a panel is no larger than they.
+// Packing mostly interleaves the 32-bit words of GGUF's blocks, so the weights do not grow.
 #pragma once
 
 #include "vectors.h"
@@ -15,7 +16,7 @@
 namespace warmlane {
 namespace {
 
-constexpr int PANEL_ROWS = PANEL_VECTORS * LANES;
+constexpr int PANEL_ROWS = PANEL_VECTORS * ELEMENTS;
 constexpr uint32_t NIBBLES = 0x0F0F0F0F;
 
 template <int COUNT>
@@ -25,7 +26,7 @@ struct PanelWords {
   INLINE void pack(int row, const uint8_t* source) {
     EACH(i, COUNT) words[i][row] = load<uint32_t>(source + 4 * i);
   }
-  INLINE Words at(int i, int v) const { return load<Words>(words[i] + v * LANES); }
+  INLINE Words at(int i, int v) const { return load<Words>(words[i] + v * ELEMENTS); }
   INLINE Words nibbles(int i, int v, bool high) const { return at(i, v) >> 4 * high & NIBBLES; }
   // Moves `mask`'s bits of each byte from bit `from` to bit 4.
   INLINE Words high_bits(int i, int v, int from, uint32_t mask) const {
@@ -37,7 +38,7 @@ struct PanelHalves {
   Half halves[PANEL_ROWS];
 
   INLINE void pack(int row, const uint8_t* source) { halves[row] = load<Half>(source); }
-  INLINE Floats at(int v) const { return widen(halves + v * LANES); }
+  INLINE Floats at(int v) const { return widen(halves + v * ELEMENTS); }
 };
 
 struct F16 {
@@ -76,7 +77,7 @@ struct Q5_0 {
     low.pack(row, source + 6);
     const auto by_column = load<uint32_t>(source + 2);
     uint32_t by_group = 0;
-    // The factor puts bit i of a nibble at the start of byte i.
+    // The multiplication puts bit i of a nibble at the start of byte i.
     EACH(g, 8) by_group |= ((by_column >> 4 * g & 15) * 0x00204081 & 0x01010101) << g;
     high.words[0][row] = by_group;
   }
@@ -114,7 +115,7 @@ struct MXFP4 {
   INLINE Words codes(int g, int v) const { return look_up(CODES, low.nibbles(g % 4, v, g / 4)); }
   INLINE Floats scale(int v) const {
     Words bits;
-    EACH(lane, LANES) bits[lane] = exponents[v * LANES + lane];
+    EACH(element, ELEMENTS) bits[element] = exponents[v * ELEMENTS + element];
     return (Floats)(bits << 23) * 0.5f;
   }
 };
@@ -126,7 +127,7 @@ struct MXFP4 {
 template <int BITS>
 struct WithMins {
   static constexpr int COLUMNS = 256, ZERO = 0;
-  // Sums of 32 five-bit codes could pass 16 bits.
+  // A sum over 32 five-bit codes could overflow 16 bits.
   static constexpr int FACTOR_COLUMNS = BITS == 4 ? 32 : 16;
   PanelHalves scales, min_scales;
   PanelWords<3> six_bits;  // Eight factors and eight mins.
@@ -141,7 +142,7 @@ struct WithMins {
   INLINE Ints factor(int part, int /* half */, int v) const {
     return (Ints)(four(part / 4, v, false) >> part % 4 * 8 & 63);
   }
-  // Those of parts p and p + 2, as 16-bit numbers, where p is 0, 1, 4 or 5.
+  // The mins of parts p and p + 2, as 16-bit numbers, where p is 0, 1, 4 or 5.
   INLINE Words mins(int i, int v) const { return four(i / 2, v, true) >> i % 2 * 8 & 0x003F003F; }
 
  private:
@@ -165,19 +166,18 @@ struct Q4_K : WithMins<4> {
   }
 };
 
-// Q4_K for VNNI, which multiplies eight-bit codes as quickly as four-bit ones. A code takes in its
-// factor, as code * factor / 4, rounded. Then one sum runs through the whole block, and the
-// registers hold twice the tokens. The rounding adds about 1% to the squared error that Q4_K has
-// already.
+// Q4_K for VNNI, which multiplies eight-bit codes as quickly as four-bit ones. Each factor is
+// folded into its codes, as code * factor / 4, rounded. One sum can then cover the whole block, so
+// the registers hold twice as many tokens. The rounding adds about 1% to Q4_K's own squared error.
 struct RoundedQ4_K : Q4_K {
   static constexpr int FACTOR_COLUMNS = 0;
 
   INLINE auto part(int pair, int odd, int v) const {
-    using Shorts = uint16_t __attribute__((vector_size(4 * LANES)));
+    using Shorts = uint16_t __attribute__((vector_size(4 * ELEMENTS)));
     const auto once = (Words)factor(2 * pair + odd, 0, v), twice = once | once << 16;
     const auto wholes = (Shorts)twice >> 2, quarters = (Shorts)twice & 3;
     return [=, exact = Q4_K::part(pair, odd, v)](int g) INLINED {
-      const auto codes = (Shorts)exact(g);  // No byte's product reaches into the next byte.
+      const auto codes = (Shorts)exact(g);  // No byte's product carries into the next byte.
       return (Words)(codes * wholes + ((codes * quarters + 0x0202) >> 2 & 0x0F0F));
     };
   }

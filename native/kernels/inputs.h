@@ -20,7 +20,7 @@ INLINE Floats round_into(int8_t* bytes, Floats x) {
 template <int COLUMNS>
 INLINE Floats across(auto combine, int first, auto vector) {
   Floats result = vector(first);
-  EACH(i, COLUMNS / LANES - 1) result = combine(result, vector(first + (i + 1) * LANES));
+  EACH(i, COLUMNS / ELEMENTS - 1) result = combine(result, vector(first + (i + 1) * ELEMENTS));
   return result;
 }
 
@@ -35,19 +35,20 @@ struct FloatInput {
 };
 
 struct SmallInput {
-  static constexpr int BLOCKS = CHUNK_COLUMNS / 32, PADDED = std::max(BLOCKS, LANES);
+  static constexpr int BLOCKS = CHUNK_COLUMNS / 32, PADDED = std::max(BLOCKS, ELEMENTS);
 
   int8_t bytes[BLOCKS][32];
   float scales[BLOCKS];
-  // A sum from here ends as the float WHOLE + the sum of (code - ZERO) * byte.
+  // The initial value of each block's integer sum. It is chosen so that the final sum, read as a
+  // float, is WHOLE + the sum of (code - ZERO) * byte.
   uint32_t starts[BLOCKS];
 
   template <int ZERO>
   static void quantize(const float* x, int columns, void* input) {
     SmallInput& out = *static_cast<SmallInput*>(input);
     const auto size = [&](int c) INLINED { return magnitude(load(x + c)); };
-    EACH(i, PADDED / LANES) {  // Each block has a lane.
-      const int first = i * LANES, count = std::min(BLOCKS, columns / 32) - first;
+    EACH(i, PADDED / ELEMENTS) {  // Each block occupies one element.
+      const int first = i * ELEMENTS, count = std::min(BLOCKS, columns / 32) - first;
       const auto peak = [&](int b) INLINED {
         return b < count ? across<32>(MAXIMUM, 32 * (first + b), size) : Floats{};
       };
@@ -66,16 +67,16 @@ struct SmallInput {
   }
 };
 
-// No 16 adjacent bytes have magnitudes that add up to more than 1,023. So every sum that one factor
-// scales fits 16 bits, where scaling and adding it is one instruction. The bound makes the scale
-// coarser only where 16 activations average over half of the block's peak.
+// The scale is chosen so that the magnitudes of each run of 16 bytes add up to at most 1,023. Every
+// sum that one factor scales then fits 16 bits, so one instruction can scale it and add it. This
+// makes the scale coarser only where 16 activations average over half of the block's peak.
 struct LargeInput {
   static constexpr int RUNS = 16;
   static constexpr float RUN_BOUND = 1023 - 8;  // Rounding adds up to a half to each byte.
 
   int8_t bytes[256];
-  uint32_t starts[RUNS];  // -32 times each run of 16 bytes, in the form of `add_dots`' sums.
-  int16_t sums[8];        // Of each 32 bytes, in the order of the weights' mins.
+  uint32_t starts[RUNS];  // -32 times the sum of each run, in the format of `add_dots`' sums.
+  int16_t sums[8];        // The sum of each 32 bytes, in the order of the weights' mins.
   float scale;
 
   static void quantize(const float* x, int, void* input) {
@@ -86,9 +87,9 @@ struct LargeInput {
   void fill(const float* x) {
     const auto size = [&](int c) INLINED { return magnitude(load(x + c)); };
     Floats needed = across<256>(MAXIMUM, 0, size) / 127.f;
-    EACH(i, RUNS / LANES) {
+    EACH(i, RUNS / ELEMENTS) {
       const auto run = [&](int r) INLINED { return across<16>(SUM, 16 * r, size); };
-      needed = larger(needed, reduce_each(SUM, run, i * LANES) / RUN_BOUND);
+      needed = larger(needed, reduce_each(SUM, run, i * ELEMENTS) / RUN_BOUND);
     }
     scale = std::max(reduce(MAXIMUM, needed), SMALLEST_SCALE);
 
@@ -98,19 +99,19 @@ struct LargeInput {
                              INLINED { return round_into(bytes + c, load(x + c) * inverse); };
     EACH(r, RUNS) runs[r] = across<16>(SUM, 16 * r, rounded);
     Words low_half;
-    EACH(lane, LANES) low_half[lane] = lane % 4 < 2 ? ~0u : 0;
+    EACH(element, ELEMENTS) low_half[element] = element % 4 < 2 ? ~0u : 0;
     const auto whole_run = [&](int r) INLINED { return runs[r]; };
     const auto half_run = [&](int r) INLINED { return (Floats)((Words)runs[r] & low_half); };
     uint32_t totals[RUNS];
-    EACH(i, RUNS / LANES) {
-      const Words total = to_integers(reduce_each(SUM, whole_run, i * LANES));
+    EACH(i, RUNS / ELEMENTS) {
+      const Words total = to_integers(reduce_each(SUM, whole_run, i * ELEMENTS));
       Words start = -(total * 32);
       if constexpr (SUMS_IN_HALVES) {
-        const Words low = -(to_integers(reduce_each(SUM, half_run, i * LANES)) * 32);
+        const Words low = -(to_integers(reduce_each(SUM, half_run, i * ELEMENTS)) * 32);
         start = (low & 0xFFFF) | (start - low) << 16;
       }
-      store(totals + i * LANES, total);
-      store(starts + i * LANES, start);
+      store(totals + i * ELEMENTS, total);
+      store(starts + i * ELEMENTS, start);
     }
     constexpr int PARTS[] = {0, 2, 1, 3, 4, 6, 5, 7};
     EACH(i, 8) sums[i] = totals[2 * PARTS[i]] + totals[2 * PARTS[i] + 1];

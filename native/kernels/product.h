@@ -1,7 +1,7 @@
 // Multiplies one panel of weights by a batch of tokens.
 //
-// The panel is read once, a chunk of columns at a time. Each chunk meets every tile of tokens while
-// it is in the L1 cache, and meanwhile the next chunk is fetched from memory.
+// The panel is read once, a chunk of columns at a time. Each chunk is multiplied by every tile of
+// tokens while it is in the L1 cache, and meanwhile the next chunk is fetched from memory.
 #pragma once
 
 #include "tiles.h"
@@ -10,9 +10,9 @@ namespace warmlane {
 namespace {
 
 constexpr int CACHE_LINE = 64;
-constexpr int MOST_PACKED_TOKENS = 4;  // For more, it pays to unpack a chunk first.
+constexpr int MOST_PACKED_TOKENS = 4;  // With more tokens, unpacking a chunk first is faster.
 
-// The tiles of a chunk share the work of prefetching, so that memory is asked at an even pace.
+// The tiles of a chunk share the work of prefetching, so that reads from memory are evenly paced.
 struct Prefetch {
   uintptr_t next, end;
   int step_bytes;
@@ -60,7 +60,7 @@ class Panels {
   static void read_row(const void* panel, int row, int64_t blocks, float* weights) {
     for (int64_t b = 0; b < blocks; b++) {
       const Block& block = static_cast<const Block*>(panel)[b];
-      Kernel::read_row(block, row / LANES, row % LANES, weights + b * Block::COLUMNS);
+      Kernel::read_row(block, row / ELEMENTS, row % ELEMENTS, weights + b * Block::COLUMNS);
     }
   }
 
@@ -83,9 +83,9 @@ class Panels {
       for (int b = 0; b < count; b++) unpacked[b].fill(chunk[b]);
       for (int tile = 0, t = 0; tile < tiles; tile++) {
         const int size = tokens / tiles + (tile < tokens % tiles);
-        // The results' places are far apart, and would all miss the cache at once.
+        // Prefetch the outputs, which lie far apart and would otherwise all miss the cache at once.
         for (int i = t; first + count == blocks && i < t + size; i++) {
-          EACH(v, PANEL_VECTORS) __builtin_prefetch(outputs[i] + v * LANES, 0, 2);
+          EACH(v, PANEL_VECTORS) __builtin_prefetch(outputs[i] + v * ELEMENTS, 0, 2);
         }
         add_tile_of<Kernel, SMALLEST_TILE, LARGEST_TILE>(size, results + t, &unpacked[0], count,
                                                          input + t, prefetch);
@@ -94,7 +94,7 @@ class Panels {
     }
     for (int t = 0; t < tokens; t++) {
       if (rows == PANEL_ROWS)
-        EACH(v, PANEL_VECTORS) store(outputs[t] + v * LANES, results[t][v]);
+        EACH(v, PANEL_VECTORS) store(outputs[t] + v * ELEMENTS, results[t][v]);
       else std::memcpy(outputs[t], results[t], rows * sizeof(float));
     }
   }

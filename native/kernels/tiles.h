@@ -1,5 +1,5 @@
-// The inner loops of the product: a tile of a few tokens meets one chunk of a panel, with all sums
-// in registers. There is one kernel for each family of blocks.
+// The inner loops of the product, which multiply one chunk of a panel by a tile of a few tokens,
+// with all sums in registers. There is one kernel for each family of blocks.
 //
 // A kernel reads either the packed blocks or their `Unpacked` form, which needs no shifts or masks.
 // It calls `step()` once for each 32 columns, which is when the next chunk is prefetched.
@@ -11,9 +11,9 @@
 namespace warmlane {
 namespace {
 
-using Results = Floats[PANEL_VECTORS];  // One token's.
+using Results = Floats[PANEL_VECTORS];  // One token's results for a panel.
 
-// How many tokens' sums fit the registers, if each needs so many vectors for each of the panel's.
+// How many tokens' sums fit the registers, if a token needs `vectors` registers per panel vector.
 constexpr int tile_tokens(int vectors) { return REGISTERS * 3 / 4 / PANEL_VECTORS / vectors; }
 
 struct FloatKernel {
@@ -53,12 +53,12 @@ struct FloatKernel {
       EACH(v, PANEL_VECTORS) results[t][v] = totals[t][v];
   }
 
-  static void read_row(const auto& block, int v, int lane, float* weights) {
-    for (int c = 0; c < 32; c++) weights[c] = block.column(c, v)[lane];
+  static void read_row(const auto& block, int v, int element, float* weights) {
+    for (int c = 0; c < 32; c++) weights[c] = block.column(c, v)[element];
   }
 };
 
-// CODE_BITS matters only to sums in halves, which wider codes overflow sooner.
+// CODE_BITS matters only with SUMS_IN_HALVES, where wider codes overflow the 16-bit sums sooner.
 template <int CODE_BITS>
 struct SmallKernel {
   using Input = SmallInput;
@@ -94,7 +94,8 @@ struct SmallKernel {
           sums, [&](int g, int v) INLINED { return blocks[b].codes(g, v); },
           [&](int t) INLINED { return inputs[t].bytes[b]; });
       EACH(v, PANEL_VECTORS) {
-        const Floats scale = blocks[b].scale(v), excess = scale * -WHOLE;  // Exact: it has 11 bits.
+        // `excess` is exact, since a scale has only 11 significant bits.
+        const Floats scale = blocks[b].scale(v), excess = scale * -WHOLE;
         EACH(t, TOKENS) {
           const Floats scaled = fused((Floats)sums[t][v], scale, excess);
           totals[t][v] = fused(scaled, all(inputs[t].scales[b]), totals[t][v]);
@@ -106,11 +107,11 @@ struct SmallKernel {
   }
 
   template <typename Block>
-  static void read_row(const Block& block, int v, int lane, float* weights) {
+  static void read_row(const Block& block, int v, int element, float* weights) {
     using Code = std::conditional_t<SIGNED_WEIGHTS, int8_t, uint8_t>;
-    const float scale = block.scale(v)[lane];
+    const float scale = block.scale(v)[element];
     for (int g = 0; g < 8; g++) {
-      const uint32_t codes = block.codes(g, v)[lane];
+      const uint32_t codes = block.codes(g, v)[element];
       EACH(c, 4) *weights++ = scale * (Code(codes >> 8 * c) - Block::ZERO);
     }
   }
@@ -121,7 +122,8 @@ struct SmallKernel {
     if constexpr (!SUMS_IN_HALVES) {
       add_dots<8>(sums, codes, bytes);
     } else {
-      // Eight-bit codes are taken as two nibbles. Five-bit ones are widened after half a block.
+      // To keep the 16-bit sums from overflowing, eight-bit codes are multiplied as two nibbles,
+      // and the sums of five-bit codes are widened after each half block.
       constexpr int PLANES = CODE_BITS == 8 ? 2 : 1, GROUPS = CODE_BITS == 5 ? 4 : 8;
       EACH(plane, PLANES)
         EACH(run, 8 / GROUPS) {
@@ -146,8 +148,8 @@ template <typename Block>
 struct LargeKernel {
   using Input = LargeInput;
   static constexpr bool HAS_MINS = Block::ZERO == 0, HAS_FACTORS = Block::FACTOR_COLUMNS != 0;
-  static constexpr int RUNS = Block::FACTOR_COLUMNS == 16 ? 2 : 1,
-                       GROUPS = 8 / RUNS;  // In a part, a run.
+  // The runs in a part, and the groups in a run. A run is the columns that share one factor.
+  static constexpr int RUNS = Block::FACTOR_COLUMNS == 16 ? 2 : 1, GROUPS = 8 / RUNS;
   static constexpr int TILE_TOKENS = std::max(4, tile_tokens(HAS_FACTORS ? 2 : 1));
   template <typename>
   static constexpr auto QUANTIZE = Input::quantize;
@@ -213,7 +215,7 @@ struct LargeKernel {
         }
       }
     };
-    // A long loop would not stay in the CPU's cache of decoded instructions.
+    // Unrolled, this loop would not fit in the CPU's cache of decoded instructions.
     if constexpr (std::is_same_v<decltype(block), const Unpacked&>) {
       _Pragma("GCC unroll 1") for (int part = 0; part < 8; part++) add_part(0, part);
     } else {
@@ -222,17 +224,17 @@ struct LargeKernel {
     finish(results, block, inputs, scaled);
   }
 
-  static void read_row(const Block& block, int v, int lane, float* weights) {
+  static void read_row(const Block& block, int v, int element, float* weights) {
     const typename Block::Exact& exact = block;
     for (int part = 0; part < 8; part++) {
       float offset = 0;
       if constexpr (HAS_MINS) {
-        const uint32_t mins = exact.mins(part / 4 * 2 + part % 2, v)[lane];
-        offset = exact.min_scale(v)[lane] * uint16_t(mins >> part / 2 % 2 * 16);
+        const uint32_t mins = exact.mins(part / 4 * 2 + part % 2, v)[element];
+        offset = exact.min_scale(v)[element] * uint16_t(mins >> part / 2 % 2 * 16);
       }
       for (int g = 0; g < 8; g++) {
-        const float scale = exact.scale(v)[lane] * exact.factor(part, g / 4, v)[lane];
-        const uint32_t codes = exact.part(part / 2, part % 2, v)(g)[lane];
+        const float scale = exact.scale(v)[element] * exact.factor(part, g / 4, v)[element];
+        const uint32_t codes = exact.part(part / 2, part % 2, v)(g)[element];
         EACH(c, 4) *weights++ = scale * (uint8_t(codes >> 8 * c) - Block::ZERO) - offset;
       }
     }

@@ -1,4 +1,4 @@
-// Operations on vectors that follow from the primitives.
+// Operations on vectors that are built from the primitives.
 #pragma once
 
 #include <algorithm>
@@ -12,8 +12,8 @@ namespace {
 
 constexpr float LOG2_E = 1.44269504f;
 
-// A float this large has no fraction, so its low bits count whole numbers. Adding it rounds a
-// float to an integer, and an integer that is added to its bits needs no conversion.
+// A float this large has no fraction, so its low bits hold an integer. Adding WHOLE to a float
+// rounds it, and adding an integer n to WHOLE_BITS gives the float WHOLE + n with no conversion.
 constexpr float WHOLE = 0x1.8p23f;
 constexpr uint32_t WHOLE_BITS = 0x4B400000;
 
@@ -32,43 +32,43 @@ INLINE Words all(uint32_t value) { return value + Words{}; }
 INLINE Floats to_floats(Words integers) { return __builtin_convertvector((Ints)integers, Floats); }
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
 
-// Lane i of the result is lane From::lane(i) of a and b, laid end to end.
+// Element i of the result is element From::element(i) of a and b, laid end to end.
 template <typename From, size_t... I>
 INLINE Floats shuffle(Floats a, Floats b, std::index_sequence<I...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, From::lane(I)...);
+  return __builtin_shufflevector(a, b, From::element(I)...);
 #else
-  return __builtin_shuffle(a, b, Ints{From::lane(I)...});
+  return __builtin_shuffle(a, b, Ints{From::element(I)...});
 #endif
 }
 
 template <typename From>
 INLINE Floats shuffle(Floats a, Floats b) {
-  return shuffle<From>(a, b, std::make_index_sequence<LANES>());
+  return shuffle<From>(a, b, std::make_index_sequence<ELEMENTS>());
 }
 
 template <int FIRST>
 struct EverySecond {
-  static constexpr int lane(int i) { return FIRST + 2 * i; }
+  static constexpr int element(int i) { return FIRST + 2 * i; }
 };
 
 template <int DISTANCE>
 struct Swapped {
-  static constexpr int lane(int i) { return i ^ DISTANCE; }
+  static constexpr int element(int i) { return i ^ DISTANCE; }
 };
 
 constexpr auto SUM = [](Floats a, Floats b) INLINED { return a + b; };
 constexpr auto MAXIMUM = [](Floats a, Floats b) INLINED { return larger(a, b); };
 
-// Combines a vector's lanes into one number.
-template <int DISTANCE = LANES / 2>
+// Combines a vector's elements into one number.
+template <int DISTANCE = ELEMENTS / 2>
 INLINE float reduce(auto combine, Floats x) {
   if constexpr (DISTANCE == 0) return x[0];
   else return reduce<DISTANCE / 2>(combine, combine(x, shuffle<Swapped<DISTANCE>>(x, x)));
 }
 
-// Lane i of the result is reduce(vector(i)), at a fraction of the cost.
-template <int COUNT = LANES>
+// Element i of the result is reduce(vector(i)), at a fraction of the cost.
+template <int COUNT = ELEMENTS>
 INLINE Floats reduce_each(auto combine, auto vector, int first = 0) {
   if constexpr (COUNT == 1) {
     return vector(first);
@@ -79,18 +79,18 @@ INLINE Floats reduce_each(auto combine, auto vector, int first = 0) {
   }
 }
 
-INLINE void transpose(Floats (&square)[LANES]) {
-  EACH(round, __builtin_ctz(LANES)) {
-    Floats next[LANES];
-    EACH(i, LANES / 2) {
+INLINE void transpose(Floats (&square)[ELEMENTS]) {
+  EACH(round, __builtin_ctz(ELEMENTS)) {
+    Floats next[ELEMENTS];
+    EACH(i, ELEMENTS / 2) {
       next[i] = shuffle<EverySecond<0>>(square[2 * i], square[2 * i + 1]);
-      next[i + LANES / 2] = shuffle<EverySecond<1>>(square[2 * i], square[2 * i + 1]);
+      next[i + ELEMENTS / 2] = shuffle<EverySecond<1>>(square[2 * i], square[2 * i + 1]);
     }
-    EACH(i, LANES) square[i] = next[i];
+    EACH(i, ELEMENTS) square[i] = next[i];
   }
 }
 
-// For x up to 0. A result too small to matter is 0, since denormal numbers are slow.
+// 2^x, for x <= 0. A result too small to matter is 0, since denormal numbers are slow.
 INLINE Floats power_of_two(Floats x) {
   const Floats rounded = x + WHOLE, fraction = x - (rounded - WHOLE);
   // ln(2)^n / n!, from n = 6 down.

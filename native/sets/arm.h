@@ -3,7 +3,7 @@
 
 #include <arm_neon.h>
 
-constexpr int LANES = 4, REGISTERS = 32;
+constexpr int ELEMENTS = 4, REGISTERS = 32;
 constexpr bool SUMS_IN_HALVES = false, SIGNED_WEIGHTS = true;
 
 #include "primitives.h"
@@ -25,7 +25,7 @@ INLINE void narrow(Floats floats, Half* halves) {
 
 INLINE void keep_low_bytes(Words words, int8_t* bytes) {
   const uint8x8_t low = vqtbl1_u8((uint8x16_t)words, vcreate_u8(0x0C080400));
-  std::memcpy(bytes, &low, LANES);
+  std::memcpy(bytes, &low, ELEMENTS);
 }
 
 INLINE Words look_up(const uint8_t (&table)[16], Words bytes) {
@@ -33,7 +33,7 @@ INLINE Words look_up(const uint8_t (&table)[16], Words bytes) {
 }
 
 #ifdef __ARM_FEATURE_MATMUL_INT8
-// Two tokens meet two rows in each instruction, eight columns at a time.
+// Each instruction multiplies two tokens by two rows, eight columns at a time.
 template <int GROUPS>
 INLINE void add_dots_of_two(Words& first, Words& second, auto weights, const int8_t* first_input,
                             const int8_t* second_input) {

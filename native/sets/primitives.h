@@ -1,10 +1,12 @@
-// The vector types, and what an instruction set must define for them. All else is written once.
+// The vector types, and the primitives that an instruction set must define for them. The kernels
+// are written once, on top of these.
 //
 // A set defines these constants before it includes this file:
-//   LANES           32-bit lanes in a vector
+//   ELEMENTS        how many 32-bit elements a vector has
 //   REGISTERS       how many vector registers it has
-//   SUMS_IN_HALVES  `add_dots` keeps two 16-bit sums in a lane, as x86 without VNNI must: one for
-//                   the lane's first two bytes and one for its last two. Two products saturate.
+//   SUMS_IN_HALVES  `add_dots` keeps two 16-bit sums in an element, as x86 without VNNI must:
+//                   one for the element's first two bytes and one for its last two. The sum of
+//                   each two products saturates at 16 bits.
 //   SIGNED_WEIGHTS  `add_dots` takes weights as signed bytes, and not as unsigned ones
 #pragma once
 
@@ -23,9 +25,9 @@
 namespace warmlane {
 namespace {  // Each set compiles its own copy of everything, which the linker must keep apart.
 
-using Floats = float __attribute__((vector_size(4 * LANES)));
-using Ints = int32_t __attribute__((vector_size(4 * LANES)));
-using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using Floats = float __attribute__((vector_size(4 * ELEMENTS)));
+using Ints = int32_t __attribute__((vector_size(4 * ELEMENTS)));
+using Words = uint32_t __attribute__((vector_size(4 * ELEMENTS)));
 
 constexpr int PANEL_VECTORS = 2;  // So that each load of a token's bytes serves two products.
 
@@ -39,12 +41,12 @@ INLINE void keep_low_bytes(Words words, int8_t* bytes);
 // Replaces each byte, which is under 16, with that entry of `table`.
 INLINE Words look_up(const uint8_t (&table)[16], Words bytes);
 
-// For each g under GROUPS, adds the products of each lane's four bytes in weights(g, v) and the
-// four signed bytes at inputs(t) + 4 * g to sums[t][v]. GROUPS is even.
+// For each g under GROUPS, takes the dot product of each element's four bytes in weights(g, v) with
+// the four signed bytes at inputs(t) + 4 * g, and adds it to sums[t][v]. GROUPS is even.
 template <int GROUPS, int TOKENS>
 INLINE void add_dots(Words (&sums)[TOKENS][PANEL_VECTORS], auto weights, auto inputs);
 
-// Adds the products of two pairs of signed 16-bit numbers to each lane.
+// Adds the products of two pairs of signed 16-bit numbers to each element.
 INLINE Words add_pair_dot(Words total, Words a, Words b);
 
 // total + sum * factor, where `sum` is from `add_dots` and fits 16 bits.

@@ -1,6 +1,6 @@
-// One instruction set's kernels. build.py compiles this once for each, and names it in SET.
+// One instruction set's kernels. compile.py compiles this once for each set, named in SET.
 
-#if defined(PRIMITIVES)  // The tests' stand-ins.
+#if defined(PRIMITIVES)  // The tests supply primitives in plain C++.
 #include PRIMITIVES
 #elif defined(__x86_64__)
 #include "x86.h"

@@ -20,7 +20,7 @@ struct Set {
   const Kernels* kernels;
 };
 
-// The best comes first.
+// Returns the sets, the best first.
 inline std::vector<Set> supported_sets() {
   std::vector<Set> sets;
 #if defined(__x86_64__)

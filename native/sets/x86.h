@@ -7,12 +7,12 @@
 #define SIMD(name) _mm512_##name
 using Raw = __m512i;
 using RawHalves = __m256i;
-constexpr int LANES = 16, REGISTERS = 32;
+constexpr int ELEMENTS = 16, REGISTERS = 32;
 #else
 #define SIMD(name) _mm256_##name
 using Raw = __m256i;
 using RawHalves = __m128i;
-constexpr int LANES = 8, REGISTERS = 16;
+constexpr int ELEMENTS = 8, REGISTERS = 16;
 #endif
 
 // In assembly, because GCC copies the sum to another register and back around each intrinsic.
@@ -59,14 +59,14 @@ INLINE void keep_low_bytes(Words words, int8_t* bytes) {
   const __m128i low =
       _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
 #endif
-  std::memcpy(bytes, &low, LANES);
+  std::memcpy(bytes, &low, ELEMENTS);
 }
 
 INLINE Words look_up(const uint8_t (&table)[16], Words bytes) {
   uint32_t words[4];
   std::memcpy(words, table, sizeof words);
   Words tables;
-  EACH(lane, LANES) tables[lane] = words[lane % 4];
+  EACH(element, ELEMENTS) tables[element] = words[element % 4];
   return (Words)SIMD(shuffle_epi8)((Raw)tables, (Raw)bytes);
 }
 
@@ -75,7 +75,7 @@ INLINE Words add_dot(Words sum, Words weights, Raw inputs) {
   VNNI("vpdpbusd", sum, weights, inputs);
 #else
   sum = (Words)SIMD(add_epi16)((Raw)sum, SIMD(maddubs_epi16)((Raw)weights, inputs));
-  asm volatile("" : "+v"(sum));  // Or GCC multiplies everything first, and runs out of registers.
+  asm volatile("" : "+v"(sum));  // Otherwise GCC multiplies first, and runs out of registers.
 #endif
   return sum;
 }

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-constexpr int LANES = WIDTH, REGISTERS = 2 * WIDTH;
+constexpr int ELEMENTS = WIDTH, REGISTERS = 2 * WIDTH;
 constexpr bool SUMS_IN_HALVES = HALVES, SIGNED_WEIGHTS = false;
 
 #include "../../native/sets/primitives.h"
@@ -15,32 +15,32 @@ namespace {
 
 // Not inlined, or the kernels would take minutes to compile.
 template <typename Vector>
-[[gnu::noinline]] Vector by_lane(auto lane) {
+[[gnu::noinline]] Vector by_element(auto element) {
   Vector result;
-  for (int i = 0; i < LANES; i++) result[i] = lane(i);
+  for (int i = 0; i < ELEMENTS; i++) result[i] = element(i);
   return result;
 }
 
 INLINE Floats fused(Floats a, Floats b, Floats c) {
-  return by_lane<Floats>([=](int i) { return std::fma(a[i], b[i], c[i]); });
+  return by_element<Floats>([=](int i) { return std::fma(a[i], b[i], c[i]); });
 }
 
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
 INLINE Floats widen(const Half* halves) {
-  return by_lane<Floats>([=](int i) { return float(__builtin_bit_cast(_Float16, halves[i])); });
+  return by_element<Floats>([=](int i) { return float(__builtin_bit_cast(_Float16, halves[i])); });
 }
 
 INLINE void narrow(Floats floats, Half* halves) {
-  for (int i = 0; i < LANES; i++) halves[i] = __builtin_bit_cast(Half, _Float16(floats[i]));
+  for (int i = 0; i < ELEMENTS; i++) halves[i] = __builtin_bit_cast(Half, _Float16(floats[i]));
 }
 
 INLINE void keep_low_bytes(Words words, int8_t* bytes) {
-  for (int i = 0; i < LANES; i++) bytes[i] = words[i];
+  for (int i = 0; i < ELEMENTS; i++) bytes[i] = words[i];
 }
 
 INLINE Words look_up(const uint8_t (&table)[16], Words bytes) {
-  return by_lane<Words>([&table, bytes](int i) {
+  return by_element<Words>([&table, bytes](int i) {
     uint32_t word = 0;
     for (int shift = 0; shift < 32; shift += 8)
       word |= uint32_t(table[uint8_t(bytes[i] >> shift)]) << shift;
@@ -49,7 +49,7 @@ INLINE Words look_up(const uint8_t (&table)[16], Words bytes) {
 }
 
 [[gnu::noinline]] Words add_dot(Words sums, Words weights, const int8_t* inputs) {
-  return by_lane<Words>([&](int i) -> uint32_t {
+  return by_element<Words>([&](int i) -> uint32_t {
     const auto product = [&](int c) { return uint8_t(weights[i] >> 8 * c) * inputs[c]; };
     const int low = product(0) + product(1), high = product(2) + product(3);
     if (!SUMS_IN_HALVES) return sums[i] + low + high;
@@ -71,7 +71,7 @@ INLINE void add_dots(Words (&sums)[TOKENS][PANEL_VECTORS], auto weights, auto in
 }
 
 INLINE Words add_pair_dot(Words total, Words a, Words b) {
-  return by_lane<Words>([=](int i) {
+  return by_element<Words>([=](int i) {
     return total[i] + int16_t(a[i]) * int16_t(b[i]) + int16_t(a[i] >> 16) * int16_t(b[i] >> 16);
   });
 }
