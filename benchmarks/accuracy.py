@@ -1,4 +1,4 @@
-"""How far each type of weights strays from F16, on our kernels and on the stock ones."""
+"""Measures each weight type's divergence from F16, on our kernels and on the stock ones."""
 
 import ctypes
 import os
@@ -62,7 +62,7 @@ def english(path: Path, count: int) -> list[int]:
 
 
 def log_probabilities(path: Path, tokens: list[int], threads: int) -> NDArray[np.float64]:
-    """Of each possible next token, after each of `tokens`."""
+    """Returns the log-probability of every possible next token, after each of `tokens`."""
     sequence, rows = Sequence(tokens), []
     with Model(path, load="weights") as model:
         settings = LimitSettings(max_batch_total_tokens=max(len(tokens), 256))

@@ -1,4 +1,4 @@
-"""Measures what a large job costs its own process, and what any job costs interactive callers."""
+"""Measures the time and memory of a large batch job, and how a job delays interactive streams."""
 
 import asyncio
 import contextlib
@@ -50,7 +50,7 @@ async def memory(model: Path) -> None:
 
 
 def _watch(job: subprocess.Popen[bytes], output: Path | None = None) -> str:
-    """Until the job ends, or `output` has the first answers."""
+    """Watches until the job ends, or `output` has the first answers."""
     start, most_bytes, process = time.monotonic(), 0, psutil.Process(job.pid)
     while job.poll() is None and not (output and _count_records(output) >= _FIRST_ANSWERS):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -69,8 +69,8 @@ def _make_up_records(source: Path, output: Path, count: int) -> None:
 
 
 async def pauses(model: Path) -> None:
-    """One stream at a time asks 30 words and gets 48 tokens. The job's prompts have 600 words
-    that no other has first, and its answers 32 tokens."""
+    """One stream at a time sends 30 words and gets 48 tokens. The job's prompts have 600 words
+    and share no prefix, and its answers have 32 tokens."""
     prose = Prose()
     with tempfile.TemporaryDirectory() as name:
         source, output = Path(name, "in.jsonl"), Path(name, "out.jsonl")
@@ -107,7 +107,7 @@ async def _stream(server: servers.Warmlane, prose: Prose, tenant: str, title: st
 
 @contextlib.contextmanager
 def _job(server: servers.Warmlane, source: Path, output: Path) -> Iterator[subprocess.Popen[bytes]]:
-    """Of tenant "a"."""
+    """Runs a batch job as tenant "a"."""
     command = [sys.executable, "-m", "warmlane_cli", "batch", str(source), str(output)]
     env = {
         **os.environ,

@@ -36,7 +36,7 @@ async def shares(model: Path) -> None:
 async def _measure(
     title: str, model: Path, tenants: Mapping[str, str], loads: Mapping[str, Load], engines: int = 1
 ) -> None:
-    """Reads the chargeback lines. Tokens and the kernel's count of CPU time check the meter."""
+    """Prints each tenant's billed threads, with its tokens and the engines' CPU time as checks."""
     prose = Prose()
     async with servers.warmlane(model, tenants, engines) as server:
         processes = [child for child in server.process.children() if "engine" in child.cmdline()]

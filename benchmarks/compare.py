@@ -13,7 +13,7 @@ import typer
 from gguf import GGUFReader
 
 from benchmarks import servers
-from benchmarks.rounds import SWEEP_USERS, Contender, play
+from benchmarks.rounds import SWEEP_USERS, Contender, run_round
 from warmlane_bench import plot
 from warmlane_bench.figures import DEFAULT_SLO, Figure
 from warmlane_common.errors import UserError
@@ -49,8 +49,10 @@ def main(
         list[str] | None,
         typer.Option(help="llama-server flags, in place of the usual set-ups. Repeatable."),
     ] = None,
-    users: Annotated[int, typer.Option(min=1, help="Where chat begins its search.")] = 12,
-    svg: Annotated[Path, typer.Option(help="Where sweep draws.")] = Path("docs/sweep.svg"),
+    users: Annotated[int, typer.Option(min=1, help="The users that chat tries first.")] = 12,
+    svg: Annotated[Path, typer.Option(help="Where sweep writes its plot.")] = Path(
+        "docs/sweep.svg"
+    ),
 ) -> None:
     if unknown := set(workloads or ()) - set(_PEER_SETUPS):
         raise UserError(f"{min(unknown)} is not one of the workloads: {' '.join(_PEER_SETUPS)}.")
@@ -85,12 +87,12 @@ def _setups(workload: str, model: Path) -> list[str]:
 async def _alternate(
     workload: str, ours: Contender, peers: list[Contender], rounds: int, users: int
 ) -> list[Contender]:
-    """Returns the set-ups that played every round."""
+    """Returns the set-ups that ran in every round."""
     for number in range(1, rounds + 1):
-        # The order turns, so that a machine that slows or speeds up favours nobody.
+        # The order reverses each round, so that a drift in the machine's speed favours no server.
         for contender in [ours, *peers][:: 1 if number % 2 else -1]:
             start = time.monotonic()
-            contender.rounds.append(figures := await play(workload, contender, users))
+            contender.rounds.append(figures := await run_round(workload, contender, users))
             shown = [f"{f.name} {f.value:.1f} {f.unit}" for f in figures if f.unit != "MB"]
             seconds = time.monotonic() - start
             print(f"  round {number}, {contender.name} ({seconds:.0f} s): {'; '.join(shown)}")

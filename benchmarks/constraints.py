@@ -44,7 +44,7 @@ class Rounds:
         return await self._tokens_per_second(map(ask, SCHEMAS))
 
     async def unconstrained(self, seed: int) -> float:
-        """With the prompts and the lengths of that seed's constrained round."""
+        """Uses the prompts and the answer lengths of that seed's constrained round."""
 
         async def ask(subject: str) -> int:
             answer = await self._client.generate(
@@ -57,13 +57,13 @@ class Rounds:
 
         return await self._tokens_per_second(map(ask, SCHEMAS))
 
-    async def _tokens_per_second(self, calls: Iterable[Awaitable[int]]) -> float:
-        async def in_turn(call: Awaitable[int]) -> int:
+    async def _tokens_per_second(self, requests: Iterable[Awaitable[int]]) -> float:
+        async def in_turn(request: Awaitable[int]) -> int:
             async with self._callers:
-                return await call
+                return await request
 
         start = time.perf_counter()
-        return sum(await asyncio.gather(*map(in_turn, calls))) / (time.perf_counter() - start)
+        return sum(await asyncio.gather(*map(in_turn, requests))) / (time.perf_counter() - start)
 
 
 def _question(subject: str) -> list[dict[str, str]]:
@@ -88,7 +88,7 @@ async def measure(model: Path, pairs: int, callers: int) -> None:
         AsyncClient(server.address, servers.key_of("a")) as client,
     ):
         rounds = Rounds(client, callers)
-        for seed in range(pairs):  # For their lengths. It also compiles each schema.
+        for seed in range(pairs):  # Records the answers' lengths, and compiles each schema.
             await rounds.constrained(seed)
         rounds.outcomes.clear()
         free, held = itertools.count(), itertools.count()

@@ -77,7 +77,7 @@ async def ours(model: Path) -> AsyncIterator[Embed]:
 async def peer(binary: Path, model: Path, flags: str) -> AsyncIterator[Embed]:
     async with (
         servers.llama_server(binary, model, f"--embeddings {flags}") as server,
-        # It closes an idle connection after 5 s, and a request at that moment would fail.
+        # llama-server closes an idle connection after 5 s, which could fail a request.
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(keepalive_timeout=2)) as session,
     ):
 

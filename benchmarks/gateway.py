@@ -1,4 +1,4 @@
-"""Measures what the gateway costs `crowd`."""
+"""Measures how much the gateway slows the `crowd` workload."""
 
 import asyncio
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Each product's speed as a share of this machine's limits, on our kernels and the stock ones."""
+"""Measures our kernels and the stock ones, as shares of this machine's limits."""
 
 import statistics
 import tempfile
@@ -21,10 +21,10 @@ from warmlane_engine.backend.kernels.timing import (
 )
 
 _ROWS = 8192
-_WEIGHT_BYTES = 500 * 10**6  # For one token, far more than any cache holds.
+_WEIGHT_BYTES = 500 * 10**6  # Read in the one-token test. Far more than any CPU cache holds.
 _PROMPT_MATRICES = 4
 _BATCHES = 16, 256
-_ATTENTION_CALLS = (1, 4096), (16, 1024), (256, 4096)  # Tokens and cells.
+_ATTENTION_SHAPES = (1, 4096), (16, 1024), (256, 4096)  # Tokens and cells.
 
 
 def main(
@@ -52,7 +52,7 @@ def main(
         cells = (f"{own / limit:.0%} ({max(stock) / limit:.0%})" for limit, own, *stock in columns)
         print(f"{kind:8}" + " ".join(f"{cell:>16}" for cell in cells), flush=True)
     print()
-    for tokens, cells_seen in _ATTENTION_CALLS:
+    for tokens, cells_seen in _ATTENTION_SHAPES:
         speedup = statistics.median(
             _attention_speedup(ours, tokens, cells_seen, threads) for _ in range(rounds)
         )

@@ -8,7 +8,7 @@ Run = Callable[[], Awaitable[float]]
 
 
 async def compare_in_pairs(runs: Mapping[str, Run], pairs: int, unit: str) -> None:
-    """Prints the second run's figure over the first's. Neighbours in time share their noise."""
+    """Prints the second run's figure divided by the first's. Adjacent runs see similar noise."""
     figures: dict[str, list[float]] = {name: [] for name in runs}
     for number in range(pairs):
         for name in list(runs)[:: -1 if number % 2 else 1]:

@@ -1,4 +1,4 @@
-"""The `restart` workload, which only the owner of a server can run."""
+"""The `restart` workload, which restarts its server and so cannot be in `warmlane bench`."""
 
 import statistics
 

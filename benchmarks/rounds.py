@@ -22,7 +22,7 @@ SWEEP_USERS = 1, 2, 4, 8, 16
 
 @dataclass
 class Contender:
-    """warmlane, or one of the peer's set-ups."""
+    """warmlane, or one of llama-server's set-ups."""
 
     name: str
     start: Callable[[], contextlib.AbstractAsyncContextManager[Server]]
@@ -35,8 +35,8 @@ class Contender:
         return statistics.median(self.values(name))
 
 
-async def play(workload: str, contender: Contender, users: int) -> list[Figure]:
-    """`users` is where a first round of `chat` begins its search."""
+async def run_round(workload: str, contender: Contender, users: int) -> list[Figure]:
+    """In its first round, `chat` begins its search at `users` users."""
     if workload == "chat":
         return await _search(contender, users)
     async with contender.start() as server:

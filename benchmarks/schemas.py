@@ -1,4 +1,4 @@
-"""Twenty JSON Schemas that use most of what can be enforced, by what each describes."""
+"""Twenty JSON Schemas that use most of the enforced keywords, keyed by what each describes."""
 
 from typing import Any
 

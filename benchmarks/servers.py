@@ -24,7 +24,7 @@ from warmlane_common.machine import usable_cores
 
 
 class Server(ABC):
-    """Runs within its scope. A restart replaces `target`, `process` and `startup_seconds`."""
+    """Runs inside `async with`. A restart replaces `target`, `process` and `startup_seconds`."""
 
     target: Target
     process: psutil.Process
@@ -68,13 +68,13 @@ class Server(ABC):
 
     @abstractmethod
     def resident_bytes(self) -> dict[str, int]:
-        """By process."""
+        """Returns the resident memory of each of its processes."""
 
     @abstractmethod
     async def _connect(
         self, child: subprocess.Popen[bytes], scope: contextlib.AsyncExitStack
     ) -> Target:
-        """Waits until it serves."""
+        """Waits until the server is serving."""
 
     def _did_not_start(self) -> RuntimeError:
         return RuntimeError(f"{self._command} did not start:\n{self.log.read_text()[-3000:]}")
@@ -101,7 +101,7 @@ class Warmlane(Server):
     def rewrite(
         self, tenants: Mapping[str, str] | None = None, settings: str | None = None
     ) -> None:
-        """Replaces the config in one step. What is left out stays as it was."""
+        """Replaces the config in one step. An argument that is left out keeps its value."""
         self._tenants = tenants or self._tenants
         self._settings = self._settings if settings is None else settings
         tables = [
@@ -112,12 +112,12 @@ class Warmlane(Server):
         draft.replace(self._config)
 
     def logged(self, event: str) -> list[dict[str, Any]]:
-        """Over all restarts."""
+        """Returns the log records of this event, including those from before a restart."""
         lines = self.log.read_text().split("\n")[:-1]
         return [record for record in map(json.loads, lines) if record["event"] == event]
 
     def over_http(self, session: aiohttp.ClientSession) -> Target:
-        """The same tenants, through the gateway of a stack that has one."""
+        """Returns a target that reaches the same tenants through this stack's gateway."""
         url = f"http://{self.logged('gateway listening')[-1]['address']}"
         return OpenAITarget(session, url, {name: key_of(name) for name in self._tenants})
 

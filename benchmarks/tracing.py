@@ -1,4 +1,4 @@
-"""Measures what tracing every request costs `crowd`."""
+"""Measures how much tracing every request slows the `crowd` workload."""
 
 import asyncio
 from pathlib import Path
@@ -14,7 +14,7 @@ _UNCACHED = {"a": 'cache = "off"'}  # Every round sends the same prompts.
 
 
 async def measure(model: Path, collector: str, pairs: int) -> None:
-    # Spans leave soon, so that a round's are not exported during the other stack's round.
+    # Export spans promptly, so that one stack does not export during the other stack's round.
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector, "OTEL_BSP_SCHEDULE_DELAY": "500"}
     async with (
         servers.warmlane(model, _UNCACHED) as plain,

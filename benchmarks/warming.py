@@ -1,4 +1,4 @@
-"""Measures what each way of staying warm is worth, and what shadowing costs live requests."""
+"""Measures what each warming mechanism gains, and what shadowing costs live requests."""
 
 import asyncio
 import functools
@@ -23,7 +23,7 @@ _PAIRS = 30
 
 @dataclass(frozen=True)
 class Setup:
-    """The same tokens reach the model in each. Only what warmlane may do about them differs."""
+    """Every set-up sends the model the same tokens. Only the warming mechanisms differ."""
 
     cache: str = "memory"
     prompt_in_config: bool = False
@@ -97,7 +97,7 @@ def _summary(replies: list[Reply]) -> str:
 
 
 async def shadowing(model: Path, words: int) -> None:
-    """Alternating blocks on one server. The two of a pair have the same Poisson arrivals."""
+    """Alternates blocks with and without shadowing. A pair's blocks have the same arrival times."""
     prose = Prose()
     system = {"role": "system", "content": prose.take(100)}
     pairs: list[dict[bool, list[float]]] = [{} for _ in range(_PAIRS)]

@@ -11,7 +11,7 @@ from warmlane_engine.backend.kernels import library, race
 from warmlane_engine.backend.kernels.library import STOCK, STOCK_KERNELS, Kernels, Unavailable
 
 VARIABLE = "WARMLANE_KERNELS"
-# Measured to beat the stock kernels, unless those have AMX. Any other set must show that it does.
+# We measured these as faster than stock kernels without AMX. Other sets are timed at start.
 _TIMED_SETS = "avx2", "avx512", "avx512-vnni"
 
 log = structlog.get_logger()

@@ -16,7 +16,7 @@ Tensor = c_void_p
 _LIBRARY = ctypes.CDLL(_lib._name)  # Its symbols include those of ggml.
 _TYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32, "int64": Type.I64}
 _CONTEXT_BYTES = 2**20  # For the descriptions of tensors, not their data.
-_BUFFER_OFFSET = 8  # Of `buffer` in a tensor.
+_BUFFER_OFFSET = 8  # The offset of `buffer` in ggml's tensor struct.
 
 
 class _InitParams(ctypes.Structure):
@@ -69,7 +69,7 @@ class Graph:
     def weights(
         self, kind: Type, shape: tuple[int, ...], blocks: NDArray[Any], repack: bool = True
     ) -> Tensor:
-        """Goes where llama.cpp would put it: into the first kind of buffer that can multiply it."""
+        """Stores a matrix as llama.cpp would: in the first buffer type that can multiply it."""
         context = self._new_context()
         tensor = _describe(context, kind, shape)
         scratch = self._new_context()
@@ -89,7 +89,7 @@ class Graph:
         call("build_forward_expand", self._graph, node)
 
     def run(self) -> None:
-        """Through ggml's scheduler, which orders the nodes and reuses their memory."""
+        """Runs the graph through ggml's scheduler, which orders the nodes and reuses memory."""
         if not self._scheduler:
             backends, size = ctypes.byref(self._backend), c_size_t(4096)
             scheduler = call("backend_sched_new", backends, None, 1, size, False, False)

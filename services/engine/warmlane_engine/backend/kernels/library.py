@@ -1,4 +1,4 @@
-"""The library that native/ is compiled into, and what of llama.cpp's work it takes over."""
+"""Loads the library that is compiled from native/, and selects the operations that it computes."""
 
 import ctypes
 import functools
@@ -34,7 +34,7 @@ class Unavailable(Exception):
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU has, the best first."""
+    """Returns the instruction sets that this CPU has, the best first."""
     names = (_load().warmlane_set_name(ctypes.c_size_t(n)) for n in itertools.count())
     if not (sets := [name.decode() for name in itertools.takewhile(bool, names)]):
         raise Unavailable("this CPU has neither AVX2 nor Arm's dot-product instructions")
@@ -46,7 +46,7 @@ def active() -> Kernels:
 
 
 def activate(kernels: Kernels, packing_threads: int = 1) -> None:
-    """Holds for the models and the contexts that are made from now on."""
+    """Selects the kernels for the models and contexts that are created from now on."""
     global _active
     if kernels == _active == STOCK_KERNELS:  # The library may be unable to load.
         return

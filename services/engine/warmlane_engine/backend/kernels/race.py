@@ -35,10 +35,10 @@ class _Record(pydantic.BaseModel):
 
 
 def winners(name: str, threads: int, cache_folder: Path) -> Kernels:
-    """What instruction set `name` should compute. Without a cache to write, each call races."""
+    """Returns the operations at which set `name` beats stock. The result is cached if possible."""
     path = cache_folder / f"{_fingerprint(name)}.json"
     with contextlib.ExitStack() as held:
-        # Engines that start together must not time their kernels beside each other's.
+        # Engines that start together take turns, or each would disturb the other's timings.
         with contextlib.suppress(OSError):
             held.enter_context(FileLock(cache_folder / ".lock"))
         try:
@@ -54,7 +54,7 @@ def winners(name: str, threads: int, cache_folder: Path) -> Kernels:
 
 def _race(name: str, threads: int) -> _Record:
     def speedup(measure: Callable[[], list[float]]) -> float:
-        """The mean over the sizes of batch, unless we clearly lose at one of them."""
+        """The mean speed-up over the batch sizes, or the lowest one if that is a clear loss."""
         rounds = []
         for _ in range(_ROUNDS):
             activate(STOCK_KERNELS)

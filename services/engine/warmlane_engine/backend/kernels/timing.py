@@ -36,7 +36,7 @@ def product_seconds(
         weights = [owner.weights(Type[type_name], shape, blocks, repack) for _ in range(matrices)]
         for tokens in batches:
             with Graph(threads) as graph:
-                # Each has its own inputs, so none is spared their quantization.
+                # Each product gets its own view of the inputs, so each has to quantize them.
                 inputs = graph.tensor(_normal(tokens, WIDTH))
                 for matrix in weights:
                     product = graph.op("mul_mat", matrix, graph.op("view_tensor", inputs))
@@ -74,5 +74,5 @@ def _normal(*shape: int) -> NDArray[np.float32]:
 
 
 def _random_blocks(type_name: str, rows: int) -> NDArray[np.uint8]:
-    """Bytes in this range make ordinary numbers of any scale that they fall into."""
+    """Bytes in this range decode to ordinary, finite numbers wherever a block stores a scale."""
     return np.random.default_rng(0).integers(0x30, 0x40, matrix_bytes(type_name, rows), np.uint8)
