@@ -70,12 +70,15 @@ def _tables(annotation, path):
 
 
 def client():
-    """Each public name of `warmlane.client` with its members, and each method's signature."""
+    """Each public name of `warmlane.client` with its members, and each function's signature."""
     found = {}
     for name in client_module.__all__:
         value = getattr(client_module, name)
         if typing.is_typeddict(value):
             found[name] = list(value.__annotations__)
+            continue
+        if inspect.isfunction(value):
+            found[name] = _signature(value)
             continue
         found[name] = list(vars(value("", None))) if issubclass(value, Exception) else []
         for member, method in inspect.getmembers(value, inspect.isfunction):
@@ -87,7 +90,7 @@ def client():
 
 def _signature(method):
     """The shortest valid use comes first, so that a new required parameter counts as a removal."""
-    _self, *parameters = inspect.signature(method).parameters.values()
+    parameters = [p for p in inspect.signature(method).parameters.values() if p.name != "self"]
     hints = typing.get_type_hints(method)
     is_async = inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
