@@ -19,9 +19,9 @@ from warmlane_engine.backend.context import Context
 from warmlane_engine.backend.kernels import library
 from warmlane_engine.backend.kernels.library import STOCK_KERNELS, Kernels
 from warmlane_engine.backend.model import Model
+from warmlane_engine.data.plan import Chunk, Plan
 from warmlane_engine.limits import resolve_limits
 from warmlane_engine.models.pull import pull
-from warmlane_engine.scheduling.plan import Chunk, Plan, Sequence
 
 _FILE_TYPES = {
     "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0,
@@ -63,15 +63,15 @@ def english(path: Path, count: int) -> list[int]:
 
 def log_probabilities(path: Path, tokens: list[int], threads: int) -> NDArray[np.float64]:
     """Returns the log-probability of every possible next token, after each of `tokens`."""
-    sequence, rows = Sequence(tokens), []
+    rows = []
     with Model(path, load="weights") as model:
         settings = LimitSettings(max_batch_total_tokens=max(len(tokens), 256))
         limits = resolve_limits(settings, model.shape(), usable_memory_bytes())
         with Context(model, limits, threads) as context:
             for start in range(0, len(tokens), _CHUNK_TOKENS):
                 some = tokens[start : start + _CHUNK_TOKENS]
-                plan = Plan(calls=[[Chunk(sequence, 0, start, some, logits=len(some))]])
-                rows.append(context.run(plan)[0][sequence])
+                plan = Plan(passes=[[Chunk(0, 0, start, some, logits=len(some))]])
+                rows.append(context.run(plan).rows[0])
     logits = np.concatenate(rows, dtype=np.float64)
     logits -= logits.max(1, keepdims=True)
     logits -= np.log(np.exp(logits).sum(1, keepdims=True))

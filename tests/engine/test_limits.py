@@ -37,7 +37,7 @@ def test_what_cannot_fit_is_refused(settings, budget, message):
 
 def test_an_embedding_model_reads_what_its_makers_say_or_else_what_fits():
     def longest(budget, input_tokens=0, **settings):
-        shape = Shape(32_768, GIB, 2**20, embedding_dimensions=8, input_tokens=input_tokens)
+        shape = Shape(32_768, GIB, 2**20, task="embed", input_tokens=input_tokens)
         return resolve_limits(LimitSettings(**settings), shape, budget).max_input_length
 
     assert longest(99 * GIB, input_tokens=256) == 256

@@ -10,26 +10,26 @@ from tests.native.references import stock_kernels
 from warmlane_common.config.schema import LimitSettings
 from warmlane_engine.backend.context import Context
 from warmlane_engine.backend.model import Model
+from warmlane_engine.data.plan import Chunk, Plan
 from warmlane_engine.limits import resolve_limits
 from warmlane_engine.models.pull import pull
-from warmlane_engine.scheduling.plan import Chunk, Plan, Sequence
 
 
 def logits_of_three_sequences(path):
     """Prompts of different lengths, and then steps of decodes with the same graph."""
     rng = np.random.default_rng(0)
-    sequences = [Sequence([], slot=slot) for slot in range(3)]
+    starts = [0, 0, 0]
     rows = []
     with Model(path, load="weights") as model:
         limits = resolve_limits(LimitSettings(max_batch_total_tokens=1024), model.shape(), 10**10)
         with Context(model, limits, threads=3) as context:
             for lengths in (70, 5, 21), (1, 1, 1), (1, 1, 1), (1, 9, 1), (4, 4, 4):
-                call = []
-                for sequence, length in zip(sequences, lengths, strict=True):
+                chunks = []
+                for slot, length in enumerate(lengths):
                     tokens = rng.integers(0, tiny_models.VOCABULARY, length).tolist()
-                    call.append(Chunk(sequence, sequence.slot, len(sequence.tokens), tokens, 1))
-                    sequence.tokens += tokens
-                rows += context.run(Plan(calls=[call]))[0].values()
+                    chunks.append(Chunk(slot, slot, starts[slot], tokens, 1))
+                    starts[slot] += length
+                rows += context.run(Plan(passes=[chunks])).rows.values()
     return np.concatenate(rows)
 
 

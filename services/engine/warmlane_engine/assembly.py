@@ -1,4 +1,4 @@
-"""Puts an engine's parts together, for a model that generates text or for one that embeds it."""
+"""Puts an engine's parts together, in one function for each task that a model can have."""
 
 import asyncio
 import contextlib
@@ -13,28 +13,31 @@ from warmlane_engine.backend.context import LAYOUT, Context
 from warmlane_engine.backend.encoder import Encoder
 from warmlane_engine.backend.input_tokenizers import input_tokenizer
 from warmlane_engine.backend.model import Model
-from warmlane_engine.embedding.engine import EmbeddingEngine
-from warmlane_engine.embedding.intake import EmbeddingIntake
+from warmlane_engine.cache.radix import RadixCache
+from warmlane_engine.embedding.prepare import EmbeddingPreparer
+from warmlane_engine.embedding.runner import EmbeddingRunner
 from warmlane_engine.embedding.warming_service import CachelessWarmingService
-from warmlane_engine.input.prepare import Intake
+from warmlane_engine.input.prepare import Preparer
 from warmlane_engine.input.prompts import Prompts
 from warmlane_engine.input.template import ChatTemplate
 from warmlane_engine.input.tokenizer import Tokenizer
 from warmlane_engine.limits import Limits
-from warmlane_engine.loop.step_loop import Engine
+from warmlane_engine.loop.runner import GenerationRunner
+from warmlane_engine.loop.step_loop import StepLoop
 from warmlane_engine.rpc import link
-from warmlane_engine.rpc.readiness import Presence
+from warmlane_engine.rpc.readiness import Readiness
 from warmlane_engine.scheduling.packing import Packer
+from warmlane_engine.scheduling.prompt_lookup import PromptLookup
 from warmlane_engine.scheduling.scheduler import Scheduler
 from warmlane_engine.warming.service import WarmingService
 from warmlane_engine.warming.snapshots import Snapshots
 
 
 class Parts(NamedTuple):
-    engine: Engine
+    step_loop: StepLoop
     backend: Context | Encoder
-    intake: link.Intake
-    presence: Presence
+    preparer: link.Preparer
+    readiness: Readiness
     warming: WarmingServiceServicer
 
 
@@ -44,16 +47,16 @@ async def generating(
 ) -> AsyncIterator[Parts]:
     with (
         Context(model, limits, settings.threads) as context,
-        contextlib.closing(_intake(model, served)) as intake,
+        contextlib.closing(_preparer(model, served)) as preparer,
     ):
         costs = await asyncio.wrap_future(steps.submit(context.calibrate))
-        scheduler = Scheduler(limits, costs, settings.threads)
-        engine = Engine(scheduler, context)
-        presence = Presence(warming=settings.warming_timeout is not None)
+        scheduler = Scheduler(limits, costs, settings.threads, RadixCache, PromptLookup())
+        step_loop = StepLoop(scheduler, GenerationRunner(scheduler, context))
+        readiness = Readiness(warming=settings.warming_timeout is not None)
         layout = f"{served.digest}, {LAYOUT}"
         snapshots = Snapshots(scheduler, context, layout, model.shape().cell_bytes)
-        warming = WarmingService(engine, intake, presence, scheduler.cache, snapshots)
-        yield Parts(engine, context, intake, presence, warming)
+        warming = WarmingService(step_loop, preparer, readiness, scheduler, snapshots)
+        yield Parts(step_loop, context, preparer, readiness, warming)
 
 
 @contextlib.asynccontextmanager
@@ -62,15 +65,20 @@ async def embedding(
 ) -> AsyncIterator[Parts]:
     with (
         Encoder(model, limits, settings.threads) as encoder,
-        contextlib.closing(EmbeddingIntake(input_tokenizer(model), served)) as intake,
+        contextlib.closing(EmbeddingPreparer(input_tokenizer(model), served)) as preparer,
     ):
         token_cost = await asyncio.wrap_future(steps.submit(encoder.calibrate))
-        engine = EmbeddingEngine(Packer(limits, token_cost, settings.threads), encoder)
-        presence = Presence(warming=False)  # Calibration was all the warm-up that it needs.
-        yield Parts(engine, encoder, intake, presence, CachelessWarmingService(served, presence))
+        packer = Packer(limits, token_cost, settings.threads)
+        step_loop = StepLoop(packer, EmbeddingRunner(packer, encoder))
+        readiness = Readiness(warming=False)  # Calibration was all the warm-up that it needs.
+        warming = CachelessWarmingService(served, readiness)
+        yield Parts(step_loop, encoder, preparer, readiness, warming)
 
 
-def _intake(model: Model, served: api.Model) -> Intake:
+BY_TASK = {"generate": generating, "embed": embedding}
+
+
+def _preparer(model: Model, served: api.Model) -> Preparer:
     vocabulary = model.vocabulary()
     template = ChatTemplate(vocabulary.chat_template, vocabulary.bos_text, vocabulary.eos_text)
-    return Intake(Prompts(Tokenizer(vocabulary), template, served), vocabulary, served)
+    return Preparer(Prompts(Tokenizer(vocabulary), template, served), vocabulary, served)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from warmlane_common.config.schema import LimitSettings
 from warmlane_common.config.units import format_bytes
@@ -16,6 +17,8 @@ OVERHEAD_BYTES = 400 * 10**6
 _CELL_BLOCK = 256  # llama.cpp allocates cells in blocks of this many.
 _SEQUENCE_IDS = 256  # The most that it allows.
 
+Task = Literal["generate", "embed"]
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -24,9 +27,10 @@ class Shape:
     context_tokens: int
     weights_bytes: int
     cell_bytes: int
+    task: Task = "generate"
     recurrent: bool = False
     sliding_window: bool = False
-    embedding_dimensions: int = 0  # 0 for a model that generates text.
+    embedding_dimensions: int = 0
     input_tokens: int = 0  # Where an embedding model's makers cut its inputs, if they say.
 
 
@@ -42,18 +46,18 @@ class Limits:
 
     @property
     def contexts(self) -> int:
-        """Of an embedding model. Each runs one step at a time, and has room for any."""
+        """How many an embedding model has. Each runs one step at a time, of any size."""
         context_tokens = max(self.max_input_length, self.max_batch_prefill_tokens)
         return self.max_batch_total_tokens // context_tokens
 
     def divide(self, threads: int) -> tuple[int, int]:
-        """The contexts that an embedding model uses with so many threads, and each one's."""
+        """Splits an embedding model's threads: the contexts to use, and the threads of each."""
         each = math.ceil(threads / self.contexts)
         return threads // each, each
 
     @property
     def slots(self) -> int:
-        """Sequence ids, for running and cached sequences. Snapshots pass through one more."""
+        """Sequence ids, for running and cached sequences. Snapshots use one more."""
         if not self.partial_hits:
             return self.max_sequences
         return min(_SEQUENCE_IDS - 1, 2 * self.max_sequences)
@@ -61,7 +65,7 @@ class Limits:
 
 def resolve_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> Limits:
     """Fills in what `settings` leaves unset, and refuses what the model or memory cannot do."""
-    if shape.embedding_dimensions:
+    if shape.task == "embed":
         return _embedding_limits(settings, shape, memory_bytes)
     at_least = settings.max_total_tokens or (settings.max_input_length or 0) + 1
     if at_least > shape.context_tokens:
@@ -101,7 +105,7 @@ def engine_bytes(shape: Shape, cells: int) -> int:
 
 def useful_bytes(settings: LimitSettings, shape: Shape) -> int | None:
     """The most memory that an engine has a use for. None for one with a cache to grow."""
-    if not shape.embedding_dimensions:
+    if shape.task == "generate":
         return None
     cells = max(_wanted_input_tokens(settings, shape), settings.max_batch_prefill_tokens)
     return engine_bytes(shape, _wanted_contexts(settings, cells) * cells + _CELL_BLOCK)

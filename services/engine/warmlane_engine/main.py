@@ -21,13 +21,13 @@ from warmlane_engine.backend.kernels.choice import use_best_kernels
 from warmlane_engine.backend.kernels.library import STOCK
 from warmlane_engine.backend.model import Model
 from warmlane_engine.limits import resolve_limits
-from warmlane_engine.loop.step_loop import Engine
+from warmlane_engine.loop.step_loop import StepLoop
 from warmlane_engine.loop.watchdog import exit_if_hung
 from warmlane_engine.models import cache
 from warmlane_engine.models.pull import pull
 from warmlane_engine.models.shards import shards
 from warmlane_engine.rpc.link import EngineService
-from warmlane_engine.rpc.readiness import Presence
+from warmlane_engine.rpc.readiness import Readiness
 
 log = structlog.get_logger()
 
@@ -54,7 +54,7 @@ async def _serve(settings: EngineSettings) -> None:
         shape = model.shape()
     limits = resolve_limits(settings, shape, settings.memory_budget)
     digest = asyncio.get_running_loop().run_in_executor(None, _digest, path)
-    assemble = assembly.embedding if shape.embedding_dimensions else assembly.generating
+    assemble = assembly.BY_TASK[shape.task]
 
     # OpenMP keeps a pool for each thread that computes, and two pools would share the cores.
     with contextlib.ExitStack() as loaded, ThreadPoolExecutor(1, "steps") as step_thread:
@@ -69,9 +69,9 @@ async def _serve(settings: EngineSettings) -> None:
             embedding_dimensions=shape.embedding_dimensions,
         )
         async with assemble(settings, model, served, limits, step_thread) as parts:
-            engine, backend, intake, presence, warming = parts
+            loop, backend, preparer, readiness, warming = parts
             engine_pb2_grpc.add_EngineServiceServicer_to_server(
-                EngineService(engine, intake, presence, kernels.name), server.grpc
+                EngineService(loop, preparer, readiness, kernels.name), server.grpc
             )
             warming_pb2_grpc.add_WarmingServiceServicer_to_server(warming, server.grpc)
             log.info(
@@ -82,51 +82,51 @@ async def _serve(settings: EngineSettings) -> None:
                 own_kernels=kernels.name != STOCK,  # A released field.
                 **dataclasses.asdict(limits),
             )
-            await _run(settings, server, presence, engine, step_thread)
+            await _run(settings, server, readiness, loop, step_thread)
             log.info(
                 "engine stopped",
                 model=settings.name,
-                step_seconds=round(engine.step_seconds, 3),
+                step_seconds=round(loop.step_seconds, 3),
                 decode_seconds=round(backend.decode_seconds, 3),
             )
 
 
 async def _run(
-    settings: EngineSettings, server: Server, presence: Presence, engine: Engine, thread: Executor
+    settings: EngineSettings, server: Server, readiness: Readiness, loop: StepLoop, thread: Executor
 ) -> None:
     def obey(order: lifecycle.Order) -> None:
         if "threads" in order:
-            engine.set_threads(order["threads"])
+            loop.set_threads(order["threads"])
         if "cores_lock" in order:
-            engine.share_cores(order["cores_lock"])
+            loop.share_cores(order["cores_lock"])
 
     lifecycle.follow_orders(obey)
     stop = lifecycle.stop_on_signal()
-    steps = asyncio.get_running_loop().run_in_executor(thread, engine.run)
+    steps = asyncio.get_running_loop().run_in_executor(thread, loop.run)
     steps.add_done_callback(lambda _: stop.set())
-    watchdog = asyncio.create_task(exit_if_hung(engine))
+    watchdog = asyncio.create_task(exit_if_hung(loop))
     try:
         await server.start()
-        opening = asyncio.create_task(_open(server, presence, engine, settings.warming_timeout))
+        opening = asyncio.create_task(_open(server, readiness, loop, settings.warming_timeout))
         await stop.wait()
         opening.cancel()
         await server.begin_drain()
-        await presence.drain(0 if steps.done() else settings.drain_timeout)
+        await readiness.drain(0 if steps.done() else settings.drain_timeout)
     finally:
         await server.stop()
-        engine.stop()
+        loop.stop()
         await steps
         watchdog.cancel()
 
 
 async def _open(
-    server: Server, presence: Presence, engine: Engine, timeout_seconds: float | None
+    server: Server, readiness: Readiness, loop: StepLoop, timeout_seconds: float | None
 ) -> None:
-    await presence.open_by(timeout_seconds or 0, on_tcp=not socket_path(server.address))
-    engine.reclaim_threads()  # Warm-up shared the cores with everything else that was starting.
+    await readiness.open_by(timeout_seconds or 0, on_tcp=not socket_path(server.address))
+    loop.reclaim_threads()  # Warm-up shared the cores with everything else that was starting.
     await server.set_serving(True)
     # Only once a router knows of us may `up` drain the engine that we replace.
-    await presence.until(lambda: presence.visitors["router"] > 0)
+    await readiness.until(lambda: readiness.peers["router"] > 0)
     lifecycle.tell_supervisor(lifecycle.READY)
 
 

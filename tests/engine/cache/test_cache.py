@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.engine.scheduling.simulation import SMALL, Simulation
-from warmlane_engine.scheduling.plan import Purpose, Sequence
+from tests.engine.scheduling.machines import SMALL
+from tests.engine.scheduling.simulation import Simulation
+from warmlane_engine.data.sequence import Purpose, Sequence
 
 
 def test_prompts_that_alternate_hit():
@@ -164,13 +165,7 @@ def test_the_tree_always_agrees_with_the_cells(events, partial_hits):
     """The simulation compares every slot and the count of cells with a backend's, at each step."""
     engine = Simulation(SMALL, cells=100, prefill=12, slots=3, partial_hits=partial_hits)
     engine.next_token = lambda tokens: tokens[-2:][0] ^ (len(tokens) % 9 == 0)  # Invites drafts.
-    cache = engine.scheduler.cache
-
-    def forget(tenant):
-        for sequence in engine.ends:
-            sequence.uncached |= sequence.tenant == tenant
-        cache.forget(tenant)
-
+    cache, forget = engine.scheduler.cache, engine.scheduler.forget
     for event in events:
         if isinstance(event, tuple):
             engine.add(*event[:3], purpose=event[3])

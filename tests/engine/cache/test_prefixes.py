@@ -1,6 +1,5 @@
 from tests.engine.scheduling.simulation import Simulation
-from warmlane_engine.cache.origins import Origin, shared_turns
-from warmlane_engine.cache.prefixes import hot_prefixes
+from warmlane_engine.data.origins import Origin, shared_turns
 
 SYSTEM = ("system", "You answer questions about billing, and about nothing else.")
 
@@ -11,7 +10,7 @@ def hot_set(*chats):
     for turns in chats:
         tokens = ("".join(f"<{role}>{text}" for role, text in turns) + "<think>").encode()
         engine.answer(tokens, 5, origin=Origin(tuple(turns), len(tokens)))
-    hot = hot_prefixes(engine.scheduler.cache.trees, engine.now)
+    hot = engine.scheduler.cache.hot_prefixes(engine.now)
     return [(bytes(prefix.tokens).decode(), shared_turns(prefix.origins)) for prefix in hot]
 
 

@@ -11,7 +11,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from tests.engine.intakes import END_ID, QUIET, intake_of, prepare, run
+from tests.engine.preparers import END_ID, QUIET, prepare, preparer_of, run
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import RequestError
 from warmlane_engine.backend.model import Model
@@ -43,9 +43,9 @@ def vocabulary(model_path):
 
 
 @pytest.fixture(scope="module")
-def intake(vocabulary):
-    with contextlib.closing(intake_of(vocabulary)) as intake:
-        yield intake
+def preparer(vocabulary):
+    with contextlib.closing(preparer_of(vocabulary)) as preparer:
+        yield preparer
 
 
 @pytest.fixture
@@ -62,38 +62,40 @@ def tried(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(6))
-async def test_noise_becomes_valid_json_and_the_same_when_resumed(intake, seed):
+async def test_noise_becomes_valid_json_and_the_same_when_resumed(preparer, seed):
     request = {"json_schema": json.dumps(SCHEMA), "sampling": {"seed": seed}, "stop": ['"x']}
-    whole, end = run(await prepare(intake, request))
+    whole, end = run(await prepare(preparer, request))
     jsonschema.validate(json.loads(text := "".join(token.text for token in whole)), SCHEMA)
     assert end.finished == api.FINISH_REASON_END_OF_TEXT
     assert whole[-1].text.endswith("}") and "\n" not in text, "no step for an end token"
-    before, _ = run(await prepare(intake, request), steps=1 + 2 * seed)
-    after, _ = run(await prepare(intake, request, generated_ids=[t.id for t in before]))
+    before, _ = run(await prepare(preparer, request), steps=1 + 2 * seed)
+    after, _ = run(await prepare(preparer, request, generated_ids=[t.id for t in before]))
     assert before + after == whole
 
 
-async def test_a_draft_is_kept_only_as_far_as_the_grammar_allows(intake, vocabulary):
-    answer = await prepare(intake, {"regex": "[0-9]{2}[a-z]+"})
+async def test_a_draft_is_kept_only_as_far_as_the_grammar_allows(preparer, vocabulary):
+    answer = await prepare(preparer, {"regex": "[0-9]{2}[a-z]+"})
     digit = vocabulary.encode("7")
     rows = np.zeros((5, vocabulary.size), np.float32)
     rows[:, digit] = 50
-    answer.advance(rows, digit * 4)
+    answer.consume(rows, digit * 4)
     assert re.fullmatch("77[a-z]+", "".join(token.text for token in answer.progress().tokens))
 
 
-async def test_the_grammar_outranks_bans_but_they_hold_where_it_leaves_a_choice(intake, vocabulary):
+async def test_the_grammar_outranks_bans_but_they_hold_where_it_leaves_a_choice(
+    preparer, vocabulary
+):
     one, two = vocabulary.encode("12")
     for field in ({"ignore_eos": True}, {"min_new_tokens": 50}):
         biases = {one: -100, two: -100, END_ID: 100}
         request = {"regex": "1[23]{1,3}", "sampling": {"logit_bias": biases}} | field
-        tokens, end = run(await prepare(intake, request))
+        tokens, end = run(await prepare(preparer, request))
         assert "".join(token.text for token in tokens) == "1333"
         assert end.finished == api.FINISH_REASON_END_OF_TEXT
 
 
-async def test_a_stop_string_that_cuts_a_constrained_answer_says_so(intake):
-    tokens, end = run(await prepare(intake, {"grammar": 'root ::= "a" "b"', "stop": ["b"]}))
+async def test_a_stop_string_that_cuts_a_constrained_answer_says_so(preparer):
+    tokens, end = run(await prepare(preparer, {"grammar": 'root ::= "a" "b"', "stop": ["b"]}))
     assert "".join(token.text for token in tokens) == "a"
     assert end.finished == api.FINISH_REASON_STOP_SEQUENCE
 
@@ -115,17 +117,17 @@ async def test_a_stop_string_that_cuts_a_constrained_answer_says_so(intake):
     ],
     ids=lambda value: value[:20],
 )
-async def test_what_cannot_be_enforced_is_refused_with_its_cause(intake, field, text, cause):
+async def test_what_cannot_be_enforced_is_refused_with_its_cause(preparer, field, text, cause):
     with pytest.raises(RequestError, match=f"^{field} .*{cause}") as error:
-        await prepare(intake, {field: text})
+        await prepare(preparer, {field: text})
     assert error.value.reason == "INVALID_FIELD" and "\n" not in str(error.value)
 
 
-async def test_a_remote_reference_is_not_fetched(intake):
+async def test_a_remote_reference_is_not_fetched(preparer):
     with socket.create_server(("127.0.0.1", 0)) as server:
         schema = {"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"}
         with pytest.raises(RequestError, match="does not fetch"):
-            await prepare(intake, {"json_schema": json.dumps(schema)})
+            await prepare(preparer, {"json_schema": json.dumps(schema)})
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
@@ -140,34 +142,37 @@ async def test_a_remote_reference_is_not_fetched(intake):
     ],
     ids=["lexer", "end", "parser"],
 )
-async def test_a_grammar_that_fails_on_the_way_ends_in_a_refusal(intake, tried, field, text, cause):
-    _, end = run(await prepare(intake, {field: text}, tenant=cause))
-    assert re.match(f"{field} cannot be enforced: .*{cause}", end.refused.message)
+async def test_a_grammar_that_fails_on_the_way_ends_in_a_refusal(
+    preparer, tried, field, text, cause
+):
+    answer = await prepare(preparer, {field: text}, tenant=cause)
+    with pytest.raises(RequestError, match=f"^{field} cannot be enforced: .*{cause}"):
+        run(answer)
 
 
-async def test_a_grammar_is_compiled_once_for_each_tenant_until_it_is_forgotten(intake, tried):
+async def test_a_grammar_is_compiled_once_for_each_tenant_until_it_is_forgotten(preparer, tried):
     async def compilations(tenant, **submission):
         tried.clear()
         await asyncio.gather(
-            *(prepare(intake, {"regex": "a"}, tenant=tenant, **submission) for _ in "12")
+            *(prepare(preparer, {"regex": "a"}, tenant=tenant, **submission) for _ in "12")
         )
         return len(tried)
 
     assert [await compilations(tenant) for tenant in "aab"] == [1, 0, 1]
-    intake.grammars.forget("a")
+    preparer.grammars.forget("a")
     assert [await compilations(tenant) for tenant in "ab"] == [1, 0]
     assert [await compilations("c", uncached=True), await compilations("c")] == [2, 1]
 
 
-async def test_a_flood_of_grammars_pushes_out_only_its_own(intake, tried):
-    await prepare(intake, {"regex": "kept"}, tenant="quiet")
+async def test_a_flood_of_grammars_pushes_out_only_its_own(preparer, tried):
+    await prepare(preparer, {"regex": "kept"}, tenant="quiet")
     for number in [*range(300), 0]:
-        await intake.grammars.constraint("flood", Source("regex", "regex", str(number)))
-    await prepare(intake, {"regex": "kept"}, tenant="quiet")
+        await preparer.grammars.constraint("flood", Source("regex", "regex", str(number)))
+    await prepare(preparer, {"regex": "kept"}, tenant="quiet")
     assert (tried.count("kept"), tried.count("0")) == (1, 2)
 
 
-async def test_a_slow_compilation_holds_up_no_other_tenant(intake, tried, monkeypatch):
+async def test_a_slow_compilation_holds_up_no_other_tenant(preparer, tried, monkeypatch):
     release, try_grammar = threading.Event(), grammars.try_grammar
 
     def slowly(syntax, text, size):
@@ -175,9 +180,9 @@ async def test_a_slow_compilation_holds_up_no_other_tenant(intake, tried, monkey
         return try_grammar(syntax, text, size)
 
     monkeypatch.setattr(grammars, "try_grammar", slowly)
-    slow = asyncio.create_task(prepare(intake, {"regex": "slow"}, tenant="a"))
+    slow = asyncio.create_task(prepare(preparer, {"regex": "slow"}, tenant="a"))
     await asyncio.sleep(0)
-    await prepare(intake, {"regex": "quick"}, tenant="b")
+    await prepare(preparer, {"regex": "quick"}, tenant="b")
     assert not slow.done()
     release.set()
     await slow

@@ -1,4 +1,4 @@
-from warmlane_engine.loop.thread_governor import Cores, Governor
+from warmlane_engine.loop.thread_governor import Cores, ThreadGovernor
 
 
 def run(governor, busy_cores, seconds, start=0):
@@ -12,12 +12,12 @@ def run(governor, busy_cores, seconds, start=0):
 
 
 def test_it_leaves_a_busy_neighbour_its_cores():
-    assert set(run(Governor(64), busy_cores=3, seconds=120)) == {61}
-    assert run(Governor(64), busy_cores=1, seconds=120) == [64] + [63] * 479
+    assert set(run(ThreadGovernor(64), busy_cores=3, seconds=120)) == {61}
+    assert run(ThreadGovernor(64), busy_cores=1, seconds=120) == [64] + [63] * 479
 
 
 def test_cores_that_look_free_but_are_not_are_tried_ever_more_rarely():
-    governor, tries = Governor(2), 0
+    governor, tries = ThreadGovernor(2), 0
     for tick in range(480):
         tries += governor.threads == 2
         governor.observe(Cores(waiting=governor.threads - 1, idle=1), now=tick / 4)
@@ -25,24 +25,24 @@ def test_cores_that_look_free_but_are_not_are_tried_ever_more_rarely():
 
 
 def test_it_takes_the_cores_back_once_they_are_free():
-    governor = Governor(64)
+    governor = ThreadGovernor(64)
     run(governor, busy_cores=3, seconds=120)
     assert set(run(governor, busy_cores=0, seconds=20, start=120)) == {64}
 
 
 def test_a_router_that_wakes_now_and_then_costs_no_thread():
-    assert set(run(Governor(64), busy_cores=0.3, seconds=10)) == {64}
+    assert set(run(ThreadGovernor(64), busy_cores=0.3, seconds=10)) == {64}
 
 
 def test_a_burst_that_is_over_in_a_quarter_of_a_second_costs_no_thread():
-    governor = Governor(2)
+    governor = ThreadGovernor(2)
     for tick, waiting_cores in enumerate([0.5, 0, 0, 0.5, 0]):
         governor.observe(Cores(waiting_cores, idle=0), now=tick / 4)
         assert governor.threads == 2
 
 
 def test_after_starting_over_it_has_all_threads_and_no_grudge():
-    governor, fresh = Governor(64), Governor(64)
+    governor, fresh = ThreadGovernor(64), ThreadGovernor(64)
     run(governor, busy_cores=3, seconds=120)
     governor.start_over()
     assert run(governor, busy_cores=1, seconds=1) == run(fresh, busy_cores=1, seconds=1)

@@ -24,7 +24,7 @@ def run(answer, steps=100):
     tokens = []
     for _ in range(steps):
         logits = np.random.default_rng(len(answer.sequence.tokens)).random(6, np.float32)
-        answer.advance([logits], draft=[])
+        answer.sequence.tokens += answer.consume([logits], draft=[])
         progress = answer.progress()
         tokens += progress.tokens
         if progress.finished:
@@ -52,9 +52,9 @@ def test_the_tenants_limit_ends_an_answer_that_has_none_of_its_own():
 
 def test_an_answer_that_is_cut_short_releases_what_it_held_back():
     answer = answer_to(GenerateRequest(stop=["ac"], sampling=Sampling(temperature=0)))
-    answer.advance(np.eye(1, 6, dtype=np.float32), draft=[])
+    answer.consume(np.eye(1, 6, dtype=np.float32), draft=[])
     assert not answer.progress().tokens
-    assert [token.text for token in answer.cut_short(timed_out=False).tokens] == ["a"]
+    assert [token.text for token in answer.cut_short().tokens] == ["a"]
 
 
 @given(seed=st.integers(0, 1000), draft=st.lists(st.integers(0, 1), max_size=6))
@@ -63,23 +63,22 @@ def test_a_draft_changes_no_sampled_token(seed, draft):
     rows = np.tile(np.array([9, 9, 0, 0, 0, 0], np.float32), (len(draft) + 1, 1))
     plain, drafted = answer_to(request), answer_to(request)
     for row in rows.copy():
-        plain.advance([row], draft=[])
-    drafted.advance(rows, draft)
+        plain.sequence.tokens += plain.consume([row], draft=[])
     tokens = plain.sequence.tokens[1:]
     right = next((n for n, token in enumerate(draft) if token != tokens[n]), len(draft))
-    assert drafted.sequence.tokens[1:] == tokens[: right + 1]
+    assert drafted.consume(rows, draft) == tokens[: right + 1]
 
 
 def test_a_prompt_that_is_cut_short_is_charged_as_far_as_it_was_read():
     answer = Answer(Submission(), [0] * 50, Vocabulary(), 100)
     answer.sequence.paid = 20
-    assert answer.cut_short(timed_out=True).usage.prompt_tokens == 20
+    assert answer.cut_short().usage.prompt_tokens == 20
 
 
 def test_logprobs_are_those_before_temperature_and_bias():
     sampling = Sampling(temperature=0.1, logit_bias={0: 100})
     answer = answer_to(GenerateRequest(logprobs=2, sampling=sampling))
-    answer.advance(7 + np.log([[0.1, 0.2, 0.4, 0.1, 0.1, 0.1]], dtype=np.float32), draft=[])
+    answer.consume(7 + np.log([[0.1, 0.2, 0.4, 0.1, 0.1, 0.1]], dtype=np.float32), draft=[])
     (token,) = answer.progress().tokens
     found = [(each.text, round(np.exp(each.logprob), 5)) for each in (token, *token.alternatives)]
     assert found == [("a", 0.1), ("ab", 0.4), ("b", 0.2)]

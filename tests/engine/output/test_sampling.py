@@ -52,7 +52,7 @@ def test_the_repetition_penalty_counts_the_prompt_and_lowers_either_sign():
     assert draws(1, [-1, -1.5], prompt=[0], temperature=0, repetition_penalty=2) == [1]
 
 
-def test_frequency_grows_with_each_use_and_presence_does_not():
+def test_frequency_grows_with_each_use_and_readiness_does_not():
     greedy = {"logits": [2.5, 0], "prompt": [0] * 9, "temperature": 0}
     assert draws(4, **greedy, frequency_penalty=1) == [0, 0, 0, 1]
     assert draws(4, **greedy, presence_penalty=2) == [0, 0, 0, 0]

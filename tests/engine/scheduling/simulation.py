@@ -1,56 +1,34 @@
 """A scheduler on a made-up machine with a made-up clock."""
 
+import bisect
 import random
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 
+from tests.engine.scheduling.machines import INSTANT, Work
 from warmlane_engine.backend.calibration import OWN_ATTENTION, STOCK_ATTENTION, calibrate
+from warmlane_engine.cache.radix import RadixCache
+from warmlane_engine.data.plan import Copy, Result
+from warmlane_engine.data.sequence import Sequence
 from warmlane_engine.limits import Limits
-from warmlane_engine.scheduling.costs import CostModel, Terms
 from warmlane_engine.scheduling.lanes import Share
-from warmlane_engine.scheduling.plan import Copy, Sequence
-from warmlane_engine.scheduling.profile import Profile
+from warmlane_engine.scheduling.prompt_lookup import PromptLookup
 from warmlane_engine.scheduling.scheduler import Scheduler
-
-STOCK_PROFILE = STOCK_ATTENTION._replace(row_tokens=4)
-
-
-@dataclass(frozen=True)
-class Machine:
-    threads: int
-    seconds: Terms
-    profile: Profile = STOCK_PROFILE
-
-    def costs(self):
-        return CostModel(self.seconds, self.profile)
-
-
-# Fitted to measured steps of SmolLM2-135M at Q4_0 on two Zen 3 cores.
-SMALL = Machine(2, Terms(0.003, 0.0017, 0.001, 0.0006, 6e-6, 1.2e-6, 1.5e-7))
-# Estimated, for a 7B model at Q4_0 on 64 cores: 4 GB of weights at 100 GB/s for each call, 14
-# GFLOP a token at 5 TFLOP/s, and 512 KiB of KV a cell.
-LARGE = Machine(64, Terms(0.04, 0.0028, 0.001, 0.0001, 5e-6, 6e-7, 2e-8))
-# Fitted to SmolLM2-1.7B at Q4_K_M on two Ice Lake cores, with our kernels and with the stock ones.
-OURS = Machine(
-    2, Terms(0.04, 0.0045, 0, 0.0004, 1e-5, 1e-6, 0), OWN_ATTENTION._replace(free_tokens=3)
-)
-STOCK = Machine(2, Terms(0.09, 0.016, 0.03, 0.001, 3e-5, 3e-6, 1e-7))
-# So fast that time never limits a step.
-INSTANT = Machine(2, Terms(*[1e-9] * 7))
 
 
 class Simulation:
-    """The scheduler starts from its own calibration, and each call's time is off by up to 20%."""
+    """The scheduler starts from its own calibration, and each pass's time is off by up to 20%."""
 
     def __init__(
         self, machine=INSTANT, cells=32_768, prefill=512, waiting=20, slots=128, partial_hits=True
     ):
         self.machine = machine
         self.limits = Limits(cells - 1, cells, prefill, cells, waiting, slots, partial_hits)
-        self._truth = machine.costs()
         self._random = random.Random(0)
-        self.costs = calibrate(self._time_prompt, 512, machine.profile)
-        self.scheduler = Scheduler(self.limits, self.costs, machine.threads)
+        attention = STOCK_ATTENTION if machine.stock_attention else OWN_ATTENTION
+        self.costs = calibrate(lambda n: machine.pass_seconds([Work(0, n)]), 512, attention)
+        self.scheduler = Scheduler(
+            self.limits, self.costs, machine.threads, RadixCache, PromptLookup()
+        )
         self.now = 0.0
         self.ends = {}  # The length at which each open sequence finishes.
         self.token_times = defaultdict(list)
@@ -63,8 +41,8 @@ class Simulation:
         self._tokens, self._cells = defaultdict(list), defaultdict(list)
         self._holders = Counter()
 
-    def share(self, tenant, **share):
-        self.scheduler.set_share(tenant, Share(**share), self.now)
+    def share(self, tenant, link=0, **share):
+        self.scheduler.set_share(link, tenant, Share(**share), self.now)
 
     def text(self, length):
         return [self._random.randrange(10**6) for _ in range(length)]
@@ -72,7 +50,7 @@ class Simulation:
     def add(self, prompt, answer_tokens=10**9, tenant="", **fields):
         """`prompt` is a list of tokens, or the length of one that is like no other."""
         tokens = self.text(prompt) if isinstance(prompt, int) else list(prompt)
-        self.scheduler.add(sequence := Sequence(tokens, tenant, **fields))
+        self.scheduler.add(sequence := Sequence(tokens, tenant, **fields), self.now)
         self.ends[sequence] = sequence.max_tokens = len(tokens) + answer_tokens
         return sequence
 
@@ -89,7 +67,7 @@ class Simulation:
             self._loops[self.add(*request)] = request
 
     def remove(self, sequence):
-        self.scheduler.remove(sequence)
+        self.scheduler.remove(sequence, self.now)
         del self.ends[sequence]
         if request := self._loops.pop(sequence, None):
             self._loops[self.add(*request)] = request
@@ -98,22 +76,18 @@ class Simulation:
         """Returns the number of tokens that it computed for each sequence."""
         plan = self.scheduler.plan(self.now, self.cores_idle)
         self._check(plan)
-        seconds = [self._time(call) for call in plan.calls]
+        seconds = [self._time(chunks) for chunks in plan.passes]
         self.now += sum(seconds)
-        for chunk in plan.chunks:
-            for drafted in [*chunk.draft, None][: chunk.logits]:
-                chunk.sequence.tokens.append(self.next_token(chunk.sequence.tokens))
-                self.token_times[chunk.sequence].append(self.now)
-                if chunk.sequence.tokens[-1] != drafted:
-                    break
-        self.scheduler.commit(plan, seconds, self.now)
-        for sequence, *_ in plan.chunks:
+        stepped = {self.scheduler.sequences[chunk.sequence_id]: chunk for chunk in plan.chunks}
+        tokens = {s.id: self._sample(s, chunk) for s, chunk in stepped.items() if chunk.logits}
+        self.scheduler.commit(plan, Result(tokens, seconds), self.now)
+        for sequence in stepped:
             if len(sequence.tokens) == self.ends[sequence]:
                 self.remove(sequence)
-        if not plan.calls and self.ends:
+        if not plan.passes and self.ends:
             assert self.scheduler.wake_at(self.now) > self.now, "work waits for no reason"
             self.now = self.scheduler.wake_at(self.now)
-        return {chunk.sequence: len(chunk.tokens) for chunk in plan.chunks}
+        return {sequence: len(chunk.tokens) for sequence, chunk in stepped.items()}
 
     def run(self, seconds):
         """Returns the threads that each tenant used on average."""
@@ -122,22 +96,37 @@ class Simulation:
             self.step()
         return {t: (self.spent[t] - before[t]) / (self.now - start) for t in self.spent}
 
-    def _time(self, call):
-        seconds = self._truth.call_seconds(call) * self._random.uniform(0.8, 1.2)
-        costs = [self._truth.chunk_seconds(chunk.start, len(chunk.tokens)) for chunk in call]
-        for chunk, cost in zip(call, costs, strict=True):
-            self.spent[chunk.sequence.tenant] += self.machine.threads * seconds * cost / sum(costs)
+    def _sample(self, sequence, chunk):
+        sampled = []
+        for drafted in [*chunk.draft, None]:
+            sampled.append(self.next_token(sequence.tokens + sampled))
+            self.token_times[sequence].append(self.now)
+            if sampled[-1] != drafted:
+                break
+        return sampled
+
+    def _time(self, chunks):
+        works = [Work(c.start, len(c.tokens), c.logits, self._shared(c, chunks[0])) for c in chunks]
+        seconds = self.machine.pass_seconds(works) * self._random.uniform(0.8, 1.2)
+        parts = list(map(self.machine.work_seconds, works))
+        for chunk, part in zip(chunks, parts, strict=True):
+            tenant = self.scheduler.sequences[chunk.sequence_id].tenant
+            self.spent[tenant] += self.machine.threads * seconds * part / sum(parts)
         return seconds
 
-    def _time_prompt(self, tokens):
-        return self._truth.call_seconds([Sequence([0] * tokens, slot=0).next_chunk(tokens)])
+    def _shared(self, chunk, first):
+        """The cells that two chunks really share, whatever the plan says."""
+        ours, theirs = self._cells[chunk.slot], self._cells[first.slot]
+        positions = range(0 if chunk is first else min(chunk.start, first.start))
+        return bisect.bisect(positions, False, key=lambda n: ours[n] != theirs[n])
 
     def _check(self, plan):
         """What llama.cpp would abort on, or silently get wrong."""
         for edit in plan.edits:
             self._edit(edit)
         assert self.scheduler.cache.cells == len(self._holders)
-        for sequence, slot, start, tokens, *_ in plan.chunks:
+        for sequence_id, slot, start, tokens, *_ in plan.chunks:
+            sequence = self.scheduler.sequences[sequence_id]
             assert 0 <= slot < self.limits.slots
             assert self._tokens[slot] == sequence.tokens[:start]
             assert not start or self._cells[slot][0][0] == sequence.tenant
@@ -145,8 +134,8 @@ class Simulation:
             self.computed_tokens += len(tokens)
             self._append(slot, tokens, cells)
         assert len(self._holders) <= self.limits.max_batch_total_tokens
-        largest_call = self.limits.max_batch_prefill_tokens + self.limits.max_sequences
-        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= max(largest_call, 32)
+        largest_step = self.limits.max_batch_prefill_tokens + self.limits.max_sequences
+        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= max(largest_step, 32)
 
     def _edit(self, edit):
         if isinstance(edit, Copy):

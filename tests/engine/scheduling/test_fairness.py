@@ -2,7 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.engine.scheduling.simulation import LARGE, SMALL, Simulation
+from tests.engine.scheduling.machines import LARGE, SMALL
+from tests.engine.scheduling.simulation import Simulation
+from warmlane_engine.data.sequence import OWN_LANES
+from warmlane_engine.scheduling.lanes import Share
 
 on_both_machines = pytest.mark.parametrize("machine", [SMALL, LARGE], ids=["135M", "7B"])
 
@@ -52,6 +55,29 @@ def test_lifting_a_cap_ends_its_pause():
     engine.step()
     engine.share("")
     assert engine.step() == {sequence: 1}
+
+
+def test_a_lane_runs_on_the_strictest_terms_of_the_links_that_have_sequences_in_it():
+    engine = Simulation()
+    engine.share("web", link=1, weight=2, inter_token_seconds=0.05)
+    engine.share("web", link=2, weight=1, max_threads=1.5, inter_token_seconds=0.3)
+    engine.share("web", link=3, weight=0.1, max_threads=0.1, inter_token_seconds=0.01)
+    lane = engine.scheduler.lanes["web"]
+    engine.add(1, tenant="web", link=1)
+    assert lane.share == Share(2, None, 0.05)
+    second = engine.add(1, tenant="web", link=2)
+    assert lane.share == Share(1, 1.5, 0.05)
+    engine.remove(second)
+    assert lane.share == Share(2, None, 0.05)
+
+
+def test_a_link_that_has_gone_leaves_no_lane_behind():
+    engine = Simulation()
+    engine.share("idle", link=1)
+    engine.share("web", link=1, max_threads=1)
+    engine.answer(5, tenant="web", link=1)
+    engine.scheduler.drop_shares(1, engine.now)
+    assert set(engine.scheduler.lanes) <= set(OWN_LANES)
 
 
 @on_both_machines

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from warmlane_engine.data.plan import Result
+from warmlane_engine.data.sequence import Sequence
 from warmlane_engine.limits import Limits
 from warmlane_engine.scheduling.lanes import Share
 from warmlane_engine.scheduling.packing import Packer
-from warmlane_engine.scheduling.plan import Sequence
 
 LIMITS = Limits(256, 256, 100, 512, max_waiting_tokens=0, max_sequences=16)
 
@@ -20,17 +21,17 @@ class Loop:
         self.now, self.tokens, self.open = 0.0, Counter(), deque()
         self.packer = Packer(LIMITS, token_thread_seconds=0.005, threads=2)  # A poor first guess.
         for lane, share in shares.items():
-            self.packer.set_share(lane, share, self.now)
+            self.packer.set_share(0, lane, share, self.now)
 
     def add(self, tenant, lengths):
         ends = list(itertools.accumulate(lengths))
-        self.packer.add(sequence := Sequence([0] * ends[-1], tenant, input_ends=ends))
+        self.packer.add(sequence := Sequence([0] * ends[-1], tenant, input_ends=ends), self.now)
         return sequence
 
     def step(self):
         """Keeps two steps open, and ends the older."""
         while len(self.open) < 2:
-            if (plan := self.packer.plan(self.now)).calls:
+            if (plan := self.packer.plan(self.now)).passes:
                 self.open.append((plan, self.now))
             elif self.open:
                 break
@@ -39,11 +40,12 @@ class Loop:
         plan, began = self.open.popleft()
         seconds = sum(len(chunk.tokens) for chunk in plan.chunks) / 1000
         self.now = max(self.now, began + seconds)
-        self.packer.commit(plan, [seconds], self.now)
+        self.packer.commit(plan, Result({}, [seconds]), self.now)
         for chunk in plan.chunks:
-            self.tokens[chunk.sequence.tenant] += len(chunk.tokens)
-            if not chunk.sequence.pending:
-                self.packer.remove(chunk.sequence)
+            sequence = self.packer.sequences[chunk.sequence_id]
+            self.tokens[sequence.tenant] += len(chunk.tokens)
+            if not sequence.pending:
+                self.packer.remove(sequence, self.now)
         return plan
 
 
@@ -98,12 +100,15 @@ def test_a_cap_holds_on_an_idle_engine():
 def test_every_input_is_read_once_and_whole_within_the_backends_limits(requests):
     loop = Loop()
     sequences = [loop.add(tenant, lengths) for tenant, lengths in requests]
+    by_id = {sequence.id: sequence for sequence in sequences}
     while loop.packer.busy:
-        chunks = loop.step().chunks
-        assert all(chunk.sequence.computed in chunk.sequence.input_ends for chunk in chunks)
-        inputs = sum(
-            c.start < e <= c.sequence.computed for c in chunks for e in c.sequence.input_ends
-        )
+        chunks, inputs = loop.step().chunks, 0
+        for chunk in chunks:
+            sequence = by_id[chunk.sequence_id]
+            ends = [end for end in sequence.input_ends if chunk.start < end <= sequence.computed]
+            assert ends[-1] == sequence.computed
+            assert [chunk.start + n for n in itertools.accumulate(chunk.input_lengths)] == ends
+            inputs += len(ends)
         assert inputs <= LIMITS.max_sequences
         assert inputs == 1 or sum(len(c.tokens) for c in chunks) <= LIMITS.max_batch_prefill_tokens
     assert loop.tokens.total() == sum(len(sequence.tokens) for sequence in sequences)

@@ -1,9 +1,10 @@
 import pytest
 
-from tests.engine.scheduling.simulation import SMALL, Simulation
-from warmlane_engine.scheduling.plan import Purpose
+from tests.engine.scheduling.machines import SMALL
+from tests.engine.scheduling.simulation import Simulation
+from warmlane_engine.data.sequence import Purpose
+from warmlane_engine.data.timeline import Stage, Timeline, seconds_by_lane
 from warmlane_engine.scheduling.recorder import MOST_PAUSES, Recorder
-from warmlane_engine.scheduling.timeline import Stage, Timeline, seconds_by_lane
 
 
 class Recorded(Simulation):
@@ -18,9 +19,9 @@ class Recorded(Simulation):
             self.recorder.planned(made := plan(now, cores_idle), now, now)
             return made
 
-        def committing(made, seconds, now):
-            commit(made, seconds, now)
-            self.recorder.committed(made, now - sum(seconds), now)
+        def committing(made, result, now):
+            commit(made, result, now)
+            self.recorder.committed(made, now - sum(result.pass_seconds), now)
 
         self.scheduler.plan, self.scheduler.commit = planning, committing
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.engine.scheduling.simulation import LARGE, OURS, SMALL, STOCK, Simulation
+from tests.engine.scheduling.machines import LARGE, OURS, SMALL, STOCK
+from tests.engine.scheduling.simulation import Simulation
 
 
 def read_beside(stream, engine, prompts):
@@ -24,6 +25,12 @@ def test_a_new_prompt_is_read_in_the_step_that_decodes_the_others():
     assert engine.step() == {a: 1, b: 1, c: 100}
     engine.remove(a)
     assert engine.step() == {b: 1, c: 50}
+
+
+def test_resumed_sequences_go_to_the_front_of_their_lane_and_keep_their_order():
+    engine = Simulation(slots=1)
+    a, b, c, d = (engine.add(3, 1, resumed=resumed) for resumed in (False, True, False, True))
+    assert [engine.step() for _ in range(4)] == [{b: 3}, {d: 3}, {a: 3}, {c: 3}]
 
 
 def test_a_short_prompt_waits_behind_a_long_one_for_max_waiting_tokens_steps():
@@ -66,13 +73,13 @@ def test_steps_are_large_when_no_stream_waits_but_end_in_half_a_second():
 def test_a_prompt_that_keeps_nobody_waiting_is_read_near_the_kernels_best_rate(machine):
     engine = Simulation(machine)
     prompt = engine.add(1024, 1)
-    calls = []
+    steps = []
     while prompt in engine.ends:
         before = engine.now
         engine.step()
-        calls.append(engine.now - before)
-    assert len(calls) * machine.seconds.call < 0.06 * engine.now
-    assert max(calls) < 4
+        steps.append(engine.now - before)
+    assert len(steps) * machine.weights < 0.06 * engine.now
+    assert max(steps) < 4
 
 
 @pytest.mark.parametrize("company", [{"tenant": "other"}, {"live_lane": "batch"}, None])

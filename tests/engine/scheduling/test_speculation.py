@@ -1,6 +1,7 @@
 import pytest
 
-from tests.engine.scheduling.simulation import LARGE, OURS, SMALL, Simulation
+from tests.engine.scheduling.machines import LARGE, OURS, SMALL
+from tests.engine.scheduling.simulation import Simulation
 
 
 def copying(machine, streams=1, **options):

@@ -9,14 +9,19 @@ import pytest
 from tests.native.references import stock_kernels
 from warmlane_engine.backend.context import LAYOUT, Context
 from warmlane_engine.backend.model import Model
+from warmlane_engine.cache.cache import NoRoom
+from warmlane_engine.cache.radix import RadixCache
+from warmlane_engine.data.plan import Result
+from warmlane_engine.data.sequence import CacheKey, Sequence
 from warmlane_engine.limits import Limits
-from warmlane_engine.scheduling.plan import Sequence
+from warmlane_engine.scheduling.prompt_lookup import PromptLookup
 from warmlane_engine.scheduling.scheduler import Scheduler
-from warmlane_engine.warming.snapshots import NoRoom, NotCached, Snapshots, UnfitPiece
+from warmlane_engine.warming.snapshots import NotCached, Snapshots, UnfitPiece
 
 # A cold run reads the prompt in other chunks, and so takes other kernels. With 8-bit activations
 # and F16 attention that moves logits, which span about 33, by about 0.6.
 TOLERANCE = 1.0
+KEY = CacheKey("")
 STORY = "".join(f"Locker {n} holds {n * 7 % 31} red apples. " for n in range(20))
 
 
@@ -41,23 +46,23 @@ class Engine:
     def __init__(self, model, scope, cells=1024, layout="ours"):
         limits = Limits(cells - 1, cells, 512, cells, 20, 8)
         self.context = scope.enter_context(Context(model, limits, threads=1))
-        self.scheduler = Scheduler(limits, self.context.calibrate(), threads=1)
+        self.scheduler = Scheduler(limits, self.context.calibrate(), 1, RadixCache, PromptLookup())
         self.snapshots = Snapshots(self.scheduler, self.context, layout, model.shape().cell_bytes)
 
     def read(self, tokens):
         """Returns the next token's logits, and how many tokens came from the cache."""
-        self.scheduler.add(sequence := Sequence(tokens))
+        self.scheduler.add(sequence := Sequence(tokens), time.monotonic())
         while sequence.pending:
             plan = self.scheduler.plan(time.monotonic())
             logits, seconds = self.context.run(plan)
-            self.scheduler.commit(plan, seconds, time.monotonic())
-        self.scheduler.remove(sequence)
-        return logits[sequence][0], sequence.cached_tokens
+            self.scheduler.commit(plan, Result({}, seconds), time.monotonic())
+        self.scheduler.remove(sequence, time.monotonic())
+        return logits[sequence.id][0], sequence.cached_tokens
 
     def save(self, tokens):
-        pieces = [self.snapshots.save("", tokens, 0)]
+        pieces = [self.snapshots.save(KEY, tokens, 0)]
         while pieces[-1].end < len(tokens):
-            pieces.append(self.snapshots.save("", tokens, pieces[-1].end))
+            pieces.append(self.snapshots.save(KEY, tokens, pieces[-1].end))
         return pieces
 
 
@@ -74,7 +79,7 @@ def test_cold_cached_and_restored_runs_agree(model, prefix, new_engine):
     seeded.read(list(range(100, 130)))
     pieces = warm.save(prefix)
     for piece in pieces:
-        seeded.snapshots.load("", prefix, piece)
+        seeded.snapshots.load(KEY, prefix, piece)
     restored, restored_tokens = seeded.read(prompt)
 
     assert len(pieces) > 1 and cached_tokens == restored_tokens == len(prefix)
@@ -93,7 +98,7 @@ def test_snapshots_from_the_stock_kernels_load_on_ours(model_path, model, prefix
         pieces = earlier.save(prefix)
     ours = new_engine()
     for piece in pieces:
-        ours.snapshots.load("", prefix, piece)
+        ours.snapshots.load(KEY, prefix, piece)
     restored, restored_tokens = ours.read(prompt)
     assert restored_tokens == len(prefix)
     assert np.abs(restored - expected).max() < TOLERANCE
@@ -106,19 +111,19 @@ def test_pieces_that_do_not_fit_change_nothing(prefix, new_engine):
     warm.read(prefix)
     first, second = warm.save(prefix)
     checksums = {
-        warm.snapshots.checksum("", prefix, first),
-        fresh.snapshots.checksum("", prefix, first),
-        warm.snapshots.checksum("another", prefix, first),
-        warm.snapshots.checksum("", [1, *prefix], first),
+        warm.snapshots.checksum(KEY, prefix, first),
+        fresh.snapshots.checksum(KEY, prefix, first),
+        warm.snapshots.checksum(CacheKey("another"), prefix, first),
+        warm.snapshots.checksum(KEY, [1, *prefix], first),
     }
     assert len(checksums) == 4
 
     with pytest.raises(UnfitPiece):
-        fresh.snapshots.load("", prefix, second)
+        fresh.snapshots.load(KEY, prefix, second)
     fresh.read(prefix[:20])
-    fresh.snapshots.load("", prefix, first)
+    fresh.snapshots.load(KEY, prefix, first)
     assert fresh.scheduler.cache.cells == first.end  # What it had already took no more cells.
     with pytest.raises(NoRoom):
         for tenant in "abc":
-            fresh.snapshots.load(tenant, prefix, first)
+            fresh.snapshots.load(CacheKey(tenant), prefix, first)
     assert fresh.read(prefix)[1] == first.end

@@ -88,14 +88,14 @@ def _describe_model(
     limits = resolve_limits(entry.limits, shape, part_bytes)
     cells = limits.max_batch_total_tokens
     yield "file", file.path
-    if shape.embedding_dimensions:
+    if shape.task == "embed":
         yield "embedding_dimensions", shape.embedding_dimensions
         yield "max_input_length", limits.max_input_length
         yield "max_batch_prefill_tokens", limits.max_batch_prefill_tokens
         yield "max_batch_total_tokens", cells
     else:
         yield from ((key, getattr(limits, key)) for key in LimitSettings.model_fields)
-    use = "activations" if shape.embedding_dimensions else "KV cache"
+    use = "activations" if shape.task == "embed" else "KV cache"
     yield (
         "memory of each engine",
         f"{format_bytes(engine_bytes(shape, cells))} at most, with "

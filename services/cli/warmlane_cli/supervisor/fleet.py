@@ -161,7 +161,7 @@ class Fleet:
         self, entry: Entry, file: ModelFile, part_bytes: int, address: str
     ) -> EngineProcess:
         cells = resolve_limits(entry.limits, file.shape, part_bytes).max_batch_total_tokens
-        self._embeds[entry.name] = file.shape.embedding_dimensions > 0
+        self._embeds[entry.name] = file.shape.task == "embed"
         settings = EngineSettings.model_construct(
             name=entry.name,
             model=file.path,

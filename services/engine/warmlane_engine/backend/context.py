@@ -9,14 +9,13 @@ from typing import Self
 import llama_cpp
 import numpy as np
 
-from warmlane_common.errors import UserError
-from warmlane_engine.backend import calibration, native_log
+from warmlane_engine.backend import calibration
 from warmlane_engine.backend.kernels import library
 from warmlane_engine.backend.model import Model
+from warmlane_engine.backend.native_context import NativeContext
+from warmlane_engine.data.plan import Chunk, Copy, Drop, Logits, Output, Pass, Plan
 from warmlane_engine.limits import Limits
-from warmlane_engine.output.sampling import Logits
 from warmlane_engine.scheduling.costs import CostModel
-from warmlane_engine.scheduling.plan import Call, Copy, Drop, Plan, Sequence
 from warmlane_engine.scheduling.speculation import MOST_STEP_TOKENS
 
 LAYOUT = (
@@ -25,56 +24,44 @@ LAYOUT = (
 """With a model's digest, all that the bytes of a snapshot depend on."""
 
 
-class Context:
-    """Owns a native context, its KV cache and its batch."""
-
+class Context(NativeContext):
     def __init__(self, model: Model, limits: Limits, threads: int) -> None:
         self._scratch_slot = limits.slots
         sequence_ids = limits.slots + limits.partial_hits
         largest_step = limits.max_batch_prefill_tokens + limits.max_sequences
         logit_rows = max(sequence_ids, MOST_STEP_TOKENS)
-        self._batch_tokens = max(largest_step, logit_rows)
         params = llama_cpp.llama_context_default_params()
-        params.n_ctx = max(limits.max_batch_total_tokens, self._batch_tokens)
-        params.n_batch = self._batch_tokens
-        params.n_ubatch = min(self._batch_tokens, 512)
+        params.n_batch = max(largest_step, logit_rows)
+        params.n_ctx = max(limits.max_batch_total_tokens, params.n_batch)
+        params.n_ubatch = min(params.n_batch, 512)
         params.n_seq_max, params.n_outputs_max = sequence_ids, logit_rows
         params.n_threads = params.n_threads_batch = threads
-        # One pool of cells for all sequences. Only flash attention skips the cells of others.
-        params.kv_unified = True
-        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
-        params.offload_kqv = params.op_offload = False
-        handle = llama_cpp.llama_init_from_model(model.handle, params)
-        if not handle:
-            raise UserError(f"cannot start {model.path}: {native_log.take_cause()}")
-        self._handle = handle
-        memory = llama_cpp.llama_get_memory(handle)
+        super().__init__(model, params)
+        memory = llama_cpp.llama_get_memory(self._handle)
         assert memory is not None
         self._memory = memory
-        self._batch = llama_cpp.llama_batch_init(self._batch_tokens, 0, 1)
         self._vocabulary_size = model.vocabulary_size
-        self.decode_seconds = 0.0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        llama_cpp.llama_batch_free(self._batch)
-        llama_cpp.llama_free(self._handle)
+        self.close()
 
-    def run(self, plan: Plan) -> tuple[dict[Sequence, Logits], list[float]]:
+    def run(self, plan: Plan) -> Output:
         for edit in plan.edits:
             if isinstance(edit, Copy):
                 llama_cpp.llama_memory_seq_cp(self._memory, edit.source, edit.slot, 0, edit.length)
             else:
                 llama_cpp.llama_memory_seq_rm(self._memory, edit.slot, edit.start or -1, -1)
-        logits: dict[Sequence, Logits] = {}
-        call_seconds = []
-        for call in plan.calls:
+        logits: dict[int, Logits] = {}
+        pass_seconds = []
+        for chunks in plan.passes:
             start = time.monotonic()
-            logits |= self._decode(call)
-            call_seconds.append(time.monotonic() - start)
-        return logits, call_seconds
+            self._decode(chunks)
+            logits |= self._logits([chunk for chunk in chunks if chunk.logits])
+            pass_seconds.append(time.monotonic() - start)
+        return Output(logits, pass_seconds)
 
     def save_cells(self, slot: int, start: int, end: int) -> bytes:
         """llama.cpp saves and restores whole sequences only, so both go through a scratch one."""
@@ -96,9 +83,6 @@ class Context:
         self.run(Plan([Drop(self._scratch_slot, 0)]))
         return bool(read)
 
-    def set_threads(self, threads: int) -> None:
-        llama_cpp.llama_set_n_threads(self._handle, threads, threads)
-
     def calibrate(self) -> CostModel:
         own_attention = library.active().attention
         attention = calibration.OWN_ATTENTION if own_attention else calibration.STOCK_ATTENTION
@@ -108,38 +92,17 @@ class Context:
 
     def _time_prompt(self, tokens: int) -> float:
         """Reads a prompt of that length in slot 0, which must be empty and is left so."""
-        chunk = Sequence([0] * tokens, slot=0).next_chunk(tokens)
-        _, (seconds,) = self.run(Plan(calls=[[chunk]]))
+        chunk = Chunk(sequence_id=0, slot=0, start=0, tokens=[0] * tokens, logits=1)
+        _, (seconds,) = self.run(Plan(passes=[[chunk]]))
         self.run(Plan([Drop(0, 0)]))
         return seconds
 
-    def _decode(self, chunks: Call) -> dict[Sequence, Logits]:
-        batch = self._batch
-        batch.n_tokens = sum(len(chunk.tokens) for chunk in chunks)
-        assert batch.n_tokens <= self._batch_tokens
-        tokens, positions, outputs = batch.token, batch.pos, batch.logits
-        slot_counts, slots = batch.n_seq_id, batch.seq_id
-        row = -1
-        for chunk in chunks:
-            for position, token in enumerate(chunk.tokens, start=chunk.start):
-                row += 1
-                tokens[row], positions[row], outputs[row] = token, position, False
-                slot_counts[row], slots[row][0] = 1, chunk.slot
-            for earlier in range(chunk.logits):
-                outputs[row - earlier] = True
-        # The scheduler has counted the cells, so a failure is a bug. The engine exits on it
-        # rather than go on with a cache that is half written.
-        start = time.monotonic()
-        if status := llama_cpp.llama_decode(self._handle, batch):
-            raise RuntimeError(f"llama_decode returned {status}: {native_log.take_cause()}")
-        self.decode_seconds += time.monotonic() - start
-        return self._logits([chunk for chunk in chunks if chunk.logits])
-
-    def _logits(self, chunks: Call) -> dict[Sequence, Logits]:
-        """A copy, since the next call overwrites llama.cpp's buffer. Its rows are in order."""
+    def _logits(self, chunks: Pass) -> dict[int, Logits]:
+        """A copy, since the next pass overwrites llama.cpp's buffer. Its rows are in order."""
         if not chunks:
             return {}
         ends = list(itertools.accumulate(chunk.logits for chunk in chunks))
         rows = np.empty((ends[-1], self._vocabulary_size), np.float32)
         ctypes.memmove(rows.ctypes.data, llama_cpp.llama_get_logits(self._handle), rows.nbytes)
-        return {c.sequence: rows[end - c.logits : end] for c, end in zip(chunks, ends, strict=True)}
+        pairs = zip(chunks, ends, strict=True)
+        return {chunk.sequence_id: rows[end - chunk.logits : end] for chunk, end in pairs}

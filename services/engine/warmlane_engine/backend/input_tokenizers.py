@@ -1,9 +1,7 @@
-"""Tokenizes an embedding model's inputs as its training did. Safe to call from any thread.
+"""Tokenizes an embedding model's inputs as its training did. Any thread may use these.
 
 Each input gets the model's opening and closing tokens, and control tokens in it count.
 """
-
-import codecs
 
 import tokenizers
 
@@ -27,7 +25,7 @@ class OwnTokenizer:
     def encode(self, text: str) -> list[int]:
         return self._own.encode(text, padding=None, truncation=None).ids
 
-    def spell(self, ids: list[int]) -> list[str]:
+    def token_texts(self, ids: list[int]) -> list[str]:
         return self._own.decode_tokens(ids)
 
 
@@ -38,10 +36,8 @@ class NativeTokenizer:
     def encode(self, text: str) -> list[int]:
         return self._vocabulary.encode(text, special=True)
 
-    def spell(self, ids: list[int]) -> list[str]:
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
-        controls, piece = self._vocabulary.control_texts, self._vocabulary.piece
-        return [controls.get(i) or decoder.decode(piece(i)) for i in ids]
+    def token_texts(self, ids: list[int]) -> list[str]:
+        return self._vocabulary.token_texts(ids)
 
 
 def input_tokenizer(model: Model) -> OwnTokenizer | NativeTokenizer:

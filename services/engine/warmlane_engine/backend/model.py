@@ -58,7 +58,7 @@ class Model:
         return int(llama_cpp.llama_vocab_n_tokens(vocab))
 
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.handle)
+        return Vocabulary(self.handle, self.metadata)
 
     def shape(self) -> Shape:
         model = self.handle
@@ -104,6 +104,7 @@ class Model:
             cell_bytes += shape.cell_bytes + 2 * 4 * self.vocabulary_size
         return dataclasses.replace(
             shape,
+            task="embed",
             cell_bytes=cell_bytes,
             embedding_dimensions=llama_cpp.llama_model_n_embd_out(self.handle),
             input_tokens=int(self.metadata(INPUT_TOKENS_KEY) or 0),

@@ -22,7 +22,7 @@ llama_cpp.llama_backend_init()
 
 
 def take_cause() -> str:
-    """Returns the first error since the last call. Those after it are its consequences."""
+    """Returns the first error since the last time. Those after it are its consequences."""
     cause = _errors[0] if _errors else "llama.cpp gave no reason"
     _errors.clear()
     return cause

@@ -33,7 +33,7 @@ def quantize(source: Path, target: Path, quant: str) -> None:
         paths = os.fsencode(source), os.fsencode(target)
         statuses.append(llama_cpp.llama_model_quantize(*paths, ctypes.byref(params)))
 
-    # The call takes minutes, and on the main thread Ctrl-C would be raised in the log callback,
+    # This takes minutes, and on the main thread Ctrl-C would be raised in the log callback,
     # where ctypes discards it.
     thread = threading.Thread(target=run, daemon=True)
     thread.start()

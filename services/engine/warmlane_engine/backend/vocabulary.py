@@ -1,18 +1,25 @@
-"""A model's tokenizer, as llama.cpp runs it. Safe to call from any thread."""
+"""A model's tokenizer, as llama.cpp runs it. Any thread may use it."""
 
+import codecs
 import ctypes
+from collections.abc import Callable
+from typing import NamedTuple
 
 import llama_cpp
 from llguidance import LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 
-from warmlane_engine.input.tokenizer import ControlToken
-
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 
 
+class ControlToken(NamedTuple):
+    id: int
+    strips_left: bool = False
+    strips_right: bool = False
+
+
 class Vocabulary:
-    def __init__(self, model: llama_cpp.llama_model_p) -> None:
+    def __init__(self, model: llama_cpp.llama_model_p, metadata: Callable[[str], str]) -> None:
         vocab = llama_cpp.llama_model_get_vocab(model)
         assert vocab is not None
         self._vocab = vocab
@@ -33,7 +40,7 @@ class Vocabulary:
             and (text := self._text(i))
         }
         self.control_texts = {token.id: text for text, token in self.control_tokens.items()}
-        self.space_scheme = _space_scheme(model)
+        self.space_scheme = _space_scheme(metadata)
         template = llama_cpp.llama_model_chat_template(model, None)
         self.chat_template = template.decode(errors="replace") if template else None
 
@@ -60,6 +67,12 @@ class Vocabulary:
             if count >= 0:
                 return buffer.raw[:count]
 
+    def token_texts(self, ids: list[int]) -> list[str]:
+        """A character that spans several tokens goes to the last of them."""
+        pieces = {i: self.control_texts.get(i, "").encode() or self.piece(i) for i in set(ids)}
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+        return [decoder.decode(pieces[i]) for i in ids]
+
     def for_grammars(self) -> LLTokenizer:
         """Slow to build, and must not be used once the model is freed."""
         return lltokenizer_from_vocab(self._vocab, eos_token=self.end_ids or None)
@@ -71,13 +84,11 @@ class Vocabulary:
         return text.decode(errors="replace")
 
 
-def _space_scheme(model: llama_cpp.llama_model_p) -> str:
-    """llama.cpp ignores this key for SentencePiece: it puts a space before every run or none."""
+def _space_scheme(metadata: Callable[[str], str]) -> str:
+    """Which runs of text get a leading space if they lack one: "first", "always" or "never".
 
-    def read(key: str) -> str:
-        buffer = ctypes.create_string_buffer(16)
-        llama_cpp.llama_model_meta_val_str(model, f"tokenizer.ggml.{key}".encode(), buffer, 16)
-        return buffer.value.decode(errors="replace")
-
-    left_to_us = read("model") == "llama" and read("add_space_prefix") == "false"
-    return (left_to_us and read("metaspace.prepend_scheme")) or "never"
+    llama.cpp ignores this key for SentencePiece: it puts a space before every run or none.
+    """
+    is_sentencepiece = metadata("tokenizer.ggml.model") == "llama"
+    left_to_us = is_sentencepiece and metadata("tokenizer.ggml.add_space_prefix") == "false"
+    return (left_to_us and metadata("tokenizer.ggml.metaspace.prepend_scheme")) or "never"

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from warmlane_engine.cache.tree import Node, Tree
-from warmlane_engine.scheduling.costs import CostModel
 
-# Between what was computed once and what was used again or warmed on purpose.
+# Above the heat of a prefix that was computed once, and below that of one reused or warmed.
 _COLD_HEAT = 0.5
 
 
@@ -26,31 +25,31 @@ class Holding:
         return len(self.tip.holders) != 1
 
     def own_nodes(self) -> Iterator[Node]:
-        """Those that no other slot holds, from the tip up."""
+        """The nodes that no other slot holds, from the tip up."""
         return itertools.takewhile(lambda node: len(node.holders) == 1, self.tip.path())
 
 
 @dataclass(frozen=True)
 class Policy:
-    """Its choices are among parked holdings. With `spare_hot`, among the cold ones, if any."""
+    """Chooses a parked holding to evict. With `spare_hot` it chooses a cold one, if any is."""
 
-    costs: CostModel
-    weight: Callable[[str], float]
+    recompute_seconds: Callable[[int], float]  # For a fixed number of tokens, by position.
+    weight: Callable[[str], float]  # By tenant.
 
     def for_a_slot(self, parked: list[Holding], now: float, spare_hot: bool) -> Holding:
         slots = Counter(holding.tenant for holding in parked)
         return min(
-            self._greediest(parked, now, spare_hot, lambda holding: slots[holding.tenant]),
+            self._most_over_share(parked, now, spare_hot, lambda holding: slots[holding.tenant]),
             key=lambda h: sum(self._loss(n, now) * len(n.tokens) for n in h.own_nodes()),
         )
 
     def for_cells(self, parked: list[Holding], now: float, spare_hot: bool) -> Holding:
         return min(
-            self._greediest(parked, now, spare_hot, lambda holding: holding.tree.cells),
+            self._most_over_share(parked, now, spare_hot, lambda holding: holding.tree.cells),
             key=lambda holding: 0 if holding.redundant else self._loss(holding.tip, now),
         )
 
-    def _greediest(
+    def _most_over_share(
         self, parked: list[Holding], now: float, spare_hot: bool, held: Callable[[Holding], int]
     ) -> list[Holding]:
         choice = (spare_hot and cold(parked, now)) or parked
@@ -59,7 +58,7 @@ class Policy:
 
     def _loss(self, node: Node, now: float) -> float:
         """For each of its cells: how often it is wanted, times the cost of computing it again."""
-        return node.heat(now) * self.costs.chunk_seconds(node.start, self.costs.profile.tile_tokens)
+        return node.heat(now) * self.recompute_seconds(node.start)
 
 
 def cold(parked: list[Holding], now: float) -> list[Holding]:

@@ -1,17 +1,17 @@
-"""One tenant's KV cells, as a radix tree over token ids.
+"""The KV cells under one cache key, as a radix tree over token ids.
 
 A node is a run of physical cells, and exists for as long as a slot holds it. Equal tokens that
-were computed twice are different cells, so siblings may begin alike.
+were computed twice are different cells, so siblings may begin with the same tokens.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from warmlane_engine.cache.origins import Origin, common_length
+from warmlane_engine.data.origins import Origin, common_length
 
 _HALF_LIFE_SECONDS = 600
-SEVERAL = 3  # Different requests, before what they share counts as nobody's own.
+SEVERAL = 3  # A prefix that this many different requests share is private to none of them.
 
 
 @dataclass(eq=False, repr=False)
@@ -20,10 +20,10 @@ class Node:
     start: int = 0
     tokens: list[int] = field(default_factory=list)
     children: list["Node"] = field(default_factory=list)
-    holders: set[int] = field(default_factory=set)  # A slot holds all from the root to its tip.
+    holders: set[int] = field(default_factory=set)  # The slots whose paths include this node.
     pins: int = 0  # Holders that are running sequences.
     origins: list[Origin] = field(default_factory=list)  # Different requests that came through.
-    reused: bool = False  # It grows no more, so its heat and origins speak of all its tokens.
+    reused: bool = False  # If so it no longer grows, so that its heat and origins stay true.
     _heat: float = 0
     _heated_at: float = 0
 
@@ -35,8 +35,8 @@ class Node:
         """Its uses, each counting half as much with every ten minutes that pass."""
         return self._heat * math.exp2(min(0, self._heated_at - now) / _HALF_LIFE_SECONDS)
 
-    def set_heat(self, heat: float, now: float) -> None:
-        self._heat, self._heated_at = heat, now
+    def raise_heat(self, at_least: float, now: float) -> None:
+        self._heat, self._heated_at = max(at_least, self.heat(now)), now
 
     def path(self) -> Iterator["Node"]:
         """Itself and its ancestors, but not the root."""
@@ -79,7 +79,7 @@ class Tree:
         return best, best_length
 
     def split(self, node: Node, position: int) -> Node:
-        """Returns a node that ends at `position`. What `node` keeps is its end, so tips stay."""
+        """Returns a node that ends at `position`. `node` keeps the rest, so tips stay valid."""
         if position == node.end:
             return node
         assert node.parent and node.start < position
@@ -103,8 +103,8 @@ class Tree:
         tip.children.append(child := Node(tip, tip.end, list(tokens), holders={slot}, pins=1))
         return child
 
-    def let_go(self, node: Node, slot: int) -> None:
-        """For a slot's tip, whose parent is its tip from then on."""
+    def release(self, node: Node, slot: int) -> None:
+        """Takes a slot off its tip, and removes that node if no other slot holds it."""
         assert node.parent
         node.holders.remove(slot)
         if not node.holders:
@@ -112,7 +112,7 @@ class Tree:
             self.cells -= len(node.tokens)
 
     def forks(self, min_tokens: int) -> Iterator[Node]:
-        """Where several different requests part, at least `min_tokens` after the last such fork."""
+        """The nodes where several different requests branch, at least `min_tokens` apart."""
         open_nodes = [(child, 0) for child in self.root.children]
         while open_nodes:
             node, last_fork = open_nodes.pop()

@@ -9,7 +9,7 @@ import numpy as np
 from llguidance import LLMatcher
 
 from warmlane_common.errors import Reason, RequestError, invalid, quote
-from warmlane_engine.output.sampling import Logits
+from warmlane_engine.data.plan import Logits
 
 # The step loop waits in slices, so that a pause of the whole process counts as one.
 _SLICE_SECONDS, _MOST_SLICES = 0.01, 25
@@ -21,7 +21,7 @@ _PENALTIES = np.where(_BITS, 0, -np.inf).astype(np.float32)
 
 
 class Grammar(NamedTuple):
-    """Compiled. Sequences share it, so none moves its matcher."""
+    """A compiled grammar. Sequences share it, so each advances a copy of its matcher."""
 
     field: str
     matcher: LLMatcher
@@ -52,9 +52,9 @@ class Constraint:
         self.complete = False  # Nothing can follow.
 
     def restrict(self, logits: Logits) -> None:
-        """Makes minus infinity of the logits whose tokens do not fit, which are never all."""
+        """Sets the logits of tokens that do not fit to minus infinity. At least one remains."""
         hurried, settled = bool(self._runaways), self.settle()
-        if hurried and not settled:  # It had too short a wait to be called slow itself.
+        if hurried and not settled:  # Its wait was cut short, so it may not be slow itself.
             message = "the answer broke off, since another constraint of its tenant is too slow."
             raise RequestError(Reason.ENGINE_LOST, f"{message} Retry.")
         if not settled or self._credit_seconds < 0:
@@ -65,7 +65,7 @@ class Constraint:
 
     def accept(self, token_ids: list[int], ends: bool = False) -> None:
         """Takes a token that `restrict` allowed, or at first all those of a resumed answer."""
-        if self._matcher is self._grammar.matcher:  # Only now, so that a queue holds no copies.
+        if self._matcher is self._grammar.matcher:  # Copied late, so that queues stay small.
             self._matcher = self._matcher.deep_copy()
         self._matcher.consume_tokens(token_ids)
         self._check()
@@ -76,7 +76,7 @@ class Constraint:
             self._next_mask = self._threads.submit(self._compute_mask)
 
     def settle(self) -> bool:
-        """Waits for the mask under way, or gives up. Call it at the end too, to see a runaway."""
+        """Waits for the next mask, or marks it as a runaway. An answer that ends does so too."""
         mask, self._next_mask = self._next_mask, None
         if mask is None:
             return True

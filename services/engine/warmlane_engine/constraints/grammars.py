@@ -19,7 +19,7 @@ _CACHE_BYTES = 64 * 2**20
 _LEAST_ENTRY_BYTES = 2**18
 _MASK_THREADS = 256  # Started only as needed. No mask should queue behind a slow one.
 
-_Shelf = OrderedDict[Source, tuple[Grammar, int]]
+_Cache = OrderedDict[Source, tuple[Grammar, int]]
 """One tenant's grammars and their bytes, least recently used first."""
 
 
@@ -33,7 +33,7 @@ class Grammars:
         self._mask_threads = ThreadPoolExecutor(_MASK_THREADS, "masks")
         self._tokenizer = functools.cache(lambda: self._mask_threads.submit(build_tokenizer))
         self._lock = threading.Lock()
-        self._shelves = defaultdict[str, _Shelf](OrderedDict)
+        self._caches = defaultdict[str, _Cache](OrderedDict)
         self._runaways = defaultdict[str, set[Future[bytes]]](set)
         self._compilers = defaultdict[str, ThreadPoolExecutor](
             lambda: ThreadPoolExecutor(1, "grammars")
@@ -44,47 +44,47 @@ class Grammars:
         self._tokenizer()
 
     async def constraint(self, tenant: str, source: Source, cached: bool = True) -> Constraint:
-        while runaways := list(self._runaways[tenant]):  # Or it could start one after another.
+        while runaways := list(self._runaways[tenant]):  # Or a tenant could pile up runaways.
             await asyncio.wrap_future(runaways[0])
         with self._lock:
-            shelf = self._shelves[tenant] if cached else OrderedDict()
-        if not (grammar := self._find(shelf, source)):
-            job = functools.partial(self._find_or_compile, shelf, source, self._tokenizer())
+            cache = self._caches[tenant] if cached else OrderedDict()
+        if not (grammar := self._find(cache, source)):
+            job = functools.partial(self._find_or_compile, cache, source, self._tokenizer())
             grammar = await asyncio.wrap_future(self._compilers[tenant].submit(job))
         return Constraint(grammar, self._mask_threads, self._runaways[tenant])
 
     def forget(self, tenant: str) -> None:
-        """What is being compiled lands on the old shelf, which nobody looks at again."""
+        """A grammar that is being compiled goes into the old cache, which is never read again."""
         with self._lock:
-            self._shelves.pop(tenant, OrderedDict()).clear()
+            self._caches.pop(tenant, OrderedDict()).clear()
 
     def close(self) -> None:
         for threads in (*self._compilers.values(), self._mask_threads):
             threads.shutdown(cancel_futures=True)
 
-    def _find(self, shelf: _Shelf, source: Source) -> Grammar | None:
+    def _find(self, cache: _Cache, source: Source) -> Grammar | None:
         with self._lock:
-            if source not in shelf:
+            if source not in cache:
                 return None
-            shelf.move_to_end(source)
-            return shelf[source][0]
+            cache.move_to_end(source)
+            return cache[source][0]
 
     def _find_or_compile(
-        self, shelf: _Shelf, source: Source, tokenizer: Future[LLTokenizer]
+        self, cache: _Cache, source: Source, tokenizer: Future[LLTokenizer]
     ) -> Grammar:
-        if grammar := self._find(shelf, source):  # It came with a request just ahead of this one.
+        if grammar := self._find(cache, source):  # It came with a request just ahead of this one.
             return grammar
         grammar, size_bytes = _compile(source, tokenizer.result())
         with self._lock:
-            shelf[source] = grammar, max(size_bytes, _LEAST_ENTRY_BYTES)
+            cache[source] = grammar, max(size_bytes, _LEAST_ENTRY_BYTES)
             # The tenant with the most gives way, so that a flood pushes out only its own.
-            while sum(map(_bytes_on, self._shelves.values())) > self._cache_bytes:
-                max(self._shelves.values(), key=_bytes_on).popitem(last=False)
+            while sum(map(_size_bytes, self._caches.values())) > self._cache_bytes:
+                max(self._caches.values(), key=_size_bytes).popitem(last=False)
         return grammar
 
 
 def _explain(source: Source, fault: str) -> RequestError:
-    """In the request's terms: llguidance speaks of its options, and of lines that we wrote."""
+    """Rewords llguidance's message, which names its own options and lines that we wrote."""
     field = source.field
     if source.fields_by_line and (at := re.match(r"at (\d+)\(\d+\): [^:]*schema: ", fault)):
         field, fault = source.fields_by_line[int(at[1]) - 1], fault[at.end() :]
@@ -93,8 +93,8 @@ def _explain(source: Source, fault: str) -> RequestError:
     return unusable(field, re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf", fault))
 
 
-def _bytes_on(shelf: _Shelf) -> int:
-    return sum(size_bytes for _, size_bytes in shelf.values())
+def _size_bytes(cache: _Cache) -> int:
+    return sum(size_bytes for _, size_bytes in cache.values())
 
 
 def _compile(source: Source, tokenizer: LLTokenizer) -> tuple[Grammar, int]:

@@ -9,7 +9,7 @@ from warmlane_engine.tools.formats import CallFormat, parameters_of
 
 # JSON on one line. Given free whitespace, a small model may write nothing else.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# llguidance rounds numbers to doubles. As bounds, which generators often write, these survive it.
+# llguidance rounds numbers to doubles. These two are common as bounds, and still work then.
 _INT64_BOUNDS = (-(2**63), 2**63 - 1)
 
 

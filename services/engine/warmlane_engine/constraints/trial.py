@@ -60,7 +60,7 @@ def try_grammar(syntax: GrammarFormat, text: str, vocabulary_size: int) -> Verdi
 
 
 class _Bytes:
-    """Stands in for the model's tokenizer, which is slow to build. Has what `grammar` names."""
+    """Stands in for the model's slow-to-build tokenizer: bytes, and the grammar's own tokens."""
 
     bos_token_id = None
     eos_token_id = 256

@@ -1,4 +1,4 @@
-"""What an embedding engine tells the warmer: it is warm by itself, and keeps nothing."""
+"""The warming service of an embedding model, which needs no warm-up and caches nothing."""
 
 import grpc
 
@@ -6,16 +6,16 @@ from warmlane.internal.v1 import warming_pb2 as wire
 from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceServicer
 from warmlane.v1.inference_pb2 import Model
 from warmlane_engine.rpc.link import Context
-from warmlane_engine.rpc.readiness import Presence
+from warmlane_engine.rpc.readiness import Readiness
 
 
 class CachelessWarmingService(WarmingServiceServicer):
-    def __init__(self, model: Model, presence: Presence) -> None:
+    def __init__(self, model: Model, readiness: Readiness) -> None:
         self._model = model
-        self._presence = presence
+        self._readiness = readiness
 
     async def Watch(self, request: wire.WatchRequest, context: Context) -> None:  # type: ignore[override]
-        async for _, draining in self._presence.phases():
+        async for _, draining in self._readiness.phases():
             await context.write(wire.WatchResponse(model=self._model, draining=draining))
 
     async def Open(self, request: wire.OpenRequest, context: Context) -> wire.OpenResponse:

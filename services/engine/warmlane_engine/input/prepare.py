@@ -1,29 +1,21 @@
 """Turns submissions into answers that the step loop can take, without holding that loop up."""
 
-import codecs
 import functools
-from typing import Protocol
-
-from llguidance import LLTokenizer
 
 from warmlane.internal.v1.engine_pb2 import Submission
 from warmlane.v1.inference_pb2 import GenerateRequest, Model, TokenizeRequest, TokenizeResponse
 from warmlane_common.errors import Reason, RequestError, invalid
+from warmlane_engine.backend.vocabulary import Vocabulary
 from warmlane_engine.constraints.constraint import Constraint
 from warmlane_engine.constraints.grammars import Grammars
 from warmlane_engine.constraints.sources import source_of
 from warmlane_engine.input.prompts import Prompts
-from warmlane_engine.input.tokenizer_thread import TokenizerThread, our_fault
-from warmlane_engine.output.answer import Answer, OutputVocabulary
+from warmlane_engine.input.tokenizer_thread import TokenizerThread
+from warmlane_engine.output.answer import Answer
 from warmlane_engine.tools.calls import CallReader
 
 
-class Vocabulary(OutputVocabulary, Protocol):
-    def encode(self, text: str) -> list[int]: ...
-    def for_grammars(self) -> LLTokenizer: ...
-
-
-class Intake:
+class Preparer:
     def __init__(self, prompts: Prompts, vocabulary: Vocabulary, model: Model) -> None:
         self.model = model
         self._prompts = prompts
@@ -37,6 +29,11 @@ class Intake:
         self._tokenizer_thread = TokenizerThread()
 
     async def prepare(self, submission: Submission) -> Answer:
+        if submission.HasField("embed"):
+            raise invalid(
+                f'model "{self.model.name}" generates text, and cannot embed it. '
+                "Name a model that is listed with embedding_dimensions."
+            )
         request = submission.request
         self._check_biases(request)
         fit = functools.partial(self._prompts.fit, tenant_limit=submission.max_input_length)
@@ -49,12 +46,11 @@ class Intake:
             submission, ids, self._vocabulary, self.model.max_total_tokens, constraint, calls
         )
 
-    async def tokenize(self, request: TokenizeRequest) -> list[int]:
+    async def token_ids(self, request: TokenizeRequest) -> list[int]:
         return await self._tokenizer_thread.run(self._prompts.tokenize, request)
 
-    async def spell(self, request: TokenizeRequest) -> TokenizeResponse:
-        """Tokenizes, and gives each token's text too."""
-        return await self._tokenizer_thread.run(self._spell, request)
+    async def tokenize(self, request: TokenizeRequest) -> TokenizeResponse:
+        return await self._tokenizer_thread.run(self._tokenize, request)
 
     def close(self) -> None:
         """Waits until no thread uses the vocabulary, so that the model can be freed."""
@@ -67,10 +63,7 @@ class Intake:
         )
         if not (source := await self._tokenizer_thread.run(write, submission.request)):
             return None
-        with our_fault("compile a grammar"):
-            return await self.grammars.constraint(
-                submission.tenant, source, not submission.uncached
-            )
+        return await self.grammars.constraint(submission.tenant, source, not submission.uncached)
 
     def _call_reader(self, request: GenerateRequest) -> CallReader | None:
         if not request.tools or request.tool_choice == "none":
@@ -86,10 +79,6 @@ class Intake:
                     f'"{self.model.name}" has ids from 0 to {self._vocabulary.size - 1}.'
                 )
 
-    def _spell(self, request: TokenizeRequest) -> TokenizeResponse:
-        ids, vocabulary = self._prompts.tokenize(request), self._vocabulary
-        pieces = {
-            i: vocabulary.control_texts.get(i, "").encode() or vocabulary.piece(i) for i in set(ids)
-        }
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
-        return TokenizeResponse(token_ids=ids, token_texts=[decoder.decode(pieces[i]) for i in ids])
+    def _tokenize(self, request: TokenizeRequest) -> TokenizeResponse:
+        ids = self._prompts.tokenize(request)
+        return TokenizeResponse(token_ids=ids, token_texts=self._vocabulary.token_texts(ids))

@@ -4,10 +4,10 @@ import bisect
 from collections.abc import Sequence
 
 from warmlane.v1.inference_pb2 import GenerateRequest, Message, Model, TokenizeRequest, Tool
-from warmlane_common.errors import Reason, RequestError
+from warmlane_common.errors import Reason, RequestError, invalid
+from warmlane_engine.input.chat import dialect_of
 from warmlane_engine.input.template import ChatTemplate
 from warmlane_engine.input.tokenizer import Tokenizer
-from warmlane_engine.tools.chat import dialect_of
 
 _SAMPLE_CHARACTERS = 16_384
 
@@ -29,10 +29,9 @@ class Prompts:
         """Tokenizes, then refuses a prompt that is too long, or cuts it if the caller asked."""
         model = self._model
         if request.max_new_tokens >= model.max_total_tokens:
-            raise RequestError(
-                Reason.INVALID_FIELD,
+            raise invalid(
                 f'max_new_tokens is {request.max_new_tokens:,}; model "{model.name}" accepts '
-                f"{model.max_total_tokens:,} tokens with the prompt (max_total_tokens). Lower it.",
+                f"{model.max_total_tokens:,} tokens with the prompt (max_total_tokens). Lower it."
             )
         limit = min(filter(None, (model.max_input_length, tenant_limit, request.max_input_length)))
         room = min(limit, model.max_total_tokens - request.max_new_tokens)
@@ -46,13 +45,11 @@ class Prompts:
             message = self._explain_excess(request, len(ids), limit)
             raise RequestError(Reason.PROMPT_TOO_LONG, message)
         if not ids:
-            raise RequestError(
-                Reason.INVALID_FIELD, "prompt holds nothing that the model can read."
-            )
+            raise invalid("prompt holds nothing that the model can read.")
         return ids
 
     def _count_past(self, request: GenerateRequest, limit: int) -> int:
-        """A count above `limit` from the start of a huge input, to refuse it quickly. Or 0."""
+        """Counts a huge input only until it exceeds `limit`, to refuse it quickly. Else 0."""
         text = request.prompt or "".join(message.content for message in request.messages)
         count = 0
         if len(text) > _SAMPLE_CHARACTERS + 4 * limit:

@@ -2,30 +2,17 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any
+
+from warmlane_engine.backend.vocabulary import Vocabulary
 
 _ASCII_SPACE = " \t\n\r\v\f"
 # A lone surrogate cannot arrive in a protobuf string, so this mark is never a caller's.
 _MARK = "\ud800"
 
 
-class ControlToken(NamedTuple):
-    id: int
-    strips_left: bool = False
-    strips_right: bool = False
-
-
-class PlainVocabulary(Protocol):
-    leading_ids: list[int]
-    # Which runs of text get a leading space if they lack one: "first", "always" or "never".
-    space_scheme: str
-    control_tokens: dict[str, ControlToken]
-
-    def encode(self, text: str) -> list[int]: ...
-
-
 class Tokenizer:
-    def __init__(self, vocabulary: PlainVocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._controls = vocabulary.control_tokens
         self._control_pattern = re.compile(f"({_any_of(self._controls)})")
@@ -33,7 +20,7 @@ class Tokenizer:
         self._longest_control = max(map(len, self._controls), default=0)
 
     def encode_raw(self, text: str) -> list[int]:
-        """Tokenizes a caller's own template: control tokens count, and BOS stands once."""
+        """Tokenizes a caller's own template: control tokens count, and BOS is never doubled."""
         ids = self._encode(text)
         leading = self._vocabulary.leading_ids
         return ids if ids[: len(leading)] == leading else leading + ids
@@ -41,7 +28,7 @@ class Tokenizer:
     def encode_rendered(self, render: Callable[..., str], variables: dict[str, Any]) -> list[int]:
         """Tokenizes `render(**variables)`, where control tokens count only if `render` wrote them.
 
-        Look-alikes in any text of `variables` are broken by a mark while they pass through it.
+        Text in `variables` that looks like one has a mark put into it until it is rendered.
         """
         return self._encode(render(**{name: self._break_all(v) for name, v in variables.items()}))
 
@@ -67,7 +54,7 @@ class Tokenizer:
         controls = [self._controls[part] for part in parts[1::2]]
         ids: list[int] = []
         # Each run between control tokens is tokenized whole: merges cross any other cut, and
-        # SentencePiece starts every call with a space.
+        # SentencePiece starts every text with a space.
         for before, run, after in zip(
             [None, *controls], parts[::2], [*controls, None], strict=True
         ):

@@ -4,13 +4,13 @@ import fcntl
 from typing import BinaryIO
 
 
-class Neighbours:
+class CoreLock:
     def __init__(self) -> None:
         self._file: BinaryIO | None = None
         self._busy = False
 
-    def meet_at(self, path: str) -> None:
-        """An empty path means that the cores are ours alone."""
+    def use(self, path: str) -> None:
+        """Switches to this lock file. An empty path means that no engine shares our cores."""
         if self._file:
             self._file.close()
         self._file, self._busy = open(path, "ab") if path else None, False  # noqa: SIM115

@@ -27,8 +27,8 @@ class Cores(NamedTuple):
     idle: float  # The cores that we may use and that nobody did.
 
 
-class Governor:
-    """Steps down as far as cores are missing, and tries them all again once one is idle.
+class ThreadGovernor:
+    """Gives up as many threads as lack a core, and tries them all again once a core is idle.
 
     A try that fails costs up to a second, so each waits longer than the last.
     """
@@ -46,7 +46,7 @@ class Governor:
 
     def observe(self, cores: Cores, now: float) -> None:
         if self.threads > self._floor and cores.waiting > _CROWDED_CORES:
-            # A little, once, may be a burst that is over, such as a snapshot being saved.
+            # One short wait may be a passing burst, such as a snapshot being saved.
             if not self._wary and cores.waiting < _BURST_CORES:
                 self._wary = True
                 return
@@ -61,7 +61,7 @@ class Governor:
 
 
 class RunQueue:
-    """Reads from Linux how long our threads have waited for a core. Elsewhere they never do."""
+    """Reads from Linux how long our threads have waited for a core. Elsewhere it reads 0."""
 
     def __init__(self) -> None:
         self._earlier = _read_threads()
@@ -69,7 +69,7 @@ class RunQueue:
         self._step_seconds = 0.0
 
     def cores(self, step_seconds: float) -> Cores | None:
-        """Call it after each step. It has an answer once enough of them have passed."""
+        """Takes each step's time. Returns None until the steps add up to a whole window."""
         self._step_seconds += step_seconds
         if self._step_seconds < _WINDOW_SECONDS:
             return None

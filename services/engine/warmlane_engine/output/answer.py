@@ -1,28 +1,19 @@
-"""One sequence's way from logits to the progress that its router hears of."""
+"""Turns one sequence's logits into tokens, and its tokens into progress for the router."""
 
-from typing import Protocol
-
-from warmlane.internal.v1.engine_pb2 import Progress, Refusal, Submission
+from warmlane.internal.v1.engine_pb2 import Progress, Submission
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common.errors import RequestError
 from warmlane_common.requests import MAX_ALTERNATIVES
-from warmlane_engine.cache.origins import Origin
+from warmlane_engine.backend.vocabulary import Vocabulary
 from warmlane_engine.constraints.constraint import Constraint
+from warmlane_engine.data.origins import Origin
+from warmlane_engine.data.plan import Logits
+from warmlane_engine.data.sequence import Sequence
 from warmlane_engine.output.detokenizer import Detokenizer
 from warmlane_engine.output.logprobs import likeliest, log_softmax
-from warmlane_engine.output.sampling import Logits, Sampler
-from warmlane_engine.scheduling.plan import Sequence
+from warmlane_engine.output.sampling import Sampler
 from warmlane_engine.tools.calls import CallReader
 
 _MOST_BYTES_PER_TOKEN = 32
-
-
-class OutputVocabulary(Protocol):
-    size: int
-    end_ids: list[int]
-    control_texts: dict[int, str]
-
-    def piece(self, token_id: int) -> bytes: ...
 
 
 class Answer:
@@ -30,15 +21,15 @@ class Answer:
         self,
         submission: Submission,
         prompt_ids: list[int],
-        vocabulary: OutputVocabulary,
+        vocabulary: Vocabulary,
         max_total_tokens: int,
         constraint: Constraint | None = None,
         calls: CallReader | None = None,
     ) -> None:
         request = submission.request
         self.id = submission.id
-        self.sequence = Sequence(prompt_ids, submission.tenant, uncached=submission.uncached)
-        self.sequence.live_lane = submission.lane
+        tokens = [*prompt_ids, *submission.generated_ids]
+        self.sequence = Sequence(tokens, submission.tenant, uncached=submission.uncached)
         self.sequence.origin = _origin(request, len(prompt_ids))
         self._vocabulary = vocabulary
         self._constraint = constraint
@@ -48,40 +39,36 @@ class Answer:
         room = request.logprobs and MAX_ALTERNATIVES // request.logprobs
         limits = filter(None, (request.max_new_tokens, submission.max_new_tokens, room))
         self.sequence.max_tokens = min([max_total_tokens, *(len(prompt_ids) + n for n in limits)])
-        self.shown = False  # Whether the router has had a token of it.
         self._unsent: list[api.Token] = []
         self._reason = api.FINISH_REASON_UNSPECIFIED
-        self._refusal: Refusal | None = None
         least = max_total_tokens if request.ignore_eos else request.min_new_tokens
         self._min_tokens = len(prompt_ids) + least
         self._sampler = Sampler(request.sampling, prompt_ids)
         self._detokenizer = Detokenizer(request.stop)
         for token_id in submission.generated_ids:
-            self._append(api.Token(id=token_id))
-            self.sequence.paid = len(self.sequence.tokens) - 1
+            self._accept(api.Token(id=token_id))
+            self.sequence.paid = len(tokens) - 1
         self._flush()  # The caller has these already.
         if constraint and submission.generated_ids:
             constraint.accept(list(submission.generated_ids))
 
-    def advance(self, rows: Logits, draft: list[int]) -> None:
-        """Samples a token from each row, for as long as the draft foresaw the one before."""
+    def consume(self, rows: Logits, draft: list[int]) -> list[int]:
+        """Samples a token from each row, and stops after the first that differs from the draft."""
+        sampled: list[int] = []
         for logits, drafted in zip(rows, [*draft, None], strict=True):
-            try:
-                token = self._choose(logits)
-            except RequestError as error:
-                self._refusal = Refusal(reason=error.reason, message=str(error))
-                self.sequence.tokens.append(0)  # The scheduler counts on one. Nobody sees it.
-                return
-            self._unsent += self._append(token)
-            self._reason = self._reason_to_end(token.id)
+            position = len(self.sequence.tokens) + len(sampled)
+            token = self._choose(logits, position)
+            sampled.append(token.id)
+            self._unsent += self._accept(token)
+            self._reason = self._reason_to_end(token.id, position)
             if self._reason or token.id != drafted:
-                return
+                break
+        return sampled
 
     def progress(self) -> Progress:
-        """What is new since the last call."""
         tokens, self._unsent = self._unsent, []
-        self.shown = self.shown or bool(tokens)
-        progress = Progress(id=self.id, tokens=tokens, usage=self._usage(), refused=self._refusal)
+        progress = Progress(id=self.id, tokens=tokens, usage=self.usage())
+        progress.usage.prompt_tokens = self._prompt_tokens  # All are charged while it runs.
         if self._reason:
             self._settle()
             if self._calls and self._reason != api.FINISH_REASON_MAX_TOKENS:
@@ -94,18 +81,24 @@ class Answer:
             )
         return progress
 
-    def cut_short(self, timed_out: bool) -> Progress:
+    def cut_short(self) -> Progress:
         self._settle()
-        end = Progress(timed_out=True) if timed_out else Progress(cancelled=True)
-        end.MergeFrom(Progress(id=self.id, tokens=self._flush(), usage=self._usage()))
-        end.usage.prompt_tokens = min(self._prompt_tokens, self.sequence.paid)  # What was read.
-        return end
+        return Progress(id=self.id, tokens=self._flush(), usage=self.usage())
 
-    def _choose(self, logits: Logits) -> api.Token:
+    def usage(self) -> api.Usage:
+        """Counts the prompt only as far as it has been read."""
+        return api.Usage(
+            prompt_tokens=min(self._prompt_tokens, self.sequence.paid),
+            generated_tokens=len(self.sequence.tokens) - self._prompt_tokens,
+            thread_seconds=self.sequence.thread_seconds,
+            cached_prompt_tokens=self.sequence.cached_tokens,
+        )
+
+    def _choose(self, logits: Logits, position: int) -> api.Token:
         logprobs = None if self._alternatives is None else log_softmax(logits)
         if self._constraint:
             self._constraint.restrict(logits)
-        too_soon = len(self.sequence.tokens) < self._min_tokens
+        too_soon = position < self._min_tokens
         token_id = self._sampler.choose(logits, self._vocabulary.end_ids if too_soon else ())
         if self._constraint:
             self._constraint.accept([token_id], ends=token_id in self._vocabulary.end_ids)
@@ -117,20 +110,19 @@ class Answer:
                 token.alternatives.add(id=other, text=text, logprob=logprobs[other])
         return token
 
-    def _reason_to_end(self, token_id: int) -> "api.FinishReason.ValueType":
+    def _reason_to_end(self, token_id: int, position: int) -> "api.FinishReason.ValueType":
         if token_id in self._vocabulary.end_ids:
             return api.FINISH_REASON_END_OF_TEXT
         if self._detokenizer.stopped_by:
             return api.FINISH_REASON_STOP_SEQUENCE
         if self._constraint and self._constraint.complete:
             return api.FINISH_REASON_END_OF_TEXT
-        if len(self.sequence.tokens) >= self.sequence.max_tokens:
+        if position + 1 >= self.sequence.max_tokens:
             return api.FINISH_REASON_MAX_TOKENS
         return api.FINISH_REASON_UNSPECIFIED
 
-    def _append(self, token: api.Token) -> list[api.Token]:
+    def _accept(self, token: api.Token) -> list[api.Token]:
         self._sampler.accept(token.id)
-        self.sequence.tokens.append(token.id)
         vocabulary = self._vocabulary
         token.control = token.id in vocabulary.control_texts or token.id in vocabulary.end_ids
         tokens = self._detokenizer.push(token, b"" if token.control else vocabulary.piece(token.id))
@@ -144,17 +136,9 @@ class Answer:
         tokens = self._detokenizer.flush()
         return self._calls.push(tokens) + self._calls.flush() if self._calls else tokens
 
-    def _usage(self) -> api.Usage:
-        return api.Usage(
-            prompt_tokens=self._prompt_tokens,
-            generated_tokens=len(self.sequence.tokens) - self._prompt_tokens,
-            thread_seconds=self.sequence.thread_seconds,
-            cached_prompt_tokens=self.sequence.cached_tokens,
-        )
-
 
 def _origin(request: api.GenerateRequest, prompt_tokens: int) -> Origin | None:
-    """None for a request that truncation has cut far down: the cache would hold all its text."""
+    """None if truncation dropped most of the text, which the cache would otherwise keep."""
     turns = tuple((m.role, m.content) for m in request.messages) or (("", request.prompt),)
     tools = tuple(tool.SerializeToString() for tool in request.tools)
     size = sum(len(text.encode()) for _, text in turns) + sum(map(len, tools))

@@ -14,10 +14,10 @@ class Detokenizer:
         # Bytes that never become a character are dropped: a U+FFFD would be our invention.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
         self._held: list[Token] = []
-        self.stopped_by = ""
+        self.stopped_by = ""  # The stop string that was found.
 
     def push(self, token: Token, piece: bytes) -> list[Token]:
-        """Gives it its text, and returns the tokens that it releases. A stop sets `stopped_by`."""
+        """Sets the token's text, and returns the tokens that are now safe to send."""
         token.text = self._decoder.decode(piece)
         self._held.append(token)
         if not self._stops:

@@ -1,8 +1,8 @@
-"""What the model itself thought of a token, and of the others in its place."""
+"""The model's own log probabilities for a token and its alternatives."""
 
 import numpy as np
 
-from warmlane_engine.output.sampling import Logits
+from warmlane_engine.data.plan import Logits
 
 
 def log_softmax(logits: Logits) -> Logits:

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmlane.v1.inference_pb2 import Sampling
+from warmlane_engine.data.plan import Logits
 
-Logits = NDArray[np.float32]
 _Ids = NDArray[np.intp]
 
 DEFAULT_TEMPERATURE = 0.7
@@ -43,7 +43,7 @@ class Sampler:
     def choose(self, logits: Logits, banned_ids: Sequence[int] = ()) -> int:
         """Returns the next token, overwriting `logits`. Pass it to `accept` before the next.
 
-        A token whose logit is minus infinity is never chosen. Bans give way if they leave no other.
+        A token whose logit is minus infinity is never chosen. Bans are ignored if they ban all.
         """
         if len(self._biases):
             logits[self._biased_ids] += self._biases
@@ -54,7 +54,7 @@ class Sampler:
             return int(logits.argmax())
         logits -= logits.max()
         logits *= 1 / self._temperature
-        # Denormal floats are slow, and e to the -60 is as good as never.
+        # Denormal floats are slow, and a weight below e to the -60 is negligible.
         weights = np.exp(logits, out=np.zeros_like(logits), where=logits > -60)
         ids = self._candidates(weights)
         bounds = weights[ids].cumsum(dtype=np.float64)

@@ -1,8 +1,10 @@
-"""The engine's end of the stream that it shares with one router."""
+"""The engine's service for routers, and its end of the stream that it shares with each."""
 
 import asyncio
-import dataclasses
-from collections.abc import AsyncIterator, Awaitable, Callable
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import grpc
@@ -12,103 +14,143 @@ from opentelemetry import trace
 from warmlane.internal.v1 import engine_pb2 as wire
 from warmlane.internal.v1.engine_pb2_grpc import EngineServiceServicer
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common.errors import RequestError, invalid
-from warmlane_engine.loop.step_loop import Answer, Engine
-from warmlane_engine.rpc.readiness import Presence
+from warmlane_engine.errors import refusal_for
+from warmlane_engine.loop.answers import Answer, mark_stopped
+from warmlane_engine.loop.step_loop import StepLoop
+from warmlane_engine.rpc.readiness import Readiness
 from warmlane_engine.rpc.spans import SequenceTrace
 from warmlane_engine.scheduling.lanes import Share
 
 _LOAD_SECONDS = 0.5
+_link_ids = itertools.count(1)
+
+Context = grpc.aio.ServicerContext[Any, Any]
 
 
-class Intake(Protocol):
+class Preparer(Protocol):
+    """Tokenizes for one task, and raises RequestError for a request of another."""
+
     model: api.Model
 
     async def prepare(self, submission: wire.Submission) -> Answer: ...
-    async def spell(self, request: api.TokenizeRequest) -> api.TokenizeResponse: ...
+    async def tokenize(self, request: api.TokenizeRequest) -> api.TokenizeResponse: ...
 
 
-class Link:
+@dataclass
+class EngineService(EngineServiceServicer):
+    step_loop: StepLoop
+    preparer: Preparer
+    readiness: Readiness
+    kernels: str
+
+    async def Link(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[wire.LinkRequest], context: Context
+    ) -> None:
+        with self.readiness.connected("router"):
+            await _Link(self).serve(request_iterator, context)
+
+    async def Tokenize(
+        self, request: wire.TokenizeRequest, context: Context
+    ) -> wire.TokenizeResponse:
+        try:
+            return wire.TokenizeResponse(tokens=await self.preparer.tokenize(request.request))
+        except Exception as error:
+            return wire.TokenizeResponse(refused=refusal_for(error, "tokenize"))
+
+
+@dataclass
+class _Open:
+    """A submission that has not had its last `Progress`."""
+
+    trace: SequenceTrace | None = None
+    timer: asyncio.TimerHandle | None = None
+    preparing: asyncio.Task[None] | None = None
+    answer: Answer | None = None  # Once the step loop has it.
+
+
+class _Link:
     """Every submission gets exactly one last `Progress`, unless the link breaks first."""
 
-    def __init__(self, engine: Engine, intake: Intake, presence: Presence, kernels: str) -> None:
-        self._engine = engine
-        self._intake = intake
-        self._presence = presence
-        self._kernels = kernels
+    def __init__(self, service: EngineService) -> None:
+        self._id = next(_link_ids)
+        self._service = service
+        self._step_loop = service.step_loop
         self._loop = asyncio.get_running_loop()
         self._outbox: asyncio.Queue[wire.LinkResponse] = asyncio.Queue()
-        self._preparing: dict[int, asyncio.Task[None]] = {}
-        self._answers: dict[int, Answer] = {}
-        self._timers: dict[int, asyncio.TimerHandle] = {}
-        self._traces: dict[int, SequenceTrace] = {}
+        self._open: dict[int, _Open] = {}
+        self._queued_ids: list[int] = []  # For the next message, so no later than any progress.
 
-    async def serve(
-        self,
-        requests: AsyncIterator[wire.LinkRequest],
-        write: Callable[[wire.LinkResponse], Awaitable[None]],
-    ) -> None:
-        tasks = [asyncio.create_task(job) for job in (self._write_all(write), self._send_states())]
+    async def serve(self, requests: AsyncIterator[wire.LinkRequest], context: Context) -> None:
+        tasks = [*map(asyncio.create_task, (self._write_all(context), self._send_states()))]
         try:
             async for request in requests:
                 for share in request.shares:
-                    self._engine.set_share(share.lane, _share(share))
+                    self._step_loop.set_share(self._id, share.lane, _share(share))
                 for submission in request.submissions:
-                    self._open(submission)
+                    self._start(submission)
                 for submission_id in request.cancellations:
                     self._cancel(submission_id)
         finally:
-            for submission_id in [*self._preparing, *self._answers]:
+            for submission_id in list(self._open):
                 self._cancel(submission_id)
+            self._step_loop.drop_shares(self._id)
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _write_all(self, write: Callable[[wire.LinkResponse], Awaitable[None]]) -> None:
+    async def _write_all(self, context: Context) -> None:
         while True:
-            await write(await self._outbox.get())
+            response = await self._outbox.get()
+            response.queued_ids[:], self._queued_ids = self._queued_ids, []
+            await context.write(response)
 
     async def _send_states(self) -> None:
-        state = wire.LinkResponse(model=self._intake.model, kernels=self._kernels)
-        async for state.warming, state.draining in self._presence.phases(_LOAD_SECONDS):
-            totals = wire.Totals(**dataclasses.asdict(self._engine.totals))
-            state.load.CopyFrom(wire.Load(**dataclasses.asdict(self._engine.load), totals=totals))
+        service, step_loop = self._service, self._step_loop
+        state = wire.LinkResponse(model=service.preparer.model, kernels=service.kernels)
+        async for state.warming, state.draining in service.readiness.phases(_LOAD_SECONDS):
+            foreign = [lane for lane, ids in step_loop.links_by_lane.items() if ids - {self._id}]
+            state.load.CopyFrom(step_loop.load)
+            state.load.MergeFrom(wire.Load(totals=step_loop.totals, foreign_lanes=foreign))
             self._outbox.put_nowait(state)
             state = wire.LinkResponse()
 
-    def _open(self, submission: wire.Submission) -> None:
-        self._traces[submission.id] = traced = SequenceTrace(submission, self._intake.model.name)
-        with (  # The task takes both along, for its log lines.
-            trace.use_span(traced.span),
-            structlog.contextvars.bound_contextvars(request_id=submission.request_id),
-        ):
-            self._preparing[submission.id] = asyncio.create_task(self._submit(submission))
-        if submission.HasField("timeout_seconds"):
-            self._timers[submission.id] = self._loop.call_later(
-                submission.timeout_seconds, self._cancel, submission.id, True
-            )
+    def _start(self, submission: wire.Submission) -> None:
+        self._open[submission.id] = opened = _Open()
+        request_id = structlog.contextvars.bound_contextvars(request_id=submission.request_id)
+        with request_id, self._boundary(submission.id):
+            if submission.HasField("timeout_seconds"):
+                opened.timer = self._loop.call_later(
+                    submission.timeout_seconds, self._cancel, submission.id, True
+                )
+            opened.trace = SequenceTrace(submission, self._service.preparer.model.name)
+            with trace.use_span(opened.trace.span):  # The task's log lines then carry its ids.
+                opened.preparing = asyncio.create_task(self._submit(submission, opened.trace))
 
-    async def _submit(self, submission: wire.Submission) -> None:
+    async def _submit(self, submission: wire.Submission, traced: SequenceTrace) -> None:
+        with self._boundary(submission.id):
+            answer = await self._service.preparer.prepare(submission)
+            sequence = answer.sequence
+            sequence.link, sequence.live_lane = self._id, submission.lane
+            sequence.resumed = submission.resumed
+            traced.follow(sequence)
+            self._step_loop.submit(answer, self._report_from_step_loop)
+            self._open[submission.id].answer = answer
+            self._queued_ids.append(submission.id)
+
+    @contextlib.contextmanager
+    def _boundary(self, submission_id: int) -> Iterator[None]:
         try:
-            _check_kind(submission, self._intake.model)
-            answer = await self._intake.prepare(submission)
-        except RequestError as error:
-            refusal = wire.Refusal(reason=error.reason, message=str(error))
-            self._report([wire.Progress(id=submission.id, refused=refusal)])
-        else:
-            self._answers[submission.id] = answer
-            self._traces[submission.id].follow(answer.sequence)
-            self._engine.submit(answer, self._report_from_step_loop)
-        del self._preparing[submission.id]
+            yield
+        except Exception as error:
+            self._report([wire.Progress(id=submission_id, refused=refusal_for(error, "prepare"))])
 
     def _cancel(self, submission_id: int, timed_out: bool = False) -> None:
-        if task := self._preparing.pop(submission_id, None):
-            task.cancel()
-            end = wire.Progress(timed_out=True) if timed_out else wire.Progress(cancelled=True)
-            end.id = submission_id
-            self._report([end])
-        elif answer := self._answers.get(submission_id):
-            self._engine.cancel(answer, timed_out)
+        opened = self._open.get(submission_id, _Open())
+        if opened.answer:
+            self._step_loop.cancel(opened.answer, timed_out)
+        elif opened.preparing:
+            opened.preparing.cancel()
+            self._report([mark_stopped(wire.Progress(id=submission_id), timed_out)])
 
     def _report_from_step_loop(self, news: list[wire.Progress]) -> None:
         self._loop.call_soon_threadsafe(self._report, news)
@@ -116,58 +158,18 @@ class Link:
     def _report(self, news: list[wire.Progress]) -> None:
         for progress in news:
             if progress.HasField("end"):
-                self._answers.pop(progress.id, None)
-                self._traces.pop(progress.id).end(progress)
-                if timer := self._timers.pop(progress.id, None):
-                    timer.cancel()
+                opened = self._open.pop(progress.id)
+                if opened.timer:
+                    opened.timer.cancel()
+                if opened.trace:
+                    opened.trace.end(progress)
         self._outbox.put_nowait(wire.LinkResponse(progress=news))
 
 
-def _check_kind(submission: wire.Submission, model: api.Model) -> None:
-    if submission.HasField("embed") and not model.embedding_dimensions:
-        raise invalid(
-            f'model "{model.name}" generates text, and cannot embed it. '
-            "Name a model that is listed with embedding_dimensions."
-        )
-    if model.embedding_dimensions and not submission.HasField("embed"):
-        raise invalid(
-            f'model "{model.name}" is an embedding model, and cannot generate text. '
-            "Ask it for embeddings, or name another model."
-        )
-
-
 def _share(share: wire.Share) -> Share:
-    default = Share()
     return Share(
-        weight=share.weight or default.weight,
+        weight=share.weight or Share.weight,
         max_threads=share.max_threads or None,
-        inter_token_seconds=share.inter_token_seconds or default.inter_token_seconds,
+        inter_token_seconds=share.inter_token_seconds or Share.inter_token_seconds,
         yields_to_bursts=share.yields_to_bursts,
     )
-
-
-Context = grpc.aio.ServicerContext[Any, Any]
-
-
-class EngineService(EngineServiceServicer):
-    def __init__(self, engine: Engine, intake: Intake, presence: Presence, kernels: str) -> None:
-        self._engine = engine
-        self._intake = intake
-        self._presence = presence
-        self._kernels = kernels
-
-    async def Link(  # type: ignore[override]
-        self, request_iterator: AsyncIterator[wire.LinkRequest], context: Context
-    ) -> None:
-        with self._presence.visit("router"):
-            link = Link(self._engine, self._intake, self._presence, self._kernels)
-            await link.serve(request_iterator, context.write)
-
-    async def Tokenize(
-        self, request: wire.TokenizeRequest, context: Context
-    ) -> wire.TokenizeResponse:
-        try:
-            return wire.TokenizeResponse(tokens=await self._intake.spell(request.request))
-        except RequestError as error:
-            refusal = wire.Refusal(reason=error.reason, message=str(error))
-            return wire.TokenizeResponse(refused=refusal)

@@ -1,4 +1,4 @@
-"""An engine's way from warming through serving to draining, and who is there to see it."""
+"""Whether the engine is warming, serving or draining, and which peers are connected to it."""
 
 import asyncio
 import contextlib
@@ -15,21 +15,21 @@ _LOCAL_WARMER_SECONDS = 5.0  # Long enough for one that is starting or restartin
 _REMOTE_WARMER_SECONDS = 40.0  # It may find us through DNS, which clusters cache for 30 s.
 
 
-class Presence:
+class Readiness:
     def __init__(self, warming: bool) -> None:
         self.warming = warming
         self.draining = False
-        self.visitors: Counter[str] = Counter()
+        self.peers: Counter[str] = Counter()
         self._changed = asyncio.Event()
 
     @contextlib.contextmanager
-    def visit(self, visitor: Literal["router", "warmer"]) -> Iterator[None]:
-        self.visitors[visitor] += 1
+    def connected(self, peer: Literal["router", "warmer"]) -> Iterator[None]:
+        self.peers[peer] += 1
         self._announce()
         try:
             yield
         finally:
-            self.visitors[visitor] -= 1
+            self.peers[peer] -= 1
             self._announce()
 
     def open(self) -> None:
@@ -37,16 +37,16 @@ class Presence:
         self._announce()
 
     async def open_by(self, timeout_seconds: float, on_tcp: bool) -> None:
-        """Returns once it is open. A warmer that is slow or absent costs warmth, and no more."""
+        """Waits for the warmer to open the engine, and opens it cold if none does in time."""
         deadline = time.monotonic() + timeout_seconds
         while self.warming and (left := deadline - time.monotonic()) > 0:
             grace = min(left, _REMOTE_WARMER_SECONDS if on_tcp else _LOCAL_WARMER_SECONDS)
-            if self.visitors["warmer"]:
-                await self.until(lambda: not self.warming or not self.visitors["warmer"], left)
-            elif not await self.until(lambda: self.visitors["warmer"] > 0, grace):
+            if self.peers["warmer"]:
+                await self.until(lambda: not self.warming or not self.peers["warmer"], left)
+            elif not await self.until(lambda: self.peers["warmer"] > 0, grace):
                 break
         if self.warming:
-            cause = "warming timed out" if self.visitors["warmer"] else "no warmer answers"
+            cause = "warming timed out" if self.peers["warmer"] else "no warmer answers"
             log.warning("engine opens cold", cause=cause)
             self.open()
 
@@ -54,7 +54,7 @@ class Presence:
         """Routers hang up once their sequences have ended, and the warmer once it has saved."""
         self.draining = True
         self._announce()
-        await self.until(lambda: not self.visitors.total(), timeout_seconds)
+        await self.until(lambda: not self.peers.total(), timeout_seconds)
 
     async def phases(self, repeat_seconds: float | None = None) -> AsyncIterator[tuple[bool, bool]]:
         """Yields `warming` and `draining` now, on each change, and every `repeat_seconds`."""

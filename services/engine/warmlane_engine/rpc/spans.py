@@ -7,11 +7,11 @@ from opentelemetry.trace import SpanKind
 from warmlane.internal.v1.engine_pb2 import Progress, Submission
 from warmlane_common.errors import Reason
 from warmlane_common.telemetry import tracing
-from warmlane_engine.scheduling.plan import Purpose, Sequence
-from warmlane_engine.scheduling.timeline import Mark, Phase, Stage, Timeline, seconds_by_lane
+from warmlane_engine.data.sequence import OWN_LANES, Purpose, Sequence
+from warmlane_engine.data.timeline import Mark, Phase, Stage, Timeline, seconds_by_lane
+from warmlane_engine.errors import refusal_for
 
 _PURPOSES = {Purpose.LIVE: "live", Purpose.WARM_UP: "warm-up", Purpose.SHADOW: "shadow"}
-_OWN_LANES = (Purpose.WARM_UP.value, Purpose.SHADOW.value)
 
 
 class SequenceTrace:
@@ -33,14 +33,21 @@ class SequenceTrace:
         )
 
     def follow(self, sequence: Sequence) -> None:
-        """Call it before the step loop gets the sequence."""
+        """Starts the sequence's timeline. The step loop must not have the sequence yet."""
         if self.span.is_recording():
             self._sequence, self._prepared = sequence, time.monotonic()
             sequence.timeline = Timeline()
 
-    def end(self, last: Progress) -> None:
-        if not self.span.is_recording():
-            return
+    def end(self, last: Progress) -> Progress:
+        """Returns `last`, which it turns into a refusal if the spans cannot be made."""
+        try:
+            if self.span.is_recording():
+                self._export(last)
+        except Exception as error:
+            last.refused.CopyFrom(refusal_for(error))
+        return last
+
+    def _export(self, last: Progress) -> None:
         ended = time.monotonic()
         self._add("tokenize", self._began, self._prepared or ended, {})
         if self._sequence and (timeline := self._sequence.timeline) and timeline.end:
@@ -78,7 +85,7 @@ def _describe(phase: Phase, end: Mark, lane: str) -> tracing.Attributes:
     seconds = {
         "own": own_seconds,
         "same_tenant": others.pop(lane, 0) - own_seconds,
-        "warming": sum(others.pop(name, 0) for name in _OWN_LANES),
+        "warming": sum(others.pop(name, 0) for name in OWN_LANES),
         "other_tenants": others.total(),
         "capped": end.capped_seconds - phase.start.capped_seconds,
     }

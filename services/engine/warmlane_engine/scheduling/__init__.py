@@ -1,1 +1,1 @@
-"""Who computes next. Plain Python over plain data: no backend, no I/O, no clock."""
+"""Decides who computes next. Plain Python over plain data: no backend, no I/O, no clock."""

@@ -1,36 +1,23 @@
-"""What every scheduler shares: lanes that take turns by weight, and its face to the step loop."""
+"""The base of both schedulers: their sequences, and the lanes that take turns by weight."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter, defaultdict
 
+from warmlane.internal.v1.engine_pb2 import Load
+from warmlane_engine.data.plan import Plan, Result
+from warmlane_engine.data.sequence import OWN_LANES, Purpose, Sequence
 from warmlane_engine.scheduling.lanes import Lane, Share
-from warmlane_engine.scheduling.plan import Plan, Purpose, Sequence
 
 
-@dataclass(frozen=True)
-class Load:
-    """The fields of the link's message of that name."""
+class FairQueue(ABC):
+    """A tenant's lane exists for as long as it has a sequence or a link has a share for it."""
 
-    threads: int
-    running_sequences: int
-    waiting_sequences: int
-    max_sequences: int
-    token_thread_seconds: float
-    batch_sequences: int
-    used_cells: int = 0
-    total_cells: int = 0
-    cached_cells: int = 0
-
-
-class Turns(ABC):
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.fewest_threads = 1  # So many meet at no barrier, so crowded cores stall none of them.
-        self._lanes: defaultdict[str, Lane] = defaultdict(Lane)
-        self._shadows = self._lanes[Purpose.SHADOW.value]
-        self._step = 0
+        self.fewest_threads = 1  # Each step then uses one thread, so a busy core stalls no other.
+        self.sequences: dict[int, Sequence] = {}
+        self.lanes: defaultdict[str, Lane] = defaultdict(Lane)
+        self._shadows = self.lanes[Purpose.SHADOW.value]
         self._turn = 0.0  # The lowest turn among the lanes that could run in the last step.
 
     @property
@@ -38,39 +25,58 @@ class Turns(ABC):
         """Whether it has any work but shadows."""
         return bool(self._busy_lanes())
 
-    @property
-    def lanes(self) -> Mapping[str, Lane]:
-        return self._lanes
+    def links_by_lane(self) -> dict[str, set[int]]:
+        """The links that have sequences in each of the tenants' lanes."""
+        lanes = self.lanes.items()
+        return {name: set(lane.links) for name, lane in lanes if name not in OWN_LANES}
 
-    def set_share(self, lane: str, share: Share, now: float) -> None:
-        self._lanes[lane].reshare(share, now)
+    def set_share(self, link: int, lane: str, share: Share, now: float) -> None:
+        self.lanes[lane].shares[link] = share
+        self._update(lane, now)
 
-    def add(self, sequence: Sequence) -> None:
-        if not self.busy:  # After a lull, nobody owes anybody.
-            self._turn = max((lane.turn for lane in self._lanes.values()), default=0)
-        self._lanes[sequence.lane].waiting.append(sequence)
+    def drop_shares(self, link: int, now: float) -> None:
+        for name, lane in list(self.lanes.items()):
+            if lane.shares.pop(link, None):
+                self._update(name, now)
 
-    @abstractmethod
-    def remove(self, sequence: Sequence) -> None: ...
+    def add(self, sequence: Sequence, now: float) -> None:
+        if not self.busy:  # Once the engine has been idle, all lanes start level.
+            self._turn = max(lane.turn for lane in self.lanes.values())
+        self.sequences[sequence.id] = sequence
+        self.lanes[sequence.lane].enqueue(sequence)
+        self._update(sequence.lane, now)
 
-    @abstractmethod
-    def forget(self, tenant: str) -> None:
-        """Drops what is cached for it."""
+    def remove(self, sequence: Sequence, now: float) -> None:
+        self._release(lane := self.lanes[sequence.lane], sequence)
+        del self.sequences[sequence.id]
+        lane.links -= Counter([sequence.link])
+        if lane.links or not lane.shares:  # An idle lane keeps the share that it last ran on.
+            self._update(sequence.lane, now)
 
     @abstractmethod
     def plan(self, now: float, cores_idle: bool = True) -> Plan:
-        """A plan without calls means that nothing can run before `wake_at`."""
+        """A plan without passes means that nothing can run before `wake_at`."""
 
     @abstractmethod
-    def commit(self, plan: Plan, call_seconds: list[float], now: float) -> None:
-        """Call it once the tokens that the step yielded have been added to their sequences."""
+    def commit(self, plan: Plan, result: Result, now: float) -> None:
+        """Advances the plan's sequences by what was computed and sampled, and bills them."""
 
     @abstractmethod
     def wake_at(self, now: float) -> float | None:
-        """When to plan again after a plan without calls, or None if there is no work."""
+        """When to plan again after a plan without passes, or None if there is no work."""
 
     @abstractmethod
     def load(self) -> Load: ...
+
+    @abstractmethod
+    def _release(self, lane: Lane, sequence: Sequence) -> None:
+        """Takes the sequence out of its lane, and frees what it holds."""
+
+    def _update(self, name: str, now: float) -> None:
+        lane = self.lanes[name]
+        lane.combine_shares(now)
+        if not (lane.links or lane.shares or name in OWN_LANES):
+            del self.lanes[name]
 
     def _line_up(self, ready: list[Lane]) -> None:
         for lane in ready:
@@ -78,5 +84,4 @@ class Turns(ABC):
         self._turn = min(lane.turn for lane in ready)
 
     def _busy_lanes(self) -> list[Lane]:
-        lanes = (lane for lane in self._lanes.values() if lane is not self._shadows)
-        return [lane for lane in lanes if lane.running or lane.waiting]
+        return [lane for lane in self.lanes.values() if lane.links and lane is not self._shadows]

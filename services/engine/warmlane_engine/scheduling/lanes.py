@@ -1,9 +1,9 @@
-"""A tenant's sequences in one engine, and the account of what they have used."""
+"""A lane: one tenant's sequences of one priority, their share, and the time they have used."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from warmlane_engine.scheduling.plan import Sequence
+from warmlane_engine.data.sequence import Sequence
 
 # A capped lane that just missed a step may make up for this much lost time.
 _CATCH_UP_SECONDS = 0.25
@@ -19,14 +19,16 @@ class Share:
 
 @dataclass(eq=False)
 class Lane:
-    share: Share = field(default_factory=Share)
+    share: Share = field(default_factory=Share)  # The one in force, combined from `shares`.
+    shares: dict[int, Share] = field(default_factory=dict)  # By link.
+    links: Counter[int] = field(default_factory=Counter)  # How many sequences each link has here.
     waiting: deque[Sequence] = field(default_factory=deque)
     running: list[Sequence] = field(default_factory=list)  # Those with a slot, oldest first.
     turn: float = 0  # Seconds of engine time per unit of weight. The lowest goes first.
     capped_until: float = 0
     full_steps: int = 0  # Steps in a row that had no room for one of its prompts.
     seconds: float = 0  # Of engine time, so far.
-    _pause_seconds: float = 0  # That its cap has imposed, the pause up to `capped_until` included.
+    _pause_seconds: float = 0  # All the pauses that its cap has imposed, the current one too.
 
     @property
     def decodes(self) -> list[Sequence]:
@@ -35,6 +37,14 @@ class Lane:
     @property
     def prompts(self) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.pending > 1]
+
+    def enqueue(self, sequence: Sequence) -> None:
+        """A resumed sequence goes to the front, behind only those that were resumed before it."""
+        place = len(self.waiting)
+        while sequence.resumed and place and not self.waiting[place - 1].resumed:
+            place -= 1
+        self.waiting.insert(place, sequence)
+        self.links[sequence.link] += 1
 
     def capped_seconds(self, now: float) -> float:
         """How long its cap has kept it out of steps, so far."""
@@ -47,10 +57,21 @@ class Lane:
             since = max(self.capped_until, step_start - _CATCH_UP_SECONDS)
             self._pause_until(since + seconds * threads / cap, now)
 
-    def reshare(self, share: Share, now: float) -> None:
-        """A pause that the old cap imposed is as long as the new one would have made it."""
+    def combine_shares(self, now: float) -> None:
+        """Applies the strictest terms among the links that have sequences here, or else all links.
+
+        The rest of a pause is rescaled to what the new cap would have made it.
+        """
+        active = [self.shares[link] for link in self.links if link in self.shares]
+        shares = active or list(self.shares.values()) or [Share()]
+        share = Share(
+            weight=min(s.weight for s in shares),
+            max_threads=min((s.max_threads for s in shares if s.max_threads), default=None),
+            inter_token_seconds=min(s.inter_token_seconds for s in shares),
+            yields_to_bursts=all(s.yields_to_bursts for s in shares),
+        )
         old, new = self.share.max_threads, share.max_threads
-        if left := self._pause_left(now):
+        if old != new and (left := self._pause_left(now)):
             self._pause_until(now + (left * old / new if old and new else 0), now)
         self.share = share
 

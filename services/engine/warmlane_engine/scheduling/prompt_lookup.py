@@ -1,45 +1,55 @@
-"""Speculation by prompt lookup: what followed these tokens before may well follow them again.
+"""A `Drafter` that guesses that what followed a sequence's last tokens before will follow again."""
 
-A draft is computed along with its sequence's token, and kept only as far as the sampler chooses
-the very same tokens. So it changes when tokens come, and not which, up to floating-point ties.
-"""
-
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
+
+from warmlane_engine.data.sequence import Sequence
 
 _MATCH_TOKENS = 1, 2, 3, 4, 6, 8, 12, 16, 32
 _EVEN_ODDS_TOKENS = 4  # After a match this long, the next token repeats about half of the time.
 _PRIOR_TOKENS = 4.0
-_MEMORY = 0.97  # For each draft, so that an answer which starts to copy gets another chance.
+_DECAY = 0.97  # With each draft, so that an answer which starts to copy gets another chance.
 
 
-class Lookup:
-    """One sequence's drafts, and its record of being right."""
+@dataclass
+class _History:
+    text: str = ""  # One character for each token, so that `str` does the searching.
+    matched: int = 0  # The length of the match behind the last draft.
+    accepted: float = 0  # Drafted tokens that were right.
+    expected: float = 0  # How many should have been, by the lengths of their matches.
 
+
+class PromptLookup:
     def __init__(self) -> None:
-        self._text = ""  # One character for each token, so that `str` does the searching.
-        self._right = self._expected = 0.0
-        self._matched = 0
+        self._histories: defaultdict[int, _History] = defaultdict(_History)
 
-    def propose(self, tokens: list[int]) -> Iterator[tuple[int, float]]:
-        """Yields tokens without end, each with the chance that all up to it are right."""
-        self._text += "".join(map(chr, tokens[len(self._text) :]))
-        self._right, self._expected = _MEMORY * self._right, _MEMORY * self._expected
-        source, self._matched = 0, 0
-        for length in _MATCH_TOKENS:
-            if (found := self._text.rfind(self._text[-length:], 0, -1)) < 0:
-                break
-            source, self._matched = found + length, length
-        trust = (self._right + _PRIOR_TOKENS) / (self._expected + _PRIOR_TOKENS)
-        chance, offset = 1.0, 0
-        while self._matched:
-            chance *= min(0.98, trust * _chance(self._matched + offset))
-            yield tokens[source + offset % (len(tokens) - source)], chance
-            offset += 1
+    def propose(self, sequences: list[Sequence]) -> list[Iterator[tuple[int, float]]]:
+        return [_guess(sequence.tokens, self._histories[sequence.id]) for sequence in sequences]
 
-    def learn(self, drafted: int, accepted: int) -> None:
-        tested = min(drafted, accepted + 1)
-        self._right += accepted
-        self._expected += sum(_chance(self._matched + offset) for offset in range(tested))
+    def learn(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        history, tested = self._histories[sequence.id], min(drafted, accepted + 1)
+        history.accepted += accepted
+        history.expected += sum(_chance(history.matched + offset) for offset in range(tested))
+
+    def release(self, sequence: Sequence) -> None:
+        self._histories.pop(sequence.id, None)
+
+
+def _guess(tokens: list[int], history: _History) -> Iterator[tuple[int, float]]:
+    history.text += "".join(map(chr, tokens[len(history.text) :]))
+    history.accepted, history.expected = _DECAY * history.accepted, _DECAY * history.expected
+    source, history.matched = 0, 0
+    for length in _MATCH_TOKENS:
+        if (found := history.text.rfind(history.text[-length:], 0, -1)) < 0:
+            break
+        source, history.matched = found + length, length
+    trust = (history.accepted + _PRIOR_TOKENS) / (history.expected + _PRIOR_TOKENS)
+    chance, offset = 1.0, 0
+    while history.matched:
+        chance *= min(0.98, trust * _chance(history.matched + offset))
+        yield tokens[source + offset % (len(tokens) - source)], chance
+        offset += 1
 
 
 def _chance(matched_tokens: int) -> float:

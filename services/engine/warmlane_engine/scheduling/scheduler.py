@@ -1,39 +1,51 @@
 """Continuous batching, with no prefill phase and no decode phase, shared fairly among tenants."""
 
+from collections.abc import Callable
+
+from warmlane.internal.v1.engine_pb2 import Load
 from warmlane_engine.cache.cache import PrefixCache
+from warmlane_engine.cache.eviction import Policy
+from warmlane_engine.data.plan import Pass, Plan, Result
+from warmlane_engine.data.sequence import Purpose, Sequence
 from warmlane_engine.limits import Limits
 from warmlane_engine.scheduling.costs import CostModel
-from warmlane_engine.scheduling.fair_queue import Load, Turns
-from warmlane_engine.scheduling.kv_admission import Residency
+from warmlane_engine.scheduling.fair_queue import FairQueue
+from warmlane_engine.scheduling.kv_admission import KvAdmission
 from warmlane_engine.scheduling.lanes import Lane
-from warmlane_engine.scheduling.plan import Call, Plan, Purpose, Sequence
-from warmlane_engine.scheduling.speculation import speculate
-from warmlane_engine.scheduling.step_builder import Filling
+from warmlane_engine.scheduling.speculation import Drafter, speculate
+from warmlane_engine.scheduling.step_builder import StepBuilder
 
 _TYPICAL_STEP_TOKENS = 32
 _RETRY_SECONDS = 0.1  # For a shadow, which waits for idle cores or for the cache to cool.
 
 
-class Scheduler(Turns):
-    def __init__(self, limits: Limits, costs: CostModel, threads: int) -> None:
+class Scheduler(FairQueue):
+    """Commit each plan before you make the next, and remove no sequence in between."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        costs: CostModel,
+        threads: int,
+        new_cache: Callable[[Limits, Policy], PrefixCache],
+        drafter: Drafter,
+    ) -> None:
         super().__init__(threads)
         self._limits = limits
         self._costs = costs
-        self.cache = PrefixCache(limits, costs, lambda tenant: self._lanes[tenant].share.weight)
-        self._residency = Residency(limits, self.cache)
+        self._drafter = drafter
+        self._step = 0
+        self.cache = new_cache(limits, Policy(costs.tile_seconds, self._weight))
+        self._admission = KvAdmission(limits, self.cache)
 
     @property
     def free_cells(self) -> int:
-        return self._residency.free_cells
-
-    def remove(self, sequence: Sequence) -> None:
-        lane = self._lanes[sequence.lane]
-        if sequence.slot is None:
-            lane.waiting.remove(sequence)
-        else:
-            self._residency.release(lane, sequence)
+        return self._admission.free_cells
 
     def forget(self, tenant: str) -> None:
+        """Drops what is cached for a tenant. Its open sequences go on, and leave nothing."""
+        for sequence in self.sequences.values():
+            sequence.uncached |= sequence.tenant == tenant
         self.cache.forget(tenant)
 
     def plan(self, now: float, cores_idle: bool = True) -> Plan:
@@ -41,48 +53,47 @@ class Scheduler(Turns):
         if cores_idle and not busy:
             busy = [self._shadows]
         else:
-            self._residency.clear(self._shadows)
-        self._residency.arrange(busy, now)
+            self._admission.preempt_all(self._shadows)
+        self._admission.arrange(busy, now)
         ready = [lane for lane in busy if lane.running and lane.capped_until <= now]
         if not ready:
-            return Plan(self.cache.take_edits(), [], self._residency.take_preempted())
+            return Plan(self.cache.take_edits(), [], self._admission.take_preempted_ids())
         self._line_up(ready)
-        calls = self._fill(ready, alone=len(busy) == 1)
-        chunks = [chunk for call in calls for chunk in call]
-        ours = any(chunk.sequence.purpose is not Purpose.LIVE for chunk in chunks)
+        passes = self._build(ready, alone=len(busy) == 1)
+        chunks = [chunk for chunks in passes for chunk in chunks]
+        ours = any(self.sequences[c.sequence_id].purpose is not Purpose.LIVE for c in chunks)
         self.cache.make_room(sum(len(chunk.tokens) for chunk in chunks), now, spare_hot=ours)
-        return Plan(self.cache.take_edits(), calls, self._residency.take_preempted())
+        return Plan(self.cache.take_edits(), passes, self._admission.take_preempted_ids())
 
-    def commit(self, plan: Plan, call_seconds: list[float], now: float) -> None:
+    def commit(self, plan: Plan, result: Result, now: float) -> None:
         self._step += 1
-        for call, seconds in zip(plan.calls, call_seconds, strict=True):
-            self._charge(call, seconds, step_start=now - sum(call_seconds), now=now)
-            self._costs.learn(call, seconds)
+        for chunks, seconds in zip(plan.passes, result.pass_seconds, strict=True):
+            self._charge(chunks, seconds, step_start=now - sum(result.pass_seconds), now=now)
+            self._costs.learn(chunks, seconds)
         for chunk in plan.chunks:
-            sequence = chunk.sequence
-            count = len(chunk.tokens)
+            sequence = self.sequences[chunk.sequence_id]
+            sampled = result.tokens.get(sequence.id, [])
+            sequence.tokens += sampled
+            sequence.computed += len(chunk.tokens)
             if drafted := len(chunk.draft):
-                count = sequence.pending - 1
-                sequence.lookup.learn(drafted, accepted=count - 1)
-            self.cache.extend(sequence, count, now)
-            if count < len(chunk.tokens):
-                self.cache.drop_draft(sequence)
+                accepted = len(sampled[:-1])
+                sequence.computed -= drafted - accepted
+                self._drafter.learn(sequence, drafted, accepted)
             sequence.paid = max(sequence.paid, sequence.computed)
             sequence.last_step = self._step
+            self.cache.extend(sequence, chunk.start, len(chunk.tokens), now)
 
     def wake_at(self, now: float) -> float | None:
-        times = [lane.capped_until for lane in self._lanes.values() if lane.running]
+        times = [lane.capped_until for lane in self.lanes.values() if lane.running]
         if self._shadows.waiting:
             times.append(now + _RETRY_SECONDS)
         return min(times, default=None)
 
     def load(self) -> Load:
-        lanes = self._busy_lanes()
+        lanes, costs = self._busy_lanes(), self._costs
         running = [sequence for lane in lanes for sequence in lane.running]
         depth = sum(sequence.computed for sequence in running) // max(1, len(running))
-        step_seconds = self._costs.seconds.call + self._costs.chunk_seconds(
-            depth, _TYPICAL_STEP_TOKENS
-        )
+        step_seconds = costs.seconds.forward_pass + costs.chunk_seconds(depth, _TYPICAL_STEP_TOKENS)
         return Load(
             threads=self.threads,
             running_sequences=len(running),
@@ -95,23 +106,34 @@ class Scheduler(Turns):
             batch_sequences=sum(0 < sequence.last_step == self._step for sequence in running),
         )
 
-    def _fill(self, ready: list[Lane], alone: bool) -> list[Call]:
-        filling = Filling(ready, self._costs, self._limits, self.threads, alone)
-        filling.fill()
-        chunks = filling.chunks
-        reads_prompts = filling.tiles or any(len(chunk.tokens) > 1 for chunk in chunks)
-        if reads_prompts or not self._limits.partial_hits:
-            return self._costs.split_into_calls(chunks) + filling.tiles
-        # A lane that has prompts to read has a surer use for its time.
-        drafters = {s for lane in ready if not lane.prompts for s in lane.running}
-        return [speculate(chunks, drafters, self._costs, filling.longest_seconds, self.free_cells)]
+    def _release(self, lane: Lane, sequence: Sequence) -> None:
+        self._drafter.release(sequence)
+        if sequence.slot is None:
+            lane.waiting.remove(sequence)
+        else:
+            self._admission.release(lane, sequence)
 
-    def _charge(self, call: Call, seconds: float, step_start: float, now: float) -> None:
-        """Splits a call's time by the cost model. Work that we repeat takes turns, but is free."""
-        costs = [self._costs.chunk_seconds(chunk.start, len(chunk.tokens)) for chunk in call]
+    def _weight(self, tenant: str) -> float:
+        return self.lanes[tenant].share.weight if tenant in self.lanes else 1
+
+    def _build(self, ready: list[Lane], alone: bool) -> list[Pass]:
+        step = StepBuilder(ready, self._costs, self._limits, self.threads, alone)
+        step.fill()
+        reads_prompts = step.tiles or any(len(chunk.tokens) > 1 for chunk in step.chunks)
+        if reads_prompts or not self._limits.partial_hits:
+            return self._costs.split_into_passes(step.chunks) + step.tiles
+        # A lane that has prompts to read has a better use for its time than drafts.
+        able = {s.id: s for lane in ready if not lane.prompts for s in lane.running}
+        seconds, cells = step.longest_seconds, self.free_cells
+        return [speculate(step.chunks, able, self._drafter, self._costs, seconds, cells)]
+
+    def _charge(self, chunks: Pass, seconds: float, step_start: float, now: float) -> None:
+        """Splits a pass's time by the cost model. Recomputed tokens use turns, but are free."""
+        costs = [self._costs.chunk_seconds(chunk.start, len(chunk.tokens)) for chunk in chunks]
         scale = seconds / sum(costs)
-        for (sequence, _, start, tokens, *_), cost in zip(call, costs, strict=True):
-            self._lanes[sequence.lane].charge(cost * scale, self.threads, step_start, now)
+        for (sequence_id, _, start, tokens, *_), cost in zip(chunks, costs, strict=True):
+            sequence = self.sequences[sequence_id]
+            self.lanes[sequence.lane].charge(cost * scale, self.threads, step_start, now)
             sequence.engine_seconds += cost * scale
             new_part = max(0, start + len(tokens) - max(start, sequence.paid)) / len(tokens)
             sequence.thread_seconds += new_part * cost * scale * self.threads

@@ -6,37 +6,38 @@ When aims collide, the order is: a tenant's cap, its guarantee, inter-token targ
 import functools
 import math
 
+from warmlane_engine.data.plan import Chunk, Pass
+from warmlane_engine.data.sequence import Purpose, Sequence
 from warmlane_engine.limits import Limits
 from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.lanes import Lane
-from warmlane_engine.scheduling.plan import Call, Chunk, Purpose, Sequence
 from warmlane_engine.scheduling.tiles import gather_tile
 
 _LONGEST_STEP_SECONDS = 0.5
 _LONGEST_LONE_STEP_SECONDS = 3.0  # What a request that arrives just then may have to wait for.
 _SHADOW_STEP_SECONDS = 0.02  # What a live request may have to wait for.
 _AIM = 0.9  # Of a target. The rest is for sampling, delivery and the cost model's error.
-_LEAST_WORK = 0.5  # Of a call's own cost. Less would hardly shorten a step, and would waste it.
+_LEAST_WORK = 0.5  # Of a pass's fixed cost. Less work would hardly shorten a step.
 _LEAD = 0.25  # Of a step: how far a lane may get ahead, so that its work comes in useful batches.
 _OVERDUE_PART = 0.25  # Of a lane's time, which its decodes must leave to overdue prompts.
-_WORTH_SHARING_TOKENS = 8  # Fewer are computed twice sooner than a step has passed.
+_WORTH_SHARING_TOKENS = 8  # Computing fewer twice is quicker than waiting a step to share them.
 _BURST_PROMPTS = 3
-# What a call may add to the cost of the prompts that it reads.
+# The fraction that a pass's fixed cost may add to the cost of the prompts that it reads.
 _STREAMING_OVERHEAD = 0.2  # Beside streams.
 _BURST_OVERHEAD = 0.1  # Beside streams, in a burst.
 _LONE_OVERHEAD = 0.04  # When they keep nobody else waiting.
 _SLACK = 1.001  # So that rounding never leaves a token out.
 
 
-class Filling:
-    """One step in the making, for lanes that all have a running sequence."""
+class StepBuilder:
+    """Builds one step from lanes that each have a running sequence."""
 
     def __init__(
         self, lanes: list[Lane], costs: CostModel, limits: Limits, threads: int, alone: bool
     ) -> None:
         """`alone` says that no other lane has work, not even one that its cap holds back."""
         self.chunks: list[Chunk] = []
-        self.tiles: list[Call] = []  # More chunks, which are cheap only in these very calls.
+        self.tiles: list[Pass] = []  # More chunks, which are cheap only in exactly these passes.
         self._lanes = sorted(lanes, key=lambda lane: lane.turn)
         self._costs = costs
         self._limits = limits
@@ -44,15 +45,16 @@ class Filling:
         self._prompt_tokens_left = limits.max_batch_prefill_tokens
         self._lines = {lane: _line(lane.prompts) for lane in lanes}
         self._tile_of = {lane: gather_tile(line, costs) for lane, line in self._lines.items()}
+        self._decode_seconds = {lane: self._seconds(lane.decodes) for lane in self._lanes}
         deepest = max(sequence.computed for lane in lanes for sequence in lane.running)
         self._token_seconds = _SLACK * costs.chunk_seconds(deepest, 1)
         row_seconds = costs.profile.row_tokens * self._token_seconds
-        self._shortest_seconds = max(row_seconds, _LEAST_WORK * costs.seconds.call)
+        self._shortest_seconds = max(row_seconds, _LEAST_WORK * costs.seconds.forward_pass)
         self._step_seconds = self._choose_step_seconds(alone)
 
     @property
     def longest_seconds(self) -> float:
-        return self._costs.seconds.call + self._step_seconds
+        return self._costs.seconds.forward_pass + self._step_seconds
 
     def fill(self) -> None:
         """Serves the lanes in turn, but none that is ahead of where the slowest can get to.
@@ -69,12 +71,12 @@ class Filling:
             left_seconds -= self._serve(lane, min(allowed, self._capped(lane), left_seconds))
 
     def _choose_step_seconds(self, alone: bool) -> float:
-        """The time for chunks, beside what any call costs."""
+        """The time for chunks, on top of a pass's fixed cost."""
         lane, first = self._lanes[0], self._lanes[0].running[0]
         longest = _SHADOW_STEP_SECONDS if first.purpose is Purpose.SHADOW else _LONGEST_STEP_SECONDS
-        room = longest - self._costs.seconds.call
-        # Our own work and batch requests must not hold up whoever comes next.
-        if alone and not lane.decodes and first.lane == first.tenant:
+        room = longest - self._costs.seconds.forward_pass
+        # Background work must not hold up the next request that arrives.
+        if alone and not lane.decodes and not first.background:
             efficient = self._efficient_seconds(first, _LONE_OVERHEAD)
             room = max(room, min(efficient, _LONGEST_LONE_STEP_SECONDS))
         targets = [self._target(lane, room) for lane in self._lanes if lane.decodes]
@@ -82,25 +84,26 @@ class Filling:
 
     def _target(self, lane: Lane, room_seconds: float) -> float:
         # Splitting a lane's decodes over steps would not shorten its pauses.
-        needed = _SLACK * self._seconds(lane.decodes)
+        needed = _SLACK * self._decode_seconds[lane]
         burst = lane.prompts and len(lane.prompts) + len(lane.waiting) >= _BURST_PROMPTS
         if burst and lane.share.yields_to_bursts:
             tile = self._tile_of[lane]
-            if tile and needed + self._costs.call_seconds(tile) <= room_seconds:
-                needed += self._costs.call_seconds(tile)
+            if tile and needed + self._costs.pass_seconds(tile) <= room_seconds:
+                needed += self._costs.pass_seconds(tile)
             else:
                 needed += self._efficient_seconds(lane.prompts[0], _BURST_OVERHEAD)
-        allowed = _AIM * lane.share.inter_token_seconds - self._costs.seconds.call
+        allowed = _AIM * lane.share.inter_token_seconds - self._costs.seconds.forward_pass
         # Where a shorter step is efficient already, the rest of the target is kept as a margin.
         return max(min(allowed, self._ample_seconds), allowed / 2, needed)
 
     @functools.cached_property
     def _ample_seconds(self) -> float:
-        """For all decodes, and an efficient chunk of the deepest prompt."""
-        decodes = sum(self._seconds(lane.decodes) for lane in self._lanes)
-        prompts = [prompt for line in self._lines.values() for prompt in line]
-        chunks = (self._efficient_seconds(prompt, _STREAMING_OVERHEAD) for prompt in prompts)
-        return decodes + max(chunks, default=math.inf)
+        """Enough for all decodes, and an efficient chunk of the deepest prompt."""
+        if not (prompts := [prompt for line in self._lines.values() for prompt in line]):
+            return math.inf
+        deepest = max(prompts, key=lambda prompt: prompt.computed)
+        chunk_seconds = self._efficient_seconds(deepest, _STREAMING_OVERHEAD)
+        return sum(self._decode_seconds.values()) + chunk_seconds
 
     def _efficient_seconds(self, prompt: Sequence, overhead: float) -> float:
         tokens = self._costs.efficient_tokens(overhead)
@@ -126,24 +129,24 @@ class Filling:
             left -= self._add(sequence, 1)
         tile_tokens = sum(len(chunk.tokens) for chunk in tile)
         may_tile = len(tile) > 1 and self._prompt_tokens_left >= tile_tokens
-        if may_tile and (tile_seconds := self._costs.call_seconds(tile)) <= _SLACK * left:
+        if may_tile and (tile_seconds := self._costs.pass_seconds(tile)) <= _SLACK * left:
             self.tiles.append(tile)
             self._prompt_tokens_left -= tile_tokens
-            left, served = left - tile_seconds, [chunk.sequence for chunk in tile]
+            left, served = left - tile_seconds, [chunk.sequence_id for chunk in tile]
         else:
             left, served = self._read(line, left)
-        self._age(lane, [s for s in line if not s.overdue and s not in served])
+        self._age(lane, [s for s in line if not s.overdue and s.id not in served])
         return seconds - left
 
-    def _read(self, line: list[Sequence], seconds: float) -> tuple[float, list[Sequence]]:
-        """Returns the seconds that are left, and the prompts that got some."""
+    def _read(self, line: list[Sequence], seconds: float) -> tuple[float, list[int]]:
+        """Adds prompt chunks. Returns the seconds that are left, and the ids that were served."""
         served = []
         for sequence in line:
             if not (count := self._prompt_tokens(sequence, seconds)):
                 break
             seconds -= self._add(sequence, count)
             self._prompt_tokens_left -= count
-            served.append(sequence)
+            served.append(sequence.id)
             if count < sequence.pending:
                 break
         return seconds, served
@@ -170,7 +173,7 @@ class Filling:
 
 
 def _line(prompts: list[Sequence]) -> list[Sequence]:
-    """Overdue prompts take turns in front. One whose next tokens another will cache stays out."""
+    """Prompts in reading order, overdue ones first. Of those that go on alike, only the first."""
     leaders: dict[object, Sequence] = {}
     for sequence in sorted(prompts, key=lambda s: (not s.overdue, s.overdue and s.last_step)):
         upcoming = sequence.tokens[: sequence.computed + _WORTH_SHARING_TOKENS]

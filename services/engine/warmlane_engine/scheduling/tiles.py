@@ -1,17 +1,18 @@
 """Gathers prompts on one long prefix into a whole tile, where attention reads that prefix once."""
 
-from warmlane_engine.cache.origins import common_length
+from warmlane_engine.data.origins import common_length
+from warmlane_engine.data.plan import Pass
+from warmlane_engine.data.sequence import Sequence
 from warmlane_engine.scheduling.costs import CostModel
-from warmlane_engine.scheduling.plan import Call, Sequence
 
 _LEAST_GAIN = 1.15
 
 
-def gather_tile(line: list[Sequence], costs: CostModel) -> Call:
-    """A tile of the first prompt and those that share most of its cells, if that pays. Or []."""
+def gather_tile(line: list[Sequence], costs: CostModel) -> Pass:
+    """A tile of the first prompt and those that share most of its cells, or [] if none pays."""
     if not costs.profile.whole_tiles:
         return []
-    tile: Call = []
+    tile: Pass = []
     room = costs.profile.tile_tokens
     for sequence in line:
         shared = _shared_cells(line[0], sequence) if tile else 0
@@ -20,8 +21,8 @@ def gather_tile(line: list[Sequence], costs: CostModel) -> Call:
             tile.append(chunk._replace(shared_cells=shared))
             if not (room := room - len(chunk.tokens)):
                 untiled = sum(len(c.tokens) * costs.token_seconds(c.start) for c in tile)
-                pays = untiled > _LEAST_GAIN * (costs.call_seconds(tile) - costs.seconds.call)
-                return tile if pays else []
+                tiled = costs.pass_seconds(tile) - costs.seconds.forward_pass
+                return tile if untiled > _LEAST_GAIN * tiled else []
     return []
 
 

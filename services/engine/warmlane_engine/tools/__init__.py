@@ -1,1 +1,1 @@
-"""Shows a model its tools, and reads its calls."""
+"""The formats in which models write tool calls, and the reader that finds them in an answer."""

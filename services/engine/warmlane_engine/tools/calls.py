@@ -24,7 +24,7 @@ class CallReader:
         self._marker_controls = marker_controls
         self._names = names
         self._held: list[Token] = []
-        self._began: bool | None = None  # Whether a call has. False means that none can any more.
+        self._began: bool | None = None  # Whether a call has begun. False once none can.
 
     def push(self, tokens: list[Token]) -> list[Token]:
         """Returns the tokens that can be no part of a call."""
@@ -33,18 +33,18 @@ class CallReader:
             return []
         text, released = self._text(), []
         safe_length = self._safe_length(text)
-        while self._held and (length := len(self._spell(self._held[0]))) <= safe_length:
+        while self._held and (length := len(self._text_of(self._held[0]))) <= safe_length:
             safe_length -= length
             released.append(self._held.pop(0))
         return released
 
     def flush(self) -> list[Token]:
-        """Releases all as text."""
+        """Releases all held tokens as plain text."""
         released, self._held = self._held, []
         return released
 
     def take_calls(self) -> list[ToolCall]:
-        """At the answer's end. Takes the text of the calls out of the tokens that it holds."""
+        """Parses the calls of a finished answer, and cuts their text from the held tokens."""
         text = self._text() if self._began else ""
         starts = (
             [m.start() for m in re.finditer(re.escape(self._marker), text)] if self._marker else [0]
@@ -87,14 +87,14 @@ class CallReader:
 
     def _cut(self, start: int, end: int) -> None:
         for token in self._held:
-            length = len(self._spell(token))
+            length = len(self._text_of(token))
             token.text = token.text[: max(start, 0)] + token.text[max(end, 0) :]
             start, end = start - length, end - length
 
     def _text(self) -> str:
-        return "".join(map(self._spell, self._held))
+        return "".join(map(self._text_of, self._held))
 
-    def _spell(self, token: Token) -> str:
+    def _text_of(self, token: Token) -> str:
         return self._marker if token.id in self._marker_controls else token.text
 
 

@@ -3,16 +3,16 @@
 from warmlane.internal.v1 import warming_pb2 as wire
 from warmlane.v1.inference_pb2 import GenerateRequest, Message, TokenizeRequest, Tool
 from warmlane_common.errors import RequestError
-from warmlane_engine.cache.origins import Turn, common_length, shared_tools, shared_turns
-from warmlane_engine.cache.prefixes import MIN_TOKENS, Prefix
-from warmlane_engine.input.prepare import Intake
+from warmlane_engine.cache.cache import MIN_HOT_TOKENS, Prefix
+from warmlane_engine.data.origins import Turn, common_length, shared_tools, shared_turns
+from warmlane_engine.input.prepare import Preparer
 
 
 class HotSet:
-    """Of a chat, only its system message and tools: one person can ask three things of a letter."""
+    """Cuts a chat's prefix after its system message and tools, since the rest may be private."""
 
-    def __init__(self, intake: Intake) -> None:
-        self._intake = intake
+    def __init__(self, preparer: Preparer) -> None:
+        self._preparer = preparer
         self._lengths: dict[int, int] = {}  # By a hash of the last listing's texts and tokens.
 
     async def describe(self, prefixes: list[Prefix]) -> list[wire.Prefix]:
@@ -31,8 +31,8 @@ class HotSet:
                 self._lengths[key] = length
             else:
                 continue
-            if length >= MIN_TOKENS:
-                tenant, ids, heat = prefix.tenant, prefix.tokens[:length], prefix.heat
+            if length >= MIN_HOT_TOKENS:
+                tenant, ids, heat = prefix.key.tenant, prefix.tokens[:length], prefix.heat
                 described.append(
                     wire.Prefix(tenant=tenant, token_ids=ids, request=request, heat=heat)
                 )
@@ -41,7 +41,7 @@ class HotSet:
     async def _opening_length(self, request: GenerateRequest, tokens: list[int]) -> int:
         chat = TokenizeRequest(messages=request.messages, tools=request.tools)
         try:
-            opening = await self._intake.tokenize(chat)
+            opening = await self._preparer.token_ids(chat)
         except RequestError:
             return 0
         return common_length(opening, tokens)

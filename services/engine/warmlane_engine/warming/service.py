@@ -1,59 +1,106 @@
 """What an engine offers to the warmer."""
 
 import asyncio
+import contextlib
 import functools
 import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
-import grpc
+from grpc import StatusCode
 
 from warmlane.internal.v1 import warming_pb2 as wire
 from warmlane.internal.v1.engine_pb2 import Progress, Refusal, Submission
 from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceServicer
 from warmlane.v1.inference_pb2 import FINISH_REASON_MAX_TOKENS
-from warmlane_common.errors import RequestError
-from warmlane_engine.cache.cache import PrefixCache
-from warmlane_engine.cache.prefixes import hot_prefixes
-from warmlane_engine.input.prepare import Intake
-from warmlane_engine.loop.step_loop import Engine
-from warmlane_engine.output.answer import Answer
+from warmlane_common.errors import Reason
+from warmlane_engine.cache.cache import NoRoom
+from warmlane_engine.data.sequence import CacheKey, Purpose
+from warmlane_engine.errors import refusal_for
+from warmlane_engine.input.prepare import Preparer
+from warmlane_engine.loop.step_loop import StepLoop
 from warmlane_engine.rpc.link import Context
-from warmlane_engine.rpc.readiness import Presence
+from warmlane_engine.rpc.readiness import Readiness
 from warmlane_engine.rpc.spans import SequenceTrace
-from warmlane_engine.scheduling.plan import Purpose
+from warmlane_engine.scheduling.scheduler import Scheduler
 from warmlane_engine.warming.hot_set import HotSet
-from warmlane_engine.warming.snapshots import NoRoom, NotCached, Snapshots, UnfitPiece
+from warmlane_engine.warming.snapshots import NotCached, Snapshots, UnfitPiece
 
-_FULL = "the cache is full, and all of it is in use."
+_STATUSES = {
+    NoRoom: (StatusCode.RESOURCE_EXHAUSTED, "the cache is full, and all of it is in use."),
+    NotCached: (StatusCode.NOT_FOUND, "this prefix is not cached."),
+    UnfitPiece: (
+        StatusCode.FAILED_PRECONDITION,
+        "this piece is damaged, out of order or of another layout.",
+    ),
+}
 
 
+@dataclass
 class WarmingService(WarmingServiceServicer):
-    def __init__(
-        self,
-        engine: Engine,
-        intake: Intake,
-        presence: Presence,
-        cache: PrefixCache,
-        snapshots: Snapshots,
-    ) -> None:
-        self._engine = engine
-        self._intake = intake
-        self._presence = presence
-        self._cache = cache
-        self._snapshots = snapshots
-        self._hot_set = HotSet(intake)
-        intake.grammars.warm_up()  # Any earlier, it would disturb the cost model's calibration.
+    step_loop: StepLoop
+    preparer: Preparer
+    readiness: Readiness
+    scheduler: Scheduler
+    snapshots: Snapshots
+
+    def __post_init__(self) -> None:
+        self._between_steps = self.step_loop.between_steps
+        self._hot_set = HotSet(self.preparer)
+        self.preparer.grammars.warm_up()  # Any earlier, it would disturb calibration.
 
     async def Watch(self, request: wire.WatchRequest, context: Context) -> None:  # type: ignore[override]
-        state = wire.WatchResponse(model=self._intake.model, layout=self._snapshots.layout)
-        with self._presence.visit("warmer"):
-            async for state.warming, state.draining in self._presence.phases():
+        state = wire.WatchResponse(model=self.preparer.model, layout=self.snapshots.layout)
+        with self.readiness.connected("warmer"):
+            async for state.warming, state.draining in self.readiness.phases():
                 await context.write(state)
 
     async def Open(self, request: wire.OpenRequest, context: Context) -> wire.OpenResponse:
-        self._presence.open()
+        self.readiness.open()
         return wire.OpenResponse()
 
     async def Replay(self, request: wire.ReplayRequest, context: Context) -> wire.ReplayResponse:
+        async with _statuses(context):
+            end = await self._replay(request)
+        if end.HasField("refused"):
+            await context.abort(*_status_of(end.refused))
+        return wire.ReplayResponse(usage=end.usage)
+
+    async def ListPrefixes(
+        self, request: wire.ListPrefixesRequest, context: Context
+    ) -> wire.ListPrefixesResponse:
+        async with _statuses(context):
+            cache = self.scheduler.cache
+            hot = await self._between_steps(lambda: cache.hot_prefixes(time.monotonic()))
+            return wire.ListPrefixesResponse(prefixes=await self._hot_set.describe(hot))
+
+    async def SavePiece(
+        self, request: wire.SavePieceRequest, context: Context
+    ) -> wire.SavePieceResponse:
+        prefix = CacheKey(request.tenant), list(request.token_ids)
+        async with _statuses(context):
+            piece = await self._between_steps(lambda: self.snapshots.save(*prefix, request.start))
+            piece.checksum = self.snapshots.checksum(*prefix, piece)
+        return wire.SavePieceResponse(piece=piece)
+
+    async def LoadPiece(
+        self, request: wire.LoadPieceRequest, context: Context
+    ) -> wire.LoadPieceResponse:
+        prefix, piece = (CacheKey(request.tenant), list(request.token_ids)), request.piece
+        async with _statuses(context):
+            if piece.checksum != self.snapshots.checksum(*prefix, piece):
+                raise UnfitPiece
+            await self._between_steps(lambda: self.snapshots.load(*prefix, piece))
+        return wire.LoadPieceResponse()
+
+    async def Forget(self, request: wire.ForgetRequest, context: Context) -> wire.ForgetResponse:
+        async with _statuses(context):
+            self.preparer.grammars.forget(request.tenant)
+            await self._between_steps(lambda: self.scheduler.forget(request.tenant))
+        return wire.ForgetResponse()
+
+    async def _replay(self, request: wire.ReplayRequest) -> Progress:
+        """Returns the sequence's last progress."""
         submission = Submission(
             request=request.request,
             tenant=request.tenant,
@@ -61,76 +108,46 @@ class WarmingService(WarmingServiceServicer):
             trace_context=request.trace_context,
         )
         purpose = Purpose.SHADOW if request.shadow else Purpose.WARM_UP
-        traced = SequenceTrace(submission, self._intake.model.name, purpose)
+        traced = SequenceTrace(submission, self.preparer.model.name, purpose)
         try:
-            answer = await self._prepare(submission, purpose, request.displaces)
-        except RequestError as error:
-            traced.end(Progress(refused=Refusal(reason=error.reason)))
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except NoRoom:
-            traced.end(Progress(refused=Refusal(reason="NO_ROOM")))
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, _FULL)
-        refresh = functools.partial(self._cache.refresh_if_warm, answer.sequence, time.monotonic())
-        if request.shadow and await self._engine.call(refresh):
-            traced.end(Progress(finished=FINISH_REASON_MAX_TOKENS))
-            return wire.ReplayResponse(usage=answer.progress().usage)
+            answer = await self.preparer.prepare(submission)
+        except Exception as error:
+            return traced.end(Progress(refused=refusal_for(error, "prepare")))
+        sequence, cache, now = answer.sequence, self.scheduler.cache, time.monotonic()
+        sequence.purpose = purpose
+        if request.shadow:
+            if await self._between_steps(functools.partial(cache.refresh_if_warm, sequence, now)):
+                usage = answer.progress().usage
+                return traced.end(Progress(finished=FINISH_REASON_MAX_TOKENS, usage=usage))
+        else:
+            sequence.origin = None  # Our prompts say nothing of what callers have in common.
+            fits = functools.partial(cache.has_cold_room, sequence, now)
+            if not (request.displaces or await self._between_steps(fits)):
+                traced.end(Progress(refused=Refusal(reason="NO_ROOM")))
+                raise NoRoom
         loop, ends = asyncio.get_running_loop(), asyncio.Queue[Progress]()
 
         def listen(news: list[Progress]) -> None:
             if news[-1].HasField("end"):
-                loop.call_soon_threadsafe(traced.end, news[-1])
-                loop.call_soon_threadsafe(ends.put_nowait, news[-1])
+                loop.call_soon_threadsafe(lambda: ends.put_nowait(traced.end(news[-1])))
 
-        traced.follow(answer.sequence)
-        self._engine.submit(answer, listen)
+        traced.follow(sequence)
+        self.step_loop.submit(answer, listen)
         try:
-            return wire.ReplayResponse(usage=(await ends.get()).usage)
+            return await ends.get()
         finally:
-            self._engine.cancel(answer)
+            self.step_loop.cancel(answer)
 
-    async def ListPrefixes(
-        self, request: wire.ListPrefixesRequest, context: Context
-    ) -> wire.ListPrefixesResponse:
-        hot = await self._engine.call(lambda: hot_prefixes(self._cache.trees, time.monotonic()))
-        return wire.ListPrefixesResponse(prefixes=await self._hot_set.describe(hot))
 
-    async def SavePiece(
-        self, request: wire.SavePieceRequest, context: Context
-    ) -> wire.SavePieceResponse:
-        prefix = request.tenant, list(request.token_ids)
-        try:
-            piece = await self._engine.call(lambda: self._snapshots.save(*prefix, request.start))
-        except NotCached:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "this prefix is not cached.")
-        piece.checksum = self._snapshots.checksum(*prefix, piece)
-        return wire.SavePieceResponse(piece=piece)
+@contextlib.asynccontextmanager
+async def _statuses(context: Context) -> AsyncIterator[None]:
+    """Ends the RPC with the status for any exception of the block."""
+    try:
+        yield
+    except Exception as error:
+        await context.abort(*_STATUSES.get(type(error)) or _status_of(refusal_for(error)))
 
-    async def LoadPiece(
-        self, request: wire.LoadPieceRequest, context: Context
-    ) -> wire.LoadPieceResponse:
-        prefix, piece = (request.tenant, list(request.token_ids)), request.piece
-        try:
-            if piece.checksum != self._snapshots.checksum(*prefix, piece):
-                raise UnfitPiece
-            await self._engine.call(lambda: self._snapshots.load(*prefix, piece))
-        except UnfitPiece:
-            message = "this piece is damaged, out of order or of another layout."
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
-        except NoRoom:
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, _FULL)
-        return wire.LoadPieceResponse()
 
-    async def Forget(self, request: wire.ForgetRequest, context: Context) -> wire.ForgetResponse:
-        self._intake.grammars.forget(request.tenant)
-        await self._engine.forget(request.tenant)
-        return wire.ForgetResponse()
-
-    async def _prepare(self, submission: Submission, purpose: Purpose, displaces: bool) -> Answer:
-        answer = await self._intake.prepare(submission)
-        answer.sequence.purpose = purpose
-        if purpose is Purpose.WARM_UP:
-            answer.sequence.origin = None  # Our prompts say nothing of what callers have in common.
-            fits = functools.partial(self._cache.has_cold_room, answer.sequence, time.monotonic())
-            if not (displaces or await self._engine.call(fits)):
-                raise NoRoom
-        return answer
+def _status_of(refusal: Refusal) -> tuple[StatusCode, str]:
+    ours = refusal.reason == Reason.INTERNAL_ERROR
+    return StatusCode.INTERNAL if ours else StatusCode.INVALID_ARGUMENT, refusal.message

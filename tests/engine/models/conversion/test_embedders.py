@@ -17,7 +17,7 @@ from warmlane_common.errors import UserError
 from warmlane_engine.backend.encoder import Encoder
 from warmlane_engine.backend.input_tokenizers import input_tokenizer
 from warmlane_engine.backend.model import Model
-from warmlane_engine.embedding.intake import EmbeddingIntake
+from warmlane_engine.embedding.prepare import EmbeddingPreparer
 from warmlane_engine.limits import resolve_limits
 from warmlane_engine.models.pull import pull
 
@@ -180,11 +180,11 @@ async def test_a_decoder_with_a_pooling_type_embeds_and_forgets_each_input(tmp_p
     with (
         Model(path, load="vocabulary") as model,
         contextlib.closing(
-            EmbeddingIntake(input_tokenizer(model), api.Model(max_input_length=2))
-        ) as intake,
+            EmbeddingPreparer(input_tokenizer(model), api.Model(max_input_length=2))
+        ) as preparer,
     ):
         request = api.EmbedRequest(inputs=TEXTS[:1], truncate=True)
-        assert (await intake.prepare(Submission(embed=request))).sequence.tokens == ids[0][:2]
+        assert (await preparer.prepare(Submission(embed=request))).sequence.tokens == ids[0][:2]
 
 
 @pytest.mark.parametrize(

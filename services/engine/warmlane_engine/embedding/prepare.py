@@ -1,21 +1,15 @@
 """Turns an embedding model's submissions into token ids within its limits."""
 
-from typing import Protocol
-
 from warmlane.internal.v1.engine_pb2 import Submission
 from warmlane.v1.inference_pb2 import Model, TokenizeRequest, TokenizeResponse
 from warmlane_common.errors import Reason, RequestError, invalid
+from warmlane_engine.backend.input_tokenizers import NativeTokenizer, OwnTokenizer
 from warmlane_engine.embedding.vectors import Vectors
 from warmlane_engine.input.tokenizer_thread import TokenizerThread
 
 
-class InputTokenizer(Protocol):
-    def encode(self, text: str) -> list[int]: ...
-    def spell(self, ids: list[int]) -> list[str]: ...
-
-
-class EmbeddingIntake:
-    def __init__(self, tokenizer: InputTokenizer, model: Model) -> None:
+class EmbeddingPreparer:
+    def __init__(self, tokenizer: OwnTokenizer | NativeTokenizer, model: Model) -> None:
         self.model = model
         self._tokenizer = tokenizer
         frame, framed = tokenizer.encode(""), tokenizer.encode("a")
@@ -24,15 +18,20 @@ class EmbeddingIntake:
         self._tokenizer_thread = TokenizerThread()
 
     async def prepare(self, submission: Submission) -> Vectors:
+        if not submission.HasField("embed"):
+            raise invalid(
+                f'model "{self.model.name}" is an embedding model, and cannot generate text. '
+                "Ask it for embeddings, or name another model."
+            )
         return await self._tokenizer_thread.run(self._prepare, submission)
 
-    async def spell(self, request: TokenizeRequest) -> TokenizeResponse:
+    async def tokenize(self, request: TokenizeRequest) -> TokenizeResponse:
         if request.messages:
             raise invalid(
                 f'model "{self.model.name}" is an embedding model, and has no chat template. '
                 "Set prompt instead of messages."
             )
-        return await self._tokenizer_thread.run(self._spell, request)
+        return await self._tokenizer_thread.run(self._tokenize, request)
 
     def close(self) -> None:
         """Waits until no thread uses the vocabulary, so that the model can be freed."""
@@ -58,6 +57,6 @@ class EmbeddingIntake:
             "(max_input_length). Shorten it or set truncate.",
         )
 
-    def _spell(self, request: TokenizeRequest) -> TokenizeResponse:
+    def _tokenize(self, request: TokenizeRequest) -> TokenizeResponse:
         ids = self._tokenizer.encode(request.prompt)
-        return TokenizeResponse(token_ids=ids, token_texts=self._tokenizer.spell(ids))
+        return TokenizeResponse(token_ids=ids, token_texts=self._tokenizer.token_texts(ids))

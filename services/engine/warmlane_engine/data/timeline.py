@@ -15,7 +15,7 @@ class Stage(Enum):
 
 
 class Mark(NamedTuple):
-    """The engine's accounts at one moment. Two of them tell who had the time between."""
+    """Time used so far. The difference of two marks says who had the engine between them."""
 
     at: float
     lane_seconds: dict[str, float]
@@ -45,5 +45,5 @@ class Timeline:
 
 
 def seconds_by_lane(start: Mark, end: Mark) -> Counter[str]:
-    """Only the lanes that had some."""
+    """Leaves out the lanes that used no time."""
     return Counter(end.lane_seconds) - Counter(start.lane_seconds)

@@ -5,7 +5,7 @@ import pytest
 
 from warmlane.internal.v1.engine_pb2 import Submission
 from warmlane.v1 import inference_pb2 as api
-from warmlane_engine.input.prepare import Intake
+from warmlane_engine.input.prepare import Preparer
 from warmlane_engine.input.prompts import Prompts
 from warmlane_engine.input.template import ChatTemplate
 from warmlane_engine.input.tokenizer import Tokenizer
@@ -15,15 +15,15 @@ END_ID, VOCABULARY_SIZE = 2, 49_152
 QUIET = pytest.mark.filterwarnings("ignore:llama_token_get_attr is deprecated")
 
 
-def intake_of(vocabulary, template=None):
+def preparer_of(vocabulary, template=None):
     chat = ChatTemplate(template or vocabulary.chat_template, "", "")
     model = api.Model(name="chat", max_input_length=1000, max_total_tokens=1200)
-    return Intake(Prompts(Tokenizer(vocabulary), chat, model), vocabulary, model)
+    return Preparer(Prompts(Tokenizer(vocabulary), chat, model), vocabulary, model)
 
 
-async def prepare(intake, request, **submission):
+async def prepare(preparer, request, **submission):
     request = request if "messages" in request else {"prompt": "a"} | request
-    return await intake.prepare(Submission(request=request, **submission))
+    return await preparer.prepare(Submission(request=request, **submission))
 
 
 def run(answer, steps=1200, script=()):
@@ -33,7 +33,7 @@ def run(answer, steps=1200, script=()):
         position = len(answer.sequence.tokens)
         logits = np.random.default_rng(position).random((1, VOCABULARY_SIZE), np.float32)
         logits[0, list(script[step : step + 1])] = 100
-        answer.advance(logits, draft=[])
+        answer.sequence.tokens += answer.consume(logits, draft=[])
         progress = answer.progress()
         tokens += progress.tokens
         if progress.HasField("end"):

@@ -65,7 +65,7 @@ class Dialect(NamedTuple):
 
 
 def dialect_of(template: ChatTemplate) -> Dialect:
-    """Tries the template out. If it loses a part or has another format, we describe the tools."""
+    """Renders a sample chat. Unless all of it comes out in a known format, we describe tools."""
 
     def render(dialect: Dialect, messages: list[Message], tools: list[Tool]) -> str:
         try:

@@ -1,0 +1,1 @@
+"""The plain data that the other packages exchange: sequences, plans and their results."""

@@ -1,0 +1,75 @@
+"""A request's tokens in an engine, and how far they have been computed."""
+
+import itertools
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from warmlane_engine.data.origins import Origin
+from warmlane_engine.data.plan import Chunk
+from warmlane_engine.data.timeline import Timeline
+
+
+class Purpose(Enum):
+    """The values name the lanes of our own work, and cannot be a tenant's name."""
+
+    LIVE = ""
+    WARM_UP = "(warm-up)"
+    SHADOW = "(shadow)"
+
+
+OWN_LANES = Purpose.WARM_UP.value, Purpose.SHADOW.value
+
+
+class CacheKey(NamedTuple):
+    """Two sequences can share cached cells only if their keys are equal in every field."""
+
+    tenant: str
+
+
+@dataclass(eq=False)
+class Sequence:
+    """A prompt and its answer so far. It wants a step whenever `computed < len(tokens)`."""
+
+    tokens: list[int]
+    tenant: str = ""
+    id: int = field(default_factory=itertools.count().__next__)
+    purpose: Purpose = Purpose.LIVE
+    link: int = 0  # The id of the link that submitted it.
+    live_lane: str = ""  # Empty for the lane that is named after its tenant.
+    resumed: bool = False  # It comes from an engine that was lost.
+    uncached: bool = False
+    origin: Origin | None = None
+    max_tokens: int = 0  # It ends at this length, so a draft beyond it would be wasted.
+    input_ends: list[int] = field(default_factory=list)  # If its tokens are inputs to embed.
+    computed: int = 0
+    cached_tokens: int = 0
+    paid: int = 0  # The highest that `computed` has been. Recomputing up to here is not billed.
+    thread_seconds: float = 0
+    engine_seconds: float = 0  # Its part of the steps' time, billed or not.
+    timeline: Timeline | None = None  # Kept only if it is traced.
+    slot: int | None = None  # llama.cpp's sequence id, while it holds KV cells.
+    last_step: int = 0  # The number of the last step that it was part of.
+    overdue: bool = False  # Its prompt has waited for max_waiting_tokens steps.
+
+    @property
+    def lane(self) -> str:
+        return self.purpose.value or self.live_lane or self.tenant
+
+    @property
+    def background(self) -> bool:
+        """Whether it is a warm-up, a shadow or a request that was lowered to batch priority."""
+        return self.lane != self.tenant
+
+    @property
+    def cache_key(self) -> CacheKey:
+        return CacheKey(self.tenant)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def next_chunk(self, count: int) -> Chunk:
+        assert self.slot is not None
+        tokens = self.tokens[self.computed : self.computed + count]
+        return Chunk(self.id, self.slot, self.computed, tokens, logits=int(count == self.pending))

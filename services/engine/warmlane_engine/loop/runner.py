@@ -1,0 +1,32 @@
+"""How one step runs. Each task has a runner of its own."""
+
+import time
+from typing import Protocol
+
+from warmlane_engine.backend.context import Context
+from warmlane_engine.loop.answers import OpenAnswers
+from warmlane_engine.scheduling.scheduler import Scheduler
+
+
+class Runner(Protocol):
+    def step(self, answers: OpenAnswers, cores_idle: bool) -> bool:
+        """Runs a step to its end. Returns False, with all news sent, if nothing could run."""
+
+    def set_threads(self, threads: int) -> None: ...
+
+
+class GenerationRunner:
+    def __init__(self, scheduler: Scheduler, context: Context) -> None:
+        self._scheduler = scheduler
+        self._context = context
+
+    def step(self, answers: OpenAnswers, cores_idle: bool) -> bool:
+        plan = self._scheduler.plan(began := time.monotonic(), cores_idle)
+        answers.announce(plan, began)
+        result = answers.consume(plan, self._context.run(plan))
+        self._scheduler.commit(plan, result, time.monotonic())
+        answers.publish(plan, result, began)
+        return bool(plan.passes)
+
+    def set_threads(self, threads: int) -> None:
+        self._context.set_threads(threads)
