@@ -8,8 +8,8 @@ with Client("127.0.0.1:50051") as client:
 """
 
 import os
-from collections.abc import AsyncGenerator, Generator, Sequence
-from typing import TYPE_CHECKING, Self, Unpack, cast
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast
 
 import grpc
 
@@ -38,6 +38,8 @@ __all__ = [
     "WarmlaneError",
     "tls_credentials",
 ]
+
+_Response = TypeVar("_Response")
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
 _CHANNEL_OPTIONS = [
@@ -71,10 +73,7 @@ class Client:
     def generate(
         self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> api.GenerateResponse:
-        with translated_errors():
-            return self._stub.Generate(
-                generate_request(options), timeout=timeout, metadata=self._metadata
-            )
+        return self._send(self._stub.Generate, generate_request(options), timeout)
 
     def stream(
         self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -90,12 +89,7 @@ class Client:
             rpc.cancel()
 
     def tokenize(self, *, timeout: float | None = None, **text: Unpack[Input]) -> list[int]:
-        with translated_errors():
-            return list(
-                self._stub.Tokenize(
-                    tokenize_request(text), timeout=timeout, metadata=self._metadata
-                ).token_ids
-            )
+        return list(self._send(self._stub.Tokenize, tokenize_request(text), timeout).token_ids)
 
     def embed(
         self,
@@ -104,38 +98,22 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[EmbedOptions],
     ) -> api.EmbedResponse:
-        with translated_errors():
-            return self._stub.Embed(
-                embed_request(inputs, options), timeout=timeout, metadata=self._metadata
-            )
+        return self._send(self._stub.Embed, embed_request(inputs, options), timeout)
 
     def list_models(self, *, timeout: float | None = None) -> list[api.Model]:
-        with translated_errors():
-            return list(
-                self._stub.ListModels(
-                    api.ListModelsRequest(), timeout=timeout, metadata=self._metadata
-                ).models
-            )
+        return list(self._send(self._stub.ListModels, api.ListModelsRequest(), timeout).models)
 
     def status(self, *, timeout: float | None = None) -> admin_pb2.GetStatusResponse:
         """What the router is doing. `api_key` must be an admin key."""
         stub = admin_pb2_grpc.AdminServiceStub(self._channel)
-        with translated_errors():
-            return stub.GetStatus(
-                admin_pb2.GetStatusRequest(), timeout=timeout, metadata=self._metadata
-            )
+        return self._send(stub.GetStatus, admin_pb2.GetStatusRequest(), timeout)
 
     def forget_tenant(
         self, tenant: str, *, timeout: float | None = None
     ) -> admin_pb2.ForgetTenantResponse:
         """Deletes a tenant's cached and stored prompts. `api_key` must be an admin key."""
         stub = admin_pb2_grpc.AdminServiceStub(self._channel)
-        with translated_errors():
-            return stub.ForgetTenant(
-                admin_pb2.ForgetTenantRequest(tenant=tenant),
-                timeout=timeout,
-                metadata=self._metadata,
-            )
+        return self._send(stub.ForgetTenant, admin_pb2.ForgetTenantRequest(tenant=tenant), timeout)
 
     def close(self) -> None:
         self._channel.close()
@@ -145,6 +123,12 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _send(
+        self, rpc: Callable[..., _Response], request: object, timeout: float | None
+    ) -> _Response:
+        with translated_errors():
+            return rpc(request, timeout=timeout, metadata=self._metadata)
 
 
 class AsyncClient:
@@ -171,10 +155,7 @@ class AsyncClient:
     async def generate(
         self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> api.GenerateResponse:
-        with translated_errors():
-            return await self._stub.Generate(
-                generate_request(options), timeout=timeout, metadata=self._metadata
-            )
+        return await self._send(self._stub.Generate, generate_request(options), timeout)
 
     async def stream(
         self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -191,10 +172,7 @@ class AsyncClient:
             rpc.cancel()
 
     async def tokenize(self, *, timeout: float | None = None, **text: Unpack[Input]) -> list[int]:
-        with translated_errors():
-            response = await self._stub.Tokenize(
-                tokenize_request(text), timeout=timeout, metadata=self._metadata
-            )
+        response = await self._send(self._stub.Tokenize, tokenize_request(text), timeout)
         return list(response.token_ids)
 
     async def embed(
@@ -204,16 +182,10 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[EmbedOptions],
     ) -> api.EmbedResponse:
-        with translated_errors():
-            return await self._stub.Embed(
-                embed_request(inputs, options), timeout=timeout, metadata=self._metadata
-            )
+        return await self._send(self._stub.Embed, embed_request(inputs, options), timeout)
 
     async def list_models(self, *, timeout: float | None = None) -> list[api.Model]:
-        with translated_errors():
-            response = await self._stub.ListModels(
-                api.ListModelsRequest(), timeout=timeout, metadata=self._metadata
-            )
+        response = await self._send(self._stub.ListModels, api.ListModelsRequest(), timeout)
         return list(response.models)
 
     async def close(self) -> None:
@@ -224,6 +196,12 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _send(
+        self, rpc: Callable[..., Awaitable[_Response]], request: object, timeout: float | None
+    ) -> _Response:
+        with translated_errors():
+            return await rpc(request, timeout=timeout, metadata=self._metadata)
 
 
 def _key_metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:

@@ -7,14 +7,15 @@ from hypothesis import strategies as st
 
 from warmlane_bench import plot
 from warmlane_bench.figures import (
+    MAX_USERS,
     Percentiles,
     highest_passing,
+    next_users,
     percentiles,
     summarize,
     worst_pause_seconds,
 )
 from warmlane_bench.loads import poisson_arrivals
-from warmlane_bench.search import MAX_USERS, next_users
 from warmlane_bench.targets import Reply, RequestFailed
 from warmlane_bench.workloads import copied_share
 

@@ -16,6 +16,7 @@ from warmlane_bench.runner import Plan, Runner
 from warmlane_bench.targets import RequestFailed
 from warmlane_bench.workloads import chat, stall
 from warmlane_common.errors import UserError
+from warmlane_common.rpc.router_address import RouterAddress
 
 TOKEN = {"choices": [{"delta": {"content": "ab"}, "finish_reason": None}]}
 END = {"choices": [{"delta": {}, "finish_reason": "length"}]}
@@ -47,7 +48,7 @@ async def server():
 
 
 def reach(url, key="right"):
-    return connect(Endpoint("", url, "", {"WARMLANE_API_KEY": key}))
+    return connect(Endpoint(RouterAddress(""), url, "", {"WARMLANE_API_KEY": key}))
 
 
 @pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/chat/completions"])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from warmlane_common.errors import UserError
-from warmlane_common.files import Line, stream_lines
+from warmlane_common.files import Line, os_errors, stream_lines
 
 MAX_LINE_BYTES = 4 * 2**20  # A request's 1 MiB, with room for JSON's escapes.
 
@@ -31,23 +31,19 @@ class InputFile:
         return line._replace(number=number)
 
     def _lines_from(self, offset: int) -> Iterator[Line]:
-        try:
+        with os_errors(f"read {self.path}"):
             self._file.seek(offset)
             yield from stream_lines(self._file, MAX_LINE_BYTES)
-        except OSError as error:
-            raise UserError(f"cannot read {self.path}: {error.strerror}.") from error
 
 
 @contextlib.contextmanager
 def open_input(path: Path) -> Iterator[InputFile]:
     with contextlib.ExitStack() as scope:
-        try:
+        with os_errors(f"read {path}"):
             if str(path) == "-" or (path.exists() and not path.is_file()):
                 raise UserError(f"{path} is not a regular file. A job reads its input twice.")
             file = scope.enter_context(path.open("rb"))
             start = file.read(4)
-        except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}.") from error
         if b"\0" in start:  # JSON begins with an ASCII character, which has a NUL in UTF-16.
             raise UserError(f"{path} is UTF-16, or not text at all. Save it as UTF-8.")
         yield InputFile(path, file)

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from warmlane_batch import records
 from warmlane_common.errors import UserError
-from warmlane_common.files import stream_lines
+from warmlane_common.files import os_errors, stream_lines
 
 _MAX_RECORD_BYTES = 2**30  # Above any real record. It bounds the memory that a wrong file takes.
 
@@ -28,7 +28,7 @@ class OutputFile:
         self._check(self._whole_bytes)
 
     def receipts(self) -> Iterator[records.Receipt]:
-        with self._errors("read"), self._reader() as reader:
+        with os_errors(f"read {self.path}"), self._reader() as reader:
             advice = "Name another file for the output."
             for number, offset, content in stream_lines(reader, _MAX_RECORD_BYTES):
                 try:
@@ -48,7 +48,7 @@ class OutputFile:
 
     def mend(self, stale_offsets: Iterable[int]) -> None:
         """Removes a half-written last record, and those at these ascending offsets."""
-        with self._errors("write"):
+        with os_errors(f"write {self.path}"):
             self._draft_path.unlink(missing_ok=True)
             if self._size() != self._whole_bytes:
                 self._file.truncate(self._whole_bytes)
@@ -59,7 +59,7 @@ class OutputFile:
                 self.append(b"\n")
 
     def append(self, data: bytes) -> None:
-        with self._errors("write"):
+        with os_errors(f"write {self.path}"):
             self._check(self._whole_bytes)
             try:
                 unwritten = memoryview(data)
@@ -71,7 +71,7 @@ class OutputFile:
             self._whole_bytes += len(data)
 
     def sync(self) -> None:
-        with self._errors("write"):
+        with os_errors(f"write {self.path}"):
             os.fsync(self._file.fileno())
 
     def _rewrite(self, stale: int | None, later: Iterator[int]) -> None:
@@ -119,18 +119,11 @@ class OutputFile:
         self._file.seek(0)
         return open(self._file.fileno(), "rb", closefd=False)
 
-    @contextlib.contextmanager
-    def _errors(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UserError(f"cannot {verb} {self.path}: {error.strerror}.") from error
-
 
 @contextlib.contextmanager
 def open_output(path: Path, input_path: Path) -> Iterator[OutputFile]:
     with contextlib.ExitStack() as scope:
-        try:
+        with os_errors(f"write {path}"):
             if str(path) == "-" or (path.exists() and not path.is_file()):
                 raise UserError(f"{path} is not a regular file. A job resumes from its output.")
             if path.exists() and path.samefile(input_path):
@@ -138,6 +131,4 @@ def open_output(path: Path, input_path: Path) -> Iterator[OutputFile]:
             if not path.parent.is_dir():
                 raise UserError(f"cannot write {path}: there is no folder {path.parent}.")
             output = OutputFile(path, scope)
-        except OSError as error:
-            raise UserError(f"cannot write {path}: {error.strerror}.") from error
         yield output

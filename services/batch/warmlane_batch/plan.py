@@ -51,7 +51,11 @@ def plan(source: InputFile, output: OutputFile) -> Iterator[Plan]:
                     continue
                 if found:
                     if found.outcome != Outcome.FAILED:
-                        raise _other_input(source, output, found.line)
+                        raise UserError(
+                            f"{output.path} has an answer for line {found.line}, but not for the "
+                            f"line {found.line} that {source.path} has now. Restore the input, "
+                            "or name another file for the output."
+                        )
                     stale.add(_Stale(found.offset))
                 if line:
                     key = prefix_key(line.content)
@@ -76,10 +80,3 @@ def _pairs(
             else:
                 raise UserError(f"{output.path} has two records for line {number}. Delete one.")
         yield line, receipt
-
-
-def _other_input(source: InputFile, output: OutputFile, number: int) -> UserError:
-    return UserError(
-        f"{output.path} has an answer for line {number}, but not for the line {number} that "
-        f"{source.path} has now. Restore the input, or name another file for the output."
-    )

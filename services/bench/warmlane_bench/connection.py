@@ -1,9 +1,8 @@
-"""Reaches the operator's server, or says in one line why it cannot."""
+"""Connects to the server under test, or says in one line why it cannot."""
 
 import contextlib
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from warmlane.client import AsyncClient, WarmlaneError
@@ -18,29 +17,25 @@ _KEY_VARIABLES = {"a": "WARMLANE_API_KEY", "b": "WARMLANE_SECOND_API_KEY"}
 
 @dataclass(frozen=True)
 class Endpoint:
-    """`url` is called if there is one, and otherwise `address`."""
+    """The server to measure: the one at `url` if that is set, and otherwise `router`."""
 
-    address: str
+    router: RouterAddress
     url: str | None
     model: str
     environment: Mapping[str, str] = field(repr=False)
-    tls: bool = False
-    ca_file: Path | None = None
 
     def __post_init__(self) -> None:
         try:
-            check_address(self.address) if self.url is None else _check_url(self.url)
+            check_address(self.router.address) if self.url is None else _check_url(self.url)
         except ValueError as error:
-            flag = f"--address is {quote(self.address)}, but" if self.url is None else "--url"
+            flag = (
+                f"--address is {quote(self.router.address)}, but" if self.url is None else "--url"
+            )
             raise UserError(f"{flag} {error}.") from None
 
     @property
     def name(self) -> str:
-        return self.url or self.address
-
-    @property
-    def router(self) -> RouterAddress:
-        return RouterAddress(self.address, self.tls, self.ca_file)
+        return self.url or self.router.address
 
     def key(self, tenant: str) -> str:
         key = self.environment.get(_KEY_VARIABLES[tenant], "").strip()
@@ -51,7 +46,7 @@ class Endpoint:
 
 @contextlib.asynccontextmanager
 async def connect(endpoint: Endpoint) -> AsyncIterator[Target]:
-    """Asks for one token with each key, which also keeps connecting out of the first figure."""
+    """Checks each key with a one-token request, so no figure includes the time to connect."""
     keys = {tenant: endpoint.key(tenant) or endpoint.key("a") for tenant in _KEY_VARIABLES}
     async with contextlib.AsyncExitStack() as scope:
         target: Target

@@ -1,16 +1,16 @@
-"""Statistics over replies. docs/benchmarking.md defines each figure."""
+"""Statistics over replies, as docs/benchmarking.md defines them, and the search for the limit."""
 
 import itertools
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from warmlane_bench.targets import Reply
 
-DEFAULT_SLO = 5.0
-"""Tokens per second."""
+DEFAULT_SLO = 5.0  # Tokens per second.
+MAX_USERS = 4096
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,26 @@ def worst_pause_seconds(replies: Iterable[Reply], start: float, end: float) -> f
     """The longest pause that overlaps the period, at its whole length."""
     pauses = (pause for reply in replies for pause in itertools.pairwise(reply.arrivals))
     return max(b - a for a, b in pauses if b > start and a < end)
+
+
+def next_users(verdicts: Mapping[int, bool], guess: int = 1, stride: int = 1) -> int | None:
+    """The number of users to try next, or None once the answer is known.
+
+    It leaves `guess` in strides that double until the verdict changes, and then bisects. So a
+    right guess takes two trials.
+    """
+    if not verdicts:
+        return max(guess, 1)
+    low = max((users for users, passed in verdicts.items() if passed), default=0)
+    high = min((users for users, passed in verdicts.items() if not passed), default=MAX_USERS + 1)
+    if high - low <= 1:
+        return None
+    step = stride << (len(verdicts) - 1)
+    if all(verdicts.values()):
+        return min(low + step, MAX_USERS)
+    if not any(verdicts.values()):
+        return max(high - step, 1)
+    return (low + high) // 2
 
 
 def highest_passing(verdicts: Iterable[tuple[float, bool]]) -> float:

@@ -12,6 +12,7 @@ from warmlane_bench import report
 from warmlane_bench.connection import Endpoint, connect
 from warmlane_bench.runner import Plan, Runner
 from warmlane_common.errors import UserError
+from warmlane_common.files import os_errors
 
 STDOUT = Path("-")
 
@@ -60,7 +61,5 @@ def _check_writable(path: Path) -> None:
 
 
 def _write(path: Path, text: str) -> None:
-    try:
+    with os_errors(f"write {path}"):
         sys.stdout.write(text) if path == STDOUT else path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}.") from error

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from warmlane_bench.targets import Messages, Request
-from warmlane_bench.trial import marked
+from warmlane_bench.targets import Messages, Request, marked
 from warmlane_common.errors import UserError, quote
 from warmlane_common.files import parse_object, read_lines
 

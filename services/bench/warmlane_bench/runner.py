@@ -4,18 +4,16 @@ import asyncio
 import contextlib
 import itertools
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from rich.progress import Progress
 
-from warmlane_bench.figures import Figure, Summary, summarize
+from warmlane_bench.figures import Figure, Summary, next_users, summarize
 from warmlane_bench.loads import closed_loop, open_loop
 from warmlane_bench.prompt_file import without_end
 from warmlane_bench.prose import Prose
-from warmlane_bench.search import next_users
-from warmlane_bench.targets import Request, RequestFailed, Target, Unreachable
-from warmlane_bench.trial import Trial, fresh_mark
+from warmlane_bench.targets import Request, RequestFailed, Target, Trial, Unreachable, fresh_mark
 from warmlane_bench.workloads import CHAT_TURNS, WORKLOADS, chat
 from warmlane_common.errors import UserError
 
@@ -38,10 +36,10 @@ class Plan:
     tokens: int
     slo: float
 
-    def sweep_requests(self, count: int) -> Iterator[Request]:
+    def sweep_requests(self, count: int) -> list[Request]:
         prose = Prose()
         written = (Request(prose.question(self.prompt_words), self.tokens) for _ in range(count))
-        return itertools.islice(without_end(self.prompts), count) if self.prompts else written
+        return list(itertools.islice(without_end(self.prompts) if self.prompts else written, count))
 
 
 @dataclass(frozen=True)
@@ -79,12 +77,14 @@ class Runner:
                 for rate in self.plan.rates:
                     await self._at_rate(target, rate)
             else:
-                await self._climb(target, self._chat if name == "chat" else self._with_users)
+                await self._vary_users(target, self._chat if name == "chat" else self._with_users)
 
-    async def _climb(self, target: Target, play: Callable[[Target, int], Awaitable[None]]) -> None:
+    async def _vary_users(
+        self, target: Target, run_trial: Callable[[Target, int], Awaitable[None]]
+    ) -> None:
         verdicts: dict[int, bool] = {}
         for users in self.plan.users or iter(lambda: next_users(verdicts) or 0, 0):
-            await play(target, users)
+            await run_trial(target, users)
             verdicts[users] = self.results[-1].summary.meets_slo
 
     async def _chat(self, target: Target, users: int) -> None:
@@ -93,15 +93,14 @@ class Runner:
 
     async def _with_users(self, target: Target, users: int) -> None:
         usual = max(users * _REQUESTS_PER_USER, _LEAST_REQUESTS)
-        count = max(self.plan.requests or usual, users)
-        requests = list(self.plan.sweep_requests(count))
-        async with self._trial(target, Load("sweep", users), count) as (trial, _):
+        requests = self.plan.sweep_requests(max(self.plan.requests or usual, users))
+        async with self._trial(target, Load("sweep", users), len(requests)) as (trial, _):
             await closed_loop(trial, requests, users)
 
     async def _at_rate(self, target: Target, rate: float) -> None:
-        count = self.plan.requests or max(math.ceil(rate * _POISSON_SECONDS), _LEAST_REQUESTS)
-        requests = list(self.plan.sweep_requests(count))
-        async with self._trial(target, Load("sweep", rate=rate), count) as (trial, _):
+        usual = max(math.ceil(rate * _POISSON_SECONDS), _LEAST_REQUESTS)
+        requests = self.plan.sweep_requests(self.plan.requests or usual)
+        async with self._trial(target, Load("sweep", rate=rate), len(requests)) as (trial, _):
             await open_loop(trial, requests, rate)
 
     @contextlib.asynccontextmanager

@@ -1,9 +1,10 @@
 """Servers under load, each behind the same call."""
 
+import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import grpc
@@ -19,11 +20,9 @@ GREEDY = {"temperature": 0}
 
 @dataclass(frozen=True)
 class Request:
-    prompt: Messages | str
-    """A chat, or text to continue as it stands."""
+    prompt: Messages | str  # A chat, or text to continue as it stands.
     tokens: int
-    tenant: str = "a"
-    """A server without tenants ignores it."""
+    tenant: str = "a"  # A server without tenants ignores it.
     sampled: bool = False
 
     def fields(self) -> dict[str, Any]:
@@ -57,13 +56,11 @@ class Reply:
     """One answer, timed by its caller on `time.perf_counter`."""
 
     sent: float = field(default_factory=time.perf_counter)
-    arrivals: list[float] = field(default_factory=list)
-    """One for each message that brought tokens."""
+    arrivals: list[float] = field(default_factory=list)  # One for each message that brought tokens.
     text: str = ""
     generated_tokens: int = 0
     prompt_tokens: int = 0
-    cached_tokens: int | None = None
-    """None if the server does not say."""
+    cached_tokens: int | None = None  # None if the server does not say.
     finished: bool = False
     failure: RequestFailed | None = None
 
@@ -117,3 +114,35 @@ def _translate(error: WarmlaneError) -> RequestFailed:
     if error.code is grpc.StatusCode.UNAUTHENTICATED:
         return WrongKey(status, error.message)
     return RequestFailed(status, error.message, error.code is grpc.StatusCode.RESOURCE_EXHAUSTED)
+
+
+class Trial(Target):
+    """Opens every prompt with `mark`, so that nothing cached under another mark can match it."""
+
+    def __init__(
+        self, target: Target, mark: str = "", on_end: Callable[[], None] = lambda: None
+    ) -> None:
+        self.replies: list[Reply] = []
+        self._target = target
+        self._mark = mark
+        self._on_end = on_end
+
+    async def stream(self, request: Request, reply: Reply) -> None:
+        self.replies.append(reply)
+        try:
+            await self._target.stream(marked(request, self._mark), reply)
+        finally:
+            self._on_end()
+
+
+def fresh_mark() -> str:
+    """Digits, since every such mark then takes about the same number of tokens."""
+    return f"{secrets.randbelow(10**6):06}. "
+
+
+def marked(request: Request, mark: str, turn: int = 0) -> Request:
+    if isinstance(request.prompt, str):
+        return replace(request, prompt=mark + request.prompt)
+    messages = list(request.prompt)
+    messages[turn] = {**messages[turn], "content": mark + messages[turn]["content"]}
+    return replace(request, prompt=messages)

@@ -1,5 +1,6 @@
 """Turns bytes into text, and reads JSON Lines. No message here quotes a file's content."""
 
+import contextlib
 import io
 import itertools
 import json
@@ -16,6 +17,15 @@ class Line(NamedTuple):
     content: bytes | None  # None if the line is over the limit.
 
 
+@contextlib.contextmanager
+def os_errors(action: str) -> Iterator[None]:
+    """Turns an OSError into a UserError. `action` completes "cannot ...", as in "read a.toml"."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot {action}: {error.strerror}.") from error
+
+
 def decode(data: bytes) -> str:
     """Decodes UTF-8, UTF-16 or UTF-32 as `json.loads` does, which drops a BOM."""
     return data.decode(json.detect_encoding(data))
@@ -23,14 +33,12 @@ def decode(data: bytes) -> str:
 
 def read_text(path: Path, limit_bytes: int = 2**20) -> str:
     """Returns a file's text, with Unix line ends."""
+    with os_errors(f"read {path}"), path.open("rb") as file:
+        data = file.read(limit_bytes + 1)
+    if len(data) > limit_bytes:
+        raise UserError(f"{path} is larger than the limit of {limit_bytes / 2**20:g} MiB.")
     try:
-        with path.open("rb") as file:
-            data = file.read(limit_bytes + 1)
-        if len(data) > limit_bytes:
-            raise UserError(f"{path} is larger than the limit of {limit_bytes / 2**20:g} MiB.")
         return decode(data).replace("\r\n", "\n").replace("\r", "\n")
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from error

@@ -43,12 +43,10 @@ class Router:
 
     async def demands_keys(self) -> bool:
         """True is cached until the connection ends: only a restart removes all tenants."""
-        if self._is_known_to_demand_keys:
-            return True
         # Concurrent callers share one RPC, and a frozen router delays each by one timeout at most.
         deadline = asyncio.get_running_loop().time() + _PROBE_SECONDS
         async with self._asking:
-            if self._is_known_to_demand_keys:
+            if self._disconnected and not self._disconnected.done():
                 return True
             try:
                 seconds = deadline - asyncio.get_running_loop().time()
@@ -60,10 +58,6 @@ class Router:
                 self._disconnected = asyncio.create_task(change)
                 return True
         return False
-
-    @property
-    def _is_known_to_demand_keys(self) -> bool:
-        return bool(self._disconnected and not self._disconnected.done())
 
 
 @contextlib.asynccontextmanager

@@ -68,10 +68,11 @@ def bench(
 ) -> None:
     """Measure how many users a running server can take. The key is WARMLANE_API_KEY."""
     from warmlane_bench.connection import Endpoint
+    from warmlane_bench.figures import MAX_USERS
     from warmlane_bench.main import run
     from warmlane_bench.prompt_file import read_prompts
     from warmlane_bench.runner import NAMES, Plan
-    from warmlane_bench.search import MAX_USERS
+    from warmlane_common.rpc.router_address import RouterAddress
 
     names = list(dict.fromkeys(workloads or ["sweep"]))
     for name in names:
@@ -99,7 +100,7 @@ def bench(
         tokens=tokens,
         slo=slo,
     )
-    run(Endpoint(address, url, model, os.environ, tls, ca_file), plan, json, plot)
+    run(Endpoint(RouterAddress(address, tls, ca_file), url, model, os.environ), plan, json, plot)
 
 
 def _require(allowed: list[str], workloads: list[str], **flags: object) -> None:

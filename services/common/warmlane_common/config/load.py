@@ -105,9 +105,7 @@ def _explain(schema: type[BaseModel], problem: ErrorDetails) -> str:
         if len(path) == 3 and isinstance(problem["input"], dict) and path[2][:1].isdigit():
             name = quote(".".join(path[1:]))
             return f"{key}: a name with a dot needs quotes, as in [{path[0]}.{name}]."
-        nearest = difflib.get_close_matches(path[-1].lower(), known, n=1)
-        hint = f"Did you mean {nearest[0]}?" if nearest else f"There are: {', '.join(known)}."
-        return f"{key} is not a setting. {hint}"
+        return f"{key} is not a setting. {_hint(path[-1].lower(), known)}"
     if problem["type"] == "string_too_short":
         return f"{key} is empty."
     if problem["type"] == "missing":
@@ -188,7 +186,10 @@ def _check_keys(config: Config) -> None:
 
 def _require(key: str, name: str, kind: str, known: Collection[str]) -> None:
     if name not in known:
-        nearest = difflib.get_close_matches(name, known, n=1)
-        listing = f"There are: {', '.join(known)}." if known else "There are none."
-        hint = f"Did you mean {nearest[0]}?" if nearest else listing
-        raise UserError(f"{key}: {quote(name)} is not {kind}. {hint}")
+        raise UserError(f"{key}: {quote(name)} is not {kind}. {_hint(name, known)}")
+
+
+def _hint(name: str, known: Collection[str]) -> str:
+    if nearest := difflib.get_close_matches(name, known, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"There are: {', '.join(known)}." if known else "There are none."

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from warmlane_common.config.units import format_bytes
 from warmlane_common.errors import UserError
+from warmlane_common.files import os_errors
 from warmlane_engine.models import progress
 from warmlane_engine.models.choice import POOLING
 from warmlane_engine.models.source import Repository
@@ -52,10 +53,8 @@ def folder_entry(folder: Path, quant: str) -> Path:
 
 
 def model_in(entry: Path) -> Path | None:
-    try:
+    with os_errors(f"read the model cache {entry}"):
         return min(entry.resolve().glob("*.gguf"), default=None)
-    except OSError as error:
-        raise UserError(f"cannot read the model cache {entry}: {error.strerror}.") from error
 
 
 @contextmanager

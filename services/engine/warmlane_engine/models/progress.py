@@ -1,12 +1,9 @@
 """Progress on stderr: a bar on a terminal, one plain line anywhere else."""
 
 import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-_POLL_SECONDS = 0.2
 
 
 def say(text: str) -> None:
@@ -22,33 +19,27 @@ def watching(title: str, path: Path, total_bytes: int | None) -> Iterator[None]:
         return
 
     from rich import progress
-    from rich.console import Console
+    from rich.console import Console, RenderableType
 
-    bar = progress.Progress(
+    class Bar(progress.Progress):
+        def get_renderables(self) -> Iterable[RenderableType]:  # Rich's thread calls it to redraw.
+            for task in self.task_ids:
+                self.update(task, completed=size_bytes(path))
+            return super().get_renderables()
+
+    bar = Bar(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.DownloadColumn(binary_units=True),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
         console=Console(stderr=True),
         redirect_stdout=False,
+        refresh_per_second=5,
     )
     task = bar.add_task(title, total=total_bytes)
-    done = threading.Event()
-
-    def follow() -> None:
-        while not done.wait(_POLL_SECONDS):
-            bar.update(task, completed=size_bytes(path))
-
-    follower = threading.Thread(target=follow, daemon=True)
     with bar:
-        follower.start()
-        try:
-            yield
-        finally:
-            done.set()
-            follower.join()
-        written_bytes = size_bytes(path)
-        bar.update(task, completed=written_bytes, total=written_bytes)
+        yield
+        bar.update(task, total=size_bytes(path))  # `total_bytes` may have been an estimate.
 
 
 def size_bytes(path: Path) -> int:

@@ -7,6 +7,7 @@ where it is used.
 from pathlib import Path
 
 from warmlane_common.errors import UserError
+from warmlane_common.files import os_errors
 from warmlane_engine.backend.model import Model
 from warmlane_engine.models import cache
 from warmlane_engine.models.choice import (
@@ -79,13 +80,11 @@ def _verified(path: Path) -> Path:
 
 def _survey(folder: Folder) -> tuple[Choice, Path]:
     """What to take from a folder, and the cache entry for it if that needs converting."""
-    try:
+    with os_errors(f"read {folder.path}"):
         paths = [*folder.path.iterdir(), *folder.path.glob("*/*.gguf")]
         names = [path.relative_to(folder.path).as_posix() for path in paths]
         choice = choose(str(folder.path), names, folder.quant)
         return choice, cache.folder_entry(folder.path, choice.quant)
-    except OSError as error:
-        raise UserError(f"cannot read {folder.path}: {error.strerror}.") from error
 
 
 def _entry(repository: Repository) -> Path:

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from warmlane_common.errors import quote
 from warmlane_engine.backend.model import TOKENIZER_KEY
 from warmlane_engine.models.conversion.checkpoint import Checkpoint
-from warmlane_engine.models.conversion.tokens import compile_tokenizer, texts_by_id
+from warmlane_engine.models.conversion.tokens import compile_tokenizer, texts_by_id, token_types
 
 
 class _Normalizer(BaseModel):
@@ -59,7 +59,7 @@ class BertTokens:
 
     def describe(self, writer: GGUFWriter) -> None:
         writer.add_string(TOKENIZER_KEY, self._json)
-        types = self._types()
+        types = token_types(self._own, self._texts)
         if isinstance(self._model.vocab, dict):
             self._describe_word_pieces(writer, types)
         else:
@@ -98,9 +98,3 @@ class BertTokens:
         steps = [self._normalizer, *self._normalizer.normalizers]
         if table := next(filter(None, (step.precompiled_charsmap for step in steps)), None):
             writer.add_precompiled_charsmap(base64.b64decode(table))
-
-    def _types(self) -> list[TokenType]:
-        types = [TokenType.NORMAL if t in self._ids else TokenType.UNUSED for t in self._texts]
-        for token_id, token in self._own.added_tokens.items():
-            types[token_id] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
-        return types

@@ -43,16 +43,16 @@ class _TokenizerFile(BaseModel):
 
 class Tokens:
     def __init__(self, checkpoint: Checkpoint, vocabulary_size: int) -> None:
-        _require_tokenizer(checkpoint)
+        self._own = compile_tokenizer(checkpoint)
         file = checkpoint.read("tokenizer.json", _TokenizerFile)
         self._model = model = file.model
         if model.type != "BPE" or not model.merges:
             raise checkpoint.refusal("its tokenizer is not a BPE with merges")
-        self._own = compile_tokenizer(checkpoint)
         self._ids = self._own.get_vocab()
         self._merges = [m if isinstance(m, str) else " ".join(m) for m in model.merges]
         self._pre_tokenizer = file.pre_tokenizer or {}
         self._texts = texts_by_id(checkpoint, self._ids, vocabulary_size)
+        self._types = token_types(self._own, self._texts, model.byte_fallback)
         # Without every byte, some text makes llama.cpp throw, which ends the process.
         if model.byte_fallback and any(f"<0x{b:02X}>" not in self._ids for b in range(256)):
             raise checkpoint.refusal("its tokenizer lacks some byte tokens")
@@ -77,7 +77,7 @@ class Tokens:
     def describe(self, writer: GGUFWriter, dialect: Dialect) -> None:
         writer.add_tokenizer_pre(dialect.splitter)
         writer.add_token_list(self._texts)
-        writer.add_token_types(self._types())
+        writer.add_token_types(self._types)
         if self._model.byte_fallback:
             writer.add_tokenizer_model("llama")
             writer.add_token_scores(self._scores())
@@ -94,20 +94,6 @@ class Tokens:
         encoding = self._own.encode(text, add_special_tokens=framed, padding=None, truncation=None)
         return list(encoding.ids)
 
-    def _types(self) -> list[TokenType]:
-        added = self._own.added_tokens
-
-        def type_of(token_id: int, text: str) -> TokenType:
-            if text not in self._ids:
-                return TokenType.UNUSED
-            if self._model.byte_fallback and _BYTE_TOKEN.fullmatch(text):
-                return TokenType.BYTE
-            if token_id not in added:
-                return TokenType.NORMAL
-            return TokenType.CONTROL if added[token_id].special else TokenType.USER_DEFINED
-
-        return [type_of(token_id, text) for token_id, text in enumerate(self._texts)]
-
     def _scores(self) -> list[float]:
         """SentencePiece merges into the best-scoring token first, so rank stands in for score."""
         ranks: dict[str, int] = {}
@@ -117,7 +103,8 @@ class Tokens:
 
 
 def compile_tokenizer(checkpoint: Checkpoint) -> tokenizers.CompiledTokenizer:
-    _require_tokenizer(checkpoint)
+    if not checkpoint.has("tokenizer.json"):
+        raise checkpoint.refusal("it has no tokenizer.json")
     text = checkpoint.text("tokenizer.json")
     try:
         return tokenizers.Tokenizer.from_str(text).compile()
@@ -133,6 +120,18 @@ def texts_by_id(checkpoint: Checkpoint, ids: dict[str, int], size: int) -> list[
     return [by_id.get(token_id) or f"<|padding row {token_id}|>" for token_id in range(size)]
 
 
-def _require_tokenizer(checkpoint: Checkpoint) -> None:
-    if not checkpoint.has("tokenizer.json"):
-        raise checkpoint.refusal("it has no tokenizer.json")
+def token_types(
+    tokenizer: tokenizers.CompiledTokenizer, texts: list[str], byte_fallback: bool = False
+) -> list[TokenType]:
+    ids, added = tokenizer.get_vocab(), tokenizer.added_tokens
+
+    def type_of(token_id: int, text: str) -> TokenType:
+        if text not in ids:
+            return TokenType.UNUSED
+        if byte_fallback and _BYTE_TOKEN.fullmatch(text):
+            return TokenType.BYTE
+        if token_id not in added:
+            return TokenType.NORMAL
+        return TokenType.CONTROL if added[token_id].special else TokenType.USER_DEFINED
+
+    return [type_of(token_id, text) for token_id, text in enumerate(texts)]
