@@ -7,9 +7,9 @@ from tests.processes import free_address
 from warmlane.client import AsyncClient, WarmlaneError
 from warmlane.v1.inference_pb2 import GenerateRequest
 from warmlane_batch import retries
-from warmlane_batch.caller import Caller
 from warmlane_batch.retries import Outage, Verdict, judge, wait_seconds
-from warmlane_batch.streams import Streams
+from warmlane_batch.sender import Sender
+from warmlane_batch.stream_limit import StreamLimit
 from warmlane_common.errors import UserError
 from warmlane_common.rpc.router_address import RouterAddress
 from warmlane_router.api.statuses import CODES
@@ -42,16 +42,16 @@ def test_an_outage_ends_with_an_answer_or_a_long_calm():
 
 
 async def test_a_router_that_stays_away_stops_the_job(monkeypatch):
-    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(retries, "MAX_OUTAGE_SECONDS", 0.01)
     router = RouterAddress(free_address())
     async with AsyncClient(router.address) as client:
         with pytest.raises(UserError, match=r"gave up after .* no router answers"):
-            await Caller(client, router, 1).answer(GenerateRequest(prompt="a"))
+            await Sender(client, router, 1).answer(GenerateRequest(prompt="a"))
 
 
 @pytest.mark.parametrize("max_streams", [1, 6, 19])
 async def test_a_job_keeps_to_the_streams_that_it_gets(max_streams):
-    streams, held, refusals = Streams(20), set(), []
+    streams, held, refusals = StreamLimit(20), set(), []
 
     async def ask(number):
         try:

@@ -8,7 +8,7 @@ Row = TypeVar("Row", bound=tuple[Any, ...])
 
 
 class DiskSort(Generic[Row]):
-    """SQLite unlinks a nameless database as it opens it, so not even a kill leaves a file."""
+    """Uses a temporary SQLite database, which leaves no file behind even after a kill."""
 
     def __init__(self, row: Callable[..., Row], width: int) -> None:
         self._row = row

@@ -9,7 +9,7 @@ from typing import BinaryIO
 from warmlane_common.errors import UserError
 from warmlane_common.files import Line, os_errors, stream_lines
 
-MAX_LINE_BYTES = 4 * 2**20  # A request's 1 MiB, with room for JSON's escapes.
+MAX_LINE_BYTES = 4 * 2**20  # Room for the router's largest request, with JSON's escapes.
 
 
 def digest_of(line: Line) -> str:

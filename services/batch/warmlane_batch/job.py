@@ -1,4 +1,4 @@
-"""One run of a job: plan, answer what is left, sum up."""
+"""One run of a batch job: find the unanswered lines, send them, and print a summary."""
 
 import asyncio
 import contextlib
@@ -11,13 +11,13 @@ from rich.console import Console
 
 from warmlane.client import AsyncClient
 from warmlane_batch import progress, records
-from warmlane_batch.caller import Caller
 from warmlane_batch.input_file import open_input
 from warmlane_batch.output_file import OutputFile, open_output
 from warmlane_batch.plan import plan
 from warmlane_batch.progress import Tally
 from warmlane_batch.records import Outcome
 from warmlane_batch.requests import Failure, parse
+from warmlane_batch.sender import Sender
 from warmlane_common.errors import UserError
 from warmlane_common.files import Line
 from warmlane_common.rpc.router_address import RouterAddress
@@ -62,26 +62,26 @@ class _Job:
 
     async def run(self, router: RouterAddress, key: str | None, concurrency: int) -> None:
         async with router.open(AsyncClient, key) as client:
-            caller = Caller(client, router, concurrency)
-            await caller.greet()
+            sender = Sender(client, router, concurrency)
+            await sender.check_router()
             try:
                 async with asyncio.TaskGroup() as group:
-                    showing = progress.show(self._tally, lambda: caller.waiting_for, self._console)
-                    onlookers = [group.create_task(showing), group.create_task(caller.watch())]
-                    workers = [group.create_task(self._work(caller)) for _ in range(concurrency)]
+                    showing = progress.show(self._tally, lambda: sender.waiting_for, self._console)
+                    background = [group.create_task(showing), group.create_task(sender.watch())]
+                    workers = [group.create_task(self._work(sender)) for _ in range(concurrency)]
                     await asyncio.wait(workers)
-                    for task in onlookers:
+                    for task in background:
                         task.cancel()
             except ExceptionGroup as errors:
                 if not isinstance(cause := errors.exceptions[0], UserError):
                     raise
                 raise UserError(f"{cause} The same command resumes the job.") from cause
 
-    async def _work(self, caller: Caller) -> None:
+    async def _work(self, sender: Sender) -> None:
         with _index_errors():
             for line in self._lines:
                 given_id, request = parse(line.content)
-                result = request if isinstance(request, Failure) else await caller.answer(request)
+                result = request if isinstance(request, Failure) else await sender.answer(request)
                 record = records.record_of(line, given_id, result)
                 self._output.append(records.encode(record))
                 self._tally.lines[records.outcome_of(record)] += 1

@@ -1,4 +1,4 @@
-"""A sort key that brings together the requests that begin alike, and holds none of their text."""
+"""A sort key that groups requests with a common prefix, without storing their text."""
 
 import json
 import zlib
@@ -11,7 +11,7 @@ _BLOCK_DIVISOR = 8
 
 
 def prefix_key(content: bytes | None) -> bytes:
-    """Running checksums, a block at a time: keys agree for as long as their texts do.
+    """One running checksum for each block, so texts with a common prefix get keys with one.
 
     A line that is not JSON comes first, so that its error is seen at once.
     """
@@ -32,7 +32,7 @@ def prefix_key(content: bytes | None) -> bytes:
 
 
 def _texts(fields: Any) -> Iterator[object]:
-    """In the order in which they decide what the cache can share."""
+    """Yields the fields that decide what the prefix cache can share, most significant first."""
     yield f"{fields.get('model') or ''}\n"
     yield fields.get("tools") or ""
     yield fields.get("prompt") or ""

@@ -16,7 +16,7 @@ _MAX_RECORD_BYTES = 2**30  # Above any real record. It bounds the memory that a 
 
 
 class OutputFile:
-    """Read `receipts` to their end, then `mend`, then `append`. Reading changes nothing."""
+    """Read `receipts` to their end, then `repair`, then `append`. Reading changes nothing."""
 
     def __init__(self, path: Path, scope: contextlib.ExitStack) -> None:
         self.path = path
@@ -46,8 +46,8 @@ class OutputFile:
                         f"`warmlane batch`. {advice}"
                     )
 
-    def mend(self, stale_offsets: Iterable[int]) -> None:
-        """Removes a half-written last record, and those at these ascending offsets."""
+    def repair(self, stale_offsets: Iterable[int]) -> None:
+        """Removes a half-written last record, and the records at `stale_offsets` (ascending)."""
         with os_errors(f"write {self.path}"):
             self._draft_path.unlink(missing_ok=True)
             if self._size() != self._whole_bytes:
@@ -75,7 +75,7 @@ class OutputFile:
             os.fsync(self._file.fileno())
 
     def _rewrite(self, stale: int | None, later: Iterator[int]) -> None:
-        draft = self._lock(self._draft_path)  # Before it has the name that another job would open.
+        draft = self._lock(self._draft_path)  # Before the rename, so no other job can take it.
         try:
             shutil.copymode(self._real_path, self._draft_path)
             with self._reader() as reader, open(draft.fileno(), "ab", closefd=False) as writer:
@@ -103,7 +103,7 @@ class OutputFile:
         return file
 
     def _check(self, expected_bytes: int) -> None:
-        """An editor that saves the file would leave us writing to one that has no name."""
+        """Fails if the file was changed or replaced. An editor's save would unlink ours."""
         held = os.fstat(self._file.fileno())
         named = self._real_path.exists() and os.path.samestat(held, self._real_path.stat())
         if not named or held.st_size != expected_bytes:

@@ -32,7 +32,7 @@ class _Stale(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     done: Counter[str]  # Lines, by outcome.
-    dropped_errors: int  # Of lines that have changed since.
+    dropped_errors: int  # Error records that were removed because their lines changed.
     pending_count: int
     pending: Iterator[Line]  # In the order in which to send them.
 
@@ -60,7 +60,7 @@ def plan(source: InputFile, output: OutputFile) -> Iterator[Plan]:
                 if line:
                     key = prefix_key(line.content)
                     pending.add(_Pending(key, line.number, line.offset, digest_of(line)))
-            output.mend(row.offset for row in stale)
+            output.repair(row.offset for row in stale)
         lines = (source.read_again(row.number, row.offset, row.digest) for row in pending)
         yield Plan(done, len(stale), len(pending), lines)
 
@@ -68,7 +68,7 @@ def plan(source: InputFile, output: OutputFile) -> Iterator[Plan]:
 def _pairs(
     source: InputFile, receipts: DiskSort[Receipt], output: OutputFile
 ) -> Iterator[tuple[Line | None, Receipt | None]]:
-    """What each of the two files has for each line number."""
+    """Yields the input line and the record for each line number. Either may be missing."""
     merged: Iterator[Line | Receipt] = iter(heapq.merge(source, receipts, key=itemgetter(0)))
     for number, rows in itertools.groupby(merged, key=itemgetter(0)):
         line, receipt = None, None

@@ -1,4 +1,4 @@
-"""What a job has done, and how it tells the person who waits."""
+"""A job's counts, its progress bar and its summary."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ _LINE_SECONDS = 30
 
 @dataclass
 class Tally:
-    """`lines` counts earlier runs too. The rest is of this run."""
+    """`lines` counts earlier runs too. The other counts are for this run alone."""
 
     total_lines: int
     lines: Counter[str]
@@ -63,7 +63,7 @@ class Tally:
 
 
 async def show(tally: Tally, waiting_for: Callable[[], str], console: Console) -> None:
-    """Until it is cancelled: a bar on a terminal, and elsewhere a line now and then."""
+    """Shows progress until it is cancelled: a bar on a terminal, or else a periodic line."""
 
     def status() -> str:
         cause = waiting_for()

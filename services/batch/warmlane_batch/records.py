@@ -26,7 +26,7 @@ class Outcome(StrEnum):
 
 
 class Receipt(NamedTuple):
-    """What resuming needs of a record."""
+    """The parts of a record that are needed to resume a job."""
 
     line: int
     digest: str
@@ -59,7 +59,7 @@ def encode(record: dict[str, Any]) -> bytes:
 
 
 def decode(content: bytes, offset: int) -> Receipt | None:
-    """None if it is not a whole record."""
+    """Returns None if the line is not a whole record."""
     try:
         record = json.loads(content.decode())
         version, line, digest = record["version"], record["line"], record["line_digest"]
@@ -73,7 +73,7 @@ def decode(content: bytes, offset: int) -> Receipt | None:
 
 
 def is_torn(last_line: bytes) -> bool:
-    """Whether it agrees with how a record opens, for as far as it goes."""
+    """Whether the line could be the start of a record whose writing was interrupted."""
     opening = re.sub(rb'"line":\d+', b'"line":0', last_line[:100], count=1)
     return _OPENING.startswith(opening[: len(_OPENING)])
 

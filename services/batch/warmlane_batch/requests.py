@@ -1,4 +1,4 @@
-"""What a line asks for."""
+"""Parses a line of the input into a request."""
 
 import re
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ class Failure(NamedTuple):
 
 
 def parse(content: bytes | None) -> tuple[Id, Request | Failure]:
-    """Whether a request's values make sense is for the router to say."""
+    """Checks names and types only. The router checks the values and the size."""
     if content is None:
         limit = format_bytes(MAX_LINE_BYTES)
         return None, Failure(Reason.REQUEST_TOO_LARGE, f"the line is over the limit of {limit}.")

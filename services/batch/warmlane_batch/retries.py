@@ -1,4 +1,4 @@
-"""What a failed call means: wait and try again, record an error, or stop the job."""
+"""What a failed RPC means: wait and try again, record an error, or stop the job."""
 
 import math
 from enum import Enum, auto
@@ -8,7 +8,7 @@ from grpc import StatusCode
 from warmlane.client import WarmlaneError
 from warmlane_common.errors import Reason
 
-PATIENCE_SECONDS = 300  # A router that restarts may have a large model to load and warm.
+MAX_OUTAGE_SECONDS = 300  # A router that restarts may have a large model to load and warm.
 _SEPARATE_OUTAGES_SECONDS = 60
 _FIRST_WAIT_SECONDS = 0.25
 _LONGEST_WAIT_SECONDS = 15
@@ -18,7 +18,7 @@ _RUNTIME_ATTEMPTS = 3
 
 class Verdict(Enum):
     BUSY = auto()  # Retried for as long as it takes.
-    AWAY = auto()  # Retried until patience runs out.
+    UNAVAILABLE = auto()  # Retried for MAX_OUTAGE_SECONDS.
     BAD_LINE = auto()
     FATAL = auto()
 
@@ -29,7 +29,7 @@ def judge(error: WarmlaneError, runtime_limits: int = 0) -> Verdict:
         return Verdict.FATAL
     # An error with no reason is from the network or a proxy, and says nothing about the line.
     if not error.reason or error.code in (StatusCode.UNAVAILABLE, StatusCode.ABORTED):
-        return Verdict.AWAY
+        return Verdict.UNAVAILABLE
     if error.code is StatusCode.RESOURCE_EXHAUSTED:
         return Verdict.BUSY
     if error.reason == Reason.RUNTIME_LIMIT and runtime_limits < _RUNTIME_ATTEMPTS:
@@ -38,7 +38,7 @@ def judge(error: WarmlaneError, runtime_limits: int = 0) -> Verdict:
 
 
 def wait_seconds(error: WarmlaneError, attempt: int, draw: float) -> float:
-    """`draw`, from 0 to 1, keeps requests that failed together from returning together."""
+    """Exponential backoff. `draw` is the jitter, from 0 to 1."""
     backoff = min(_LONGEST_WAIT_SECONDS, _FIRST_WAIT_SECONDS * 2.0 ** min(attempt, 16))
     return (error.retry_after_seconds or 0) + draw * backoff
 
@@ -50,7 +50,7 @@ class Outage:
         self._first = self._last = -math.inf
 
     def note_failure(self, now: float) -> float:
-        """Returns the seconds that it has lasted."""
+        """Returns how many seconds the outage has lasted."""
         if now - self._last > _SEPARATE_OUTAGES_SECONDS:
             self._first = now
         self._last = now

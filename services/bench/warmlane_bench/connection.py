@@ -60,11 +60,11 @@ async def connect(endpoint: Endpoint) -> AsyncIterator[Target]:
             }
             target = GrpcTarget({t: clients[key] for t, key in keys.items()}, endpoint.model)
         for tenant in ("a", "b") if endpoint.key("b") else ("a",):
-            await _greet(target, tenant, endpoint)
+            await _check_key(target, tenant, endpoint)
         yield target
 
 
-async def _greet(target: Target, tenant: str, endpoint: Endpoint) -> None:
+async def _check_key(target: Target, tenant: str, endpoint: Endpoint) -> None:
     try:
         await target.ask([{"role": "user", "content": "Hello"}], 1, tenant)
     except Unreachable as error:

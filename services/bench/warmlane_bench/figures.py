@@ -50,7 +50,7 @@ class Summary:
 
 
 def summarize(replies: Sequence[Reply], slo: float) -> Summary:
-    """A reply that we hung up on counts for its tokens and pauses, but has no speed."""
+    """A reply that we cancelled counts for its tokens and pauses, but has no speed."""
     served = [reply for reply in replies if reply.arrivals and not reply.failure]
     finished = [reply for reply in served if reply.finished]
     failures = [reply.failure for reply in replies if reply.failure]
@@ -88,13 +88,13 @@ def speed(reply: Reply) -> float:
 
 
 def throughput(replies: Sequence[Reply]) -> float:
-    """TP: tokens per second over all users. The tokens of a failed answer are of no use."""
+    """TP: tokens per second over all users. The tokens of a failed answer do not count."""
     seconds = _span_seconds(replies)
     return sum(r.generated_tokens for r in replies if not r.failure) / seconds if seconds else 0
 
 
 def percentiles(values: Iterable[float]) -> Percentiles | None:
-    """By nearest rank, so each is a value that somebody saw."""
+    """Uses the nearest rank, so each percentile is a value that was measured."""
     if not (ranked := sorted(values)):
         return None
     return Percentiles(*(ranked[math.ceil(len(ranked) * p / 100) - 1] for p in (50, 90, 99, 100)))
@@ -109,8 +109,8 @@ def worst_pause_seconds(replies: Iterable[Reply], start: float, end: float) -> f
 def next_users(verdicts: Mapping[int, bool], guess: int = 1, stride: int = 1) -> int | None:
     """The number of users to try next, or None once the answer is known.
 
-    It leaves `guess` in strides that double until the verdict changes, and then bisects. So a
-    right guess takes two trials.
+    The search moves away from `guess` in strides that double until the verdict changes, and then
+    bisects. A right guess therefore takes two trials.
     """
     if not verdicts:
         return max(guess, 1)

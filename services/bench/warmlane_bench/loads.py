@@ -33,7 +33,7 @@ async def closed_loop(target: Target, requests: Iterable[Request], users: int) -
 
 
 def poisson_arrivals(per_second: float) -> Iterator[float]:
-    """Seconds from the start, the same in every run."""
+    """Arrival times in seconds from the start. They are the same in every run."""
     draws = random.Random(0)
     gaps = (draws.expovariate(per_second) for _ in itertools.count())
     return itertools.accumulate(gaps, initial=0.0)
@@ -55,7 +55,7 @@ async def open_loop(target: Target, requests: Iterable[Request], per_second: flo
 async def keep_open(
     target: Target, prose: Prose, tenant: str, streams: int, words: int, tokens: int
 ) -> AsyncIterator[None]:
-    """Each stream asks again as soon as it has its answer. Leaving the scope hangs up."""
+    """Each stream asks again as soon as it has its answer. Leaving the scope cancels them."""
 
     async def user() -> None:
         while True:

@@ -1,4 +1,4 @@
-"""`warmlane bench`, from a plan to the terminal and to files."""
+"""Runs a benchmark plan, and writes its results to the terminal and to files."""
 
 import asyncio
 import os
@@ -53,7 +53,7 @@ def run(endpoint: Endpoint, plan: Plan, json_path: Path | None, plot_path: Path 
 
 
 def _check_writable(path: Path) -> None:
-    """Now, and not after minutes of measuring."""
+    """Fails before the run, so that minutes of measuring are not lost."""
     if os.path.isdir(path):
         raise UserError(f"cannot write {path}: it is a folder.")
     if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):

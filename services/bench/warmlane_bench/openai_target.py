@@ -13,7 +13,7 @@ from warmlane_common.errors import quote
 
 
 def open_session() -> aiohttp.ClientSession:
-    """Without aiohttp's limits on connections and total time, which would shape the load."""
+    """Lifts aiohttp's limits on connections and total time, which would distort the load."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=600),

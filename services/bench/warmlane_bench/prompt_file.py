@@ -37,7 +37,7 @@ def read_prompts(path: Path, tokens: int) -> list[Request]:
 
 
 def without_end(requests: Sequence[Request]) -> Iterator[Request]:
-    """Later passes number their last turn, so that a cache holds their system prompt at most."""
+    """Cycles through the requests. A repeat numbers its last turn, so that turn is not cached."""
     yield from requests
     for number in itertools.count(2):
         yield from (marked(request, f"{number}. ", turn=-1) for request in requests)

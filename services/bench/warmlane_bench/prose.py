@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 
 class Prose:
-    """Hands out one stretch after another, the same ones in every run."""
+    """Returns consecutive passages, which are the same in every run."""
 
     def __init__(self) -> None:
         paragraphs = dict.fromkeys(

@@ -123,4 +123,4 @@ class Runner:
             raise UserError(f"every request of {load} failed. {failures[0]}")
         self.results.append(Result(load, summarize(trial.replies, self.plan.slo), figures))
         if any(not reply.finished and not reply.failure for reply in trial.replies):
-            await asyncio.sleep(1)  # The server may still be working for streams that we hung up.
+            await asyncio.sleep(1)  # The server may still be working for cancelled streams.

@@ -1,4 +1,4 @@
-"""Servers under load, each behind the same call."""
+"""The interface to a server under load, with its requests and replies."""
 
 import secrets
 import time
@@ -13,7 +13,7 @@ from warmlane.client import AsyncClient, WarmlaneError
 
 Messages = Sequence[Mapping[str, str]]
 
-# Every filter is named, because servers differ in the ones that they apply unasked.
+# Every filter is set, because servers differ in their defaults.
 SAMPLED = {"temperature": 0.8, "top_p": 0.95, "top_k": 0, "min_p": 0}
 GREEDY = {"temperature": 0}
 
@@ -35,7 +35,7 @@ class Request:
 
 
 class RequestFailed(Exception):
-    """`status` is the server's code, such as "HTTP 429". A refusal is one for lack of room."""
+    """`status` is the server's code, such as "HTTP 429". `refused` means overload."""
 
     def __init__(self, status: str, message: str, refused: bool = False) -> None:
         super().__init__(f"{status}: {message}")
@@ -117,7 +117,7 @@ def _translate(error: WarmlaneError) -> RequestFailed:
 
 
 class Trial(Target):
-    """Opens every prompt with `mark`, so that nothing cached under another mark can match it."""
+    """Collects replies. Prompts start with `mark`, so other trials' cached prefixes miss."""
 
     def __init__(
         self, target: Target, mark: str = "", on_end: Callable[[], None] = lambda: None
@@ -136,7 +136,7 @@ class Trial(Target):
 
 
 def fresh_mark() -> str:
-    """Digits, since every such mark then takes about the same number of tokens."""
+    """A mark is made of digits, so that each takes about the same number of tokens."""
     return f"{secrets.randbelow(10**6):06}. "
 
 

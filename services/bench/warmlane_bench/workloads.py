@@ -103,7 +103,7 @@ async def edit(target: Target) -> list[Figure]:
 
 
 def _with_copy_begun(text: str) -> str:
-    """A raw prompt. Told to copy, in a chat or not, a small model wanders off more often."""
+    """Begins the copy, which keeps a small model copying better than an instruction does."""
     return f"{text}\n\n{' '.join(text.split()[:_BEGUN_WORDS])}"
 
 
@@ -115,7 +115,7 @@ def copied_share(passage: str, answer: str) -> float:
 
 
 async def chat(target: Target, users: int, slo: float, give_up: bool = False) -> bool:
-    """Whether 90% of requests get `slo` tokens/s. `give_up` hangs up once they no longer can."""
+    """Whether 90% of requests get `slo` tokens/s. `give_up` stops once they no longer can."""
     prose = Prose()
     systems = [prose.instructions(300) for _ in range(2)]
     scripts = [[prose.question(30) for _ in range(CHAT_TURNS)] for _ in range(users)]
@@ -156,6 +156,7 @@ def _throughput(replies: list[Reply]) -> Figure:
     return Figure("throughput", throughput(replies), "tokens/s")
 
 
+# All but `chat`, whose figure takes a search over several trials.
 WORKLOADS: dict[str, Callable[[Target], Awaitable[list[Figure]]]] = {
     "single": single,
     "crowd": crowd,
@@ -166,4 +167,3 @@ WORKLOADS: dict[str, Callable[[Target], Awaitable[list[Figure]]]] = {
     "neighbour": neighbour,
     "edit": edit,
 }
-"""All but `chat`, whose figure takes a search over several trials."""

@@ -1,4 +1,4 @@
-"""Keeps the gateway from opening a router with no tenants to callers that it would not have had."""
+"""Keeps other machines and web pages from reaching a router that asks for no keys."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The routes, and the scope of one request: however it ends, it gets one status and one span."""
+"""The routes. However a request ends, it gets exactly one status and one span."""
 
 import functools
 from http import HTTPStatus
@@ -65,7 +65,7 @@ class _Gateway:
             exchange = Exchange(request, Rpcs(self._router, _metadata(request, span)))
             try:
                 response = await self._answer(method, handler, exchange)
-            except ConnectionError:  # The caller hung up as we wrote, so nobody reads this.
+            except ConnectionError:  # The caller disconnected, so nobody reads this response.
                 span.set_attribute("error.type", tracing.CANCELLED)
                 return web.Response(status=HTTPStatus.BAD_REQUEST)
             except Exception as error:
@@ -119,7 +119,7 @@ async def _absent(exchange: Exchange) -> web.StreamResponse:
 
 
 def _route(request: web.Request) -> str:
-    """The path's pattern, since the path itself is the caller's own text."""
+    """The route's pattern, for logs and spans. The path itself is the caller's text."""
     resource = request.match_info.route.resource
     return resource.canonical if resource else ""
 
@@ -136,7 +136,7 @@ def _start_span(request: web.Request) -> Span:
 def _metadata(request: web.Request, span: Span) -> list[tuple[str, str]]:
     metadata = [pair for pair in tracing.carrier(span).items() if _is_sendable(pair[1])]
     if key := request.headers.get("Authorization"):
-        # No key has a space, so the router treats this one as it would have treated the caller's.
+        # A header that gRPC cannot carry is no valid key, so send another invalid one instead.
         metadata.append(("authorization", key if _is_sendable(key) else "Bearer not a key"))
     return metadata
 

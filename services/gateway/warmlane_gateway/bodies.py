@@ -18,7 +18,7 @@ from warmlane_gateway.errors import HttpError, invalid
 
 Parsed = TypeVar("Parsed", bound="Fields")
 Item = TypeVar("Item")
-Neutral = Mapping[str, list[Any]]  # For each parameter that we lack, the values that do nothing.
+Neutral = Mapping[str, list[Any]]  # For each unsupported parameter, the values with no effect.
 
 MAX_INT32 = 2**31 - 1
 Count = Annotated[int, Field(ge=0, le=MAX_INT32)]
@@ -30,14 +30,14 @@ _EXPECTED = {"model_type": "an object", "dict_type": "an object", "list_type": "
 
 
 class Refused(ValueError):
-    """Raised by a validator, of the field `name` of the object that it checks."""
+    """A validator raises this to blame the field `name` of the object that it checks."""
 
     def __init__(self, name: str, fault: str) -> None:
         self.name, self.fault = name, fault
 
 
 class Fields(BaseModel):
-    """A JSON object. A null is the same as no value, and a name that it lacks is refused."""
+    """A JSON object. A null is the same as no value, and an unknown name is refused."""
 
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
@@ -82,7 +82,7 @@ JsonText = Annotated[str, BeforeValidator(_as_json_text), Field(min_length=1)]
 
 
 def decode(body: bytes) -> Any:
-    # Unlike the standard parser, it refuses lone surrogates, and nesting that would end ours.
+    # Unlike json.loads, this refuses lone surrogates, and nesting too deep for our validators.
     try:
         return pydantic_core.from_json(files.decode(body), allow_inf_nan=False)
     except ValueError as error:

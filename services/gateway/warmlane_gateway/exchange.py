@@ -29,7 +29,7 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # Or nginx would hold the tokens back.
 }
-# It writes ASCII alone, since some clients also end a line at U+0085 and U+2028.
+# Events are ASCII only, since some clients also end a line at U+0085 and U+2028.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -73,7 +73,7 @@ class Exchange:
     async def stream(
         self, requests: Sequence[api.GenerateRequest], translate: Translate, ending: bytes = b""
     ) -> web.StreamResponse:
-        """The status waits for the first chunk, so that a refusal still gets its own."""
+        """Sends the headers with the first chunk, so a refusal still gets its own HTTP status."""
         events = web.StreamResponse(headers=_STREAM_HEADERS)
         async with contextlib.aclosing(self.rpcs.stream(requests)) as chunks:
             async for index, chunk in chunks:

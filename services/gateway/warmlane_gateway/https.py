@@ -24,7 +24,7 @@ class Https:
             await asyncio.sleep(_POLL_SECONDS)
             await self._certificates.refresh()
             if self._certificates.pems is not loaded:
-                with contextlib.suppress(OSError):  # They have changed again since the check.
+                with contextlib.suppress(OSError):  # The files changed again after the check.
                     self._newest, loaded = self._load(), self._certificates.pems
 
     def _use_newest(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:

@@ -24,19 +24,19 @@ from warmlane_gateway.router import Router, connect
 log = structlog.get_logger()
 
 _BACKLOG = 4096  # A router's whole pool of callers may connect at once.
-_IDLE_SECONDS = 620.0  # Over a load balancer's own, or it would reuse connections as we close them.
+_IDLE_SECONDS = 620.0  # Above a load balancer's idle timeout, so that it closes first.
 _OPEN_FILES = 65_536
-_LAST_EVENT_SECONDS = 2.0  # For streams that outlast the router's drain to hear why they end.
+_LAST_EVENT_SECONDS = 2.0  # Time to send an error to streams that outlast the router's drain.
 _NEVER_SECONDS = 365 * 86_400.0
 
 
 async def serve(address: RouterAddress, listen: str, config: Config) -> None:
-    """Of the config it uses `tls`, `allow_anonymous` and `drain_timeout`."""
+    """Uses only the config's `tls`, `allow_anonymous` and `drain_timeout`."""
     https = Https(config.tls) if config.tls else None
     access = Access(listen, config.allow_anonymous)
     stop = lifecycle.stop_on_signal()
     _allow_many_connections()
-    # It would log a traceback for each malformed request. Our own bugs are logged in app.py.
+    # aiohttp would log a traceback for each malformed request. Our own bugs are logged in app.py.
     logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
     async with connect(address) as router:
         await _check_exposure(router, access)
@@ -56,7 +56,7 @@ async def serve(address: RouterAddress, listen: str, config: Config) -> None:
             await stop.wait()
             rotation.cancel()
         log.info("gateway draining")
-        # `up` keeps the time itself, by a drain_timeout that may have changed since we started.
+        # `up` enforces drain_timeout itself, since it may have changed after we started.
         supervised = lifecycle.SUPERVISED in os.environ
         with contextlib.suppress(TimeoutError):
             seconds = None if supervised else config.drain_timeout + _LAST_EVENT_SECONDS
@@ -75,7 +75,7 @@ async def _listen(runner: web.AppRunner, address: str, tls: ssl.SSLContext | Non
     try:
         await web.TCPSite(runner, host, port, ssl_context=tls, backlog=_BACKLOG).start()
     except (OSError, ValueError) as error:
-        number = getattr(error, "errno", None) or 0  # asyncio's own words repeat the address.
+        number = getattr(error, "errno", None) or 0  # asyncio's message repeats the address.
         cause = os.strerror(number) if number > 0 else getattr(error, "strerror", None) or error
         raise UserError(f"cannot listen on {address}: {cause}.") from error
     return f"{address.rpartition(':')[0]}:{runner.addresses[0][1]}"

@@ -50,7 +50,7 @@ def generate(
     schema_text, grammar_text = _read_constraint(json_schema), _read_constraint(grammar)
     with connect(RouterAddress(address, tls, ca_file)) as client:
         if text == "-":
-            text = decode(sys.stdin.read().encode())  # The locale's encoding, less any BOM.
+            text = decode(sys.stdin.read().encode())  # Drops a BOM.
         _print_answer(
             client.stream(
                 model=model,

@@ -23,7 +23,7 @@ def digest(key: str) -> str:
 
 
 def is_among(offered_digest: str, digests: Iterable[str]) -> bool:
-    """Takes the same time whichever of them matches, if any."""
+    """Compares in constant time, whichever digest matches."""
     return sum(hmac.compare_digest(offered_digest, known) for known in digests) > 0
 
 

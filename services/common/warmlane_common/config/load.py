@@ -48,7 +48,7 @@ class ConfigSource:
         return config
 
     def load_for_gateway(self) -> Config:
-        """Leaves out the rest, so that a gateway can share a router's file without its keys."""
+        """Reads only a gateway's settings, so it can share a router's file without its keys."""
         table = _read_table(self.path) if self.path else {}
         for name in Config.model_fields.keys() - {"tls", "allow_anonymous", "drain_timeout"}:
             table.pop(name, None)
@@ -76,7 +76,7 @@ def _read_table(path: Path) -> dict[str, Any]:
 
 
 def _look_alike(text: str, error: ValueError) -> str:
-    """Names the character at fault if it is one that editors and web pages slip in."""
+    """Names the character at fault if it is not ASCII, such as a pasted curly quote."""
     if not (place := re.search(r"line (\d+), column (\d+)", str(error))):
         return ""
     character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]

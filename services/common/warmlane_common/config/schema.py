@@ -49,7 +49,7 @@ class Section(BaseModel):
 
 
 class LimitSettings(Section):
-    """An engine's limits. None leaves one to the model and the memory budget."""
+    """An engine's limits. A limit that is None is derived from the model and the memory budget."""
 
     max_input_length: Count | None = None
     max_total_tokens: Annotated[Count, Field(ge=2)] | None = None
@@ -190,15 +190,15 @@ class Config(Section):
 
     def usable_names(self, tenant: str) -> list[str]:
         """The models and aliases that a tenant may use. The first is its default, unless set."""
-        lanes = [name for name, model in self.models.items() if model.dedicated_to == tenant]
+        own = [name for name, model in self.models.items() if model.dedicated_to == tenant]
         listed = self.tenants[tenant].models if tenant in self.tenants else None
         if listed:
-            return list(dict.fromkeys(listed + lanes))
+            return list(dict.fromkeys(listed + own))
         names = sorted([*self.models, *self.aliases], key=lambda name: name != "default")
-        return list(dict.fromkeys(lanes + [n for n in names if self.owners(n) <= {tenant}]))
+        return list(dict.fromkeys(own + [n for n in names if self.owners(n) <= {tenant}]))
 
     def owners(self, name: str) -> set[str]:
-        """The tenants whose dedicated lanes a model or an alias leads to."""
+        """The tenants that a model, or any of an alias's targets, is dedicated to."""
         models = self.aliases[name].targets if name in self.aliases else [name]
         return {owner for model in models if (owner := self.models[model].dedicated_to)}
 

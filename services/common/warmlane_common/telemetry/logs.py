@@ -12,7 +12,7 @@ from structlog.typing import EventDict, ExcInfo, Processor
 
 class _Stderr(structlog.WriteLogger):
     def msg(self, message: str) -> None:
-        with contextlib.suppress(OSError):  # A full disk costs log lines, and no requests.
+        with contextlib.suppress(OSError):  # A full disk must not fail a request.
             super().msg(message)
 
     info = warning = error = exception = critical = msg
@@ -25,7 +25,7 @@ def _add_trace_id(_logger: object, _method: str, event: EventDict) -> EventDict:
 
 
 def _format_exception(exc_info: ExcInfo) -> str:
-    """Types and frames alone: a message or a local variable may hold a prompt."""
+    """Shows only types and frames, since a message or a local variable may hold a prompt."""
     chain: list[BaseException] = []
     pending: list[BaseException | None] = [exc_info[1]]
     while pending:

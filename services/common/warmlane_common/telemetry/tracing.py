@@ -30,7 +30,7 @@ def extract(carrier: Mapping[str, str]) -> Context:
 
 
 def carrier(span: Span) -> dict[str, str]:
-    """An unsampled span has one too, so that the next service follows the decision."""
+    """The W3C headers for a span. An unsampled one has them too, to pass that decision on."""
     fields: dict[str, str] = {}
     _W3C.inject(fields, trace.set_span_in_context(span))
     return fields
@@ -52,7 +52,7 @@ def child(
     kind: SpanKind = SpanKind.INTERNAL,
     start_ns: int | None = None,
 ) -> Span:
-    """Under a span that is not recorded it is that span, which costs nothing to use or end."""
+    """Starts a child span. An unsampled parent is returned itself, which costs nothing."""
     if not parent.is_recording() and not parent.get_span_context().trace_flags.sampled:
         return parent
     context = trace.set_span_in_context(parent)
@@ -76,7 +76,7 @@ def fail(span: Span, error_type: str, our_fault: bool) -> None:
 
 @contextlib.contextmanager
 def scope(span: Span) -> Iterator[Span]:
-    """Makes it the current span, which log lines name, and ends it however the scope ends."""
+    """Makes `span` current, so log lines get its trace id. Records any error, and ends it."""
     with trace.use_span(
         span, end_on_exit=True, record_exception=False, set_status_on_exception=False
     ):
@@ -86,7 +86,7 @@ def scope(span: Span) -> Iterator[Span]:
             span.set_attribute("error.type", CANCELLED)
             raise
         except RequestError as error:
-            fail(span, error.reason.value, our_fault=False)  # The RPC's span says whose it is.
+            fail(span, error.reason.value, our_fault=False)  # The RPC's span assigns the blame.
             raise
         except grpc.aio.AioRpcError as error:
             fail(span, error.code().name, our_fault=True)

@@ -1,1 +1,1 @@
-"""From a model's source to a GGUF file on this machine. `pull` is the way in."""
+"""Turns a model's source into a GGUF file on this machine. `pull` is the entry point."""

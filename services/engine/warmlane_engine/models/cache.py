@@ -23,7 +23,7 @@ _ADVICE = "Free some space, or set WARMLANE_CACHE to another folder."
 
 
 class Interrupted(UserError):
-    """A download broke off. Its whole files are worth keeping for the next try."""
+    """A download broke off. Its complete files are kept for the next attempt."""
 
 
 def home() -> Path:
@@ -37,7 +37,7 @@ def root() -> Path:
     return home() / "models" / "v1"
 
 
-def repository_shelf(repository: Repository) -> Path:
+def revision_folder(repository: Repository) -> Path:
     """The folder that holds one revision's entries, one for each quantization."""
     return root() / "hub" / repository.name / urllib.parse.quote(repository.revision, safe="")
 
@@ -58,14 +58,14 @@ def model_in(entry: Path) -> Path | None:
 
 
 @contextmanager
-def writing(shelf: Path) -> Iterator[Path]:
-    """Locks `shelf` and yields its work folder, which may hold what a killed run left."""
+def writing(parent: Path) -> Iterator[Path]:
+    """Locks a folder of entries and yields its work folder, which may hold a killed run's files."""
     from filelock import FileLock, Timeout
 
-    work = shelf / ".work"
+    work = parent / ".work"
     try:
-        shelf.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(shelf / ".lock")
+        parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(parent / ".lock")
         try:
             held = lock.acquire(blocking=False)
         except Timeout:
@@ -85,7 +85,7 @@ def writing(shelf: Path) -> Iterator[Path]:
 
 
 def clear(folder: Path, keep: str = "") -> None:
-    """Removes the folders in `folder`, but for `keep` and the hidden ones."""
+    """Removes the folders in `folder`, except `keep` and the hidden ones."""
     for child in folder.iterdir():
         if child.name != keep and not child.name.startswith("."):
             shutil.rmtree(child, ignore_errors=True)
@@ -99,7 +99,7 @@ def publish(files: list[Path], entry: Path, work: Path) -> None:
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
         file.rename(staged / file.name)
-    shutil.rmtree(entry, ignore_errors=True)  # What is left if someone deleted only its model.
+    shutil.rmtree(entry, ignore_errors=True)  # It exists if someone deleted only its model.
     staged.rename(entry)
 
 

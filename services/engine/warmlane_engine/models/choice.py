@@ -9,7 +9,7 @@ from warmlane_common.errors import UserError
 from warmlane_engine.models.shards import model_name, shards
 
 DEFAULT_QUANT = "Q4_0"
-EMBEDDING_QUANT = "F16"  # Such models are small, and their vectors are kept for years.
+EMBEDDING_QUANT = "F16"  # Embedding models are small, and users store their vectors for years.
 CONVERTED_QUANTS = ("F16", "Q8_0", "Q4_0", "Q4_K_M")
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"

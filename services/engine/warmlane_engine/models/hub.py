@@ -38,7 +38,7 @@ class Commit:
         self.id = info.sha
         self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
         self.folder = work / self.id
-        # A killed run leaves whole files, which are used again, and parts, which cannot be.
+        # A killed run leaves complete files, which are reused, and partial ones, which cannot be.
         cache.clear(work, keep=self.id)
         for part in list(self.folder.rglob("*.incomplete")):
             part.unlink()

@@ -12,7 +12,7 @@ def say(text: str) -> None:
 
 @contextmanager
 def watching(title: str, path: Path, total_bytes: int | None) -> Iterator[None]:
-    """Shows a file or folder growing, so that whoever writes it needs no callback."""
+    """Shows the size of a file or folder as it grows, so its writer needs no callback."""
     if not sys.stderr.isatty():
         say(title)
         yield

@@ -52,7 +52,7 @@ def _find(source: File | Folder | Repository) -> Path | None:
         case File():
             return _verified(source.path)
         case Folder():
-            choice, entry = _survey(source)
+            choice, entry = _choose_from(source)
             if choice.gguf_files:
                 return _verified(source.path / choice.gguf_files[0])
             return _from_cache(entry)
@@ -78,7 +78,7 @@ def _verified(path: Path) -> Path:
         return files[0]
 
 
-def _survey(folder: Folder) -> tuple[Choice, Path]:
+def _choose_from(folder: Folder) -> tuple[Choice, Path]:
     """What to take from a folder, and the cache entry for it if that needs converting."""
     with os_errors(f"read {folder.path}"):
         paths = [*folder.path.iterdir(), *folder.path.glob("*/*.gguf")]
@@ -88,17 +88,17 @@ def _survey(folder: Folder) -> tuple[Choice, Path]:
 
 
 def _entry(repository: Repository) -> Path:
-    shelf = cache.repository_shelf(repository)
-    if not repository.quant and (shelf / cache.DEFAULT_LINK).is_symlink():
-        return shelf / cache.DEFAULT_LINK
-    return shelf / (repository.quant or DEFAULT_QUANT)
+    parent = cache.revision_folder(repository)
+    if not repository.quant and (parent / cache.DEFAULT_LINK).is_symlink():
+        return parent / cache.DEFAULT_LINK
+    return parent / (repository.quant or DEFAULT_QUANT)
 
 
 def _convert(folder: Folder) -> None:
     from warmlane_engine.models.conversion.checkpoint import Checkpoint
     from warmlane_engine.models.conversion.convert import Conversion
 
-    choice, entry = _survey(folder)
+    choice, entry = _choose_from(folder)
     with cache.writing(entry.parent) as work:
         if cache.model_in(entry):  # Another pull made it while we waited for the lock.
             return
@@ -114,19 +114,19 @@ def _fetch(repository: Repository) -> None:
     from warmlane_engine.models.conversion.convert import Conversion
     from warmlane_engine.models.hub import Commit
 
-    shelf = cache.repository_shelf(repository)
-    with cache.writing(shelf) as work:
+    parent = cache.revision_folder(repository)
+    with cache.writing(parent) as work:
         if cache.model_in(_entry(repository)):
             return
         commit = Commit(repository, work)
         choice = choose(repository.name, commit.sizes, repository.quant)
-        entry = shelf / choice.quant
+        entry = parent / choice.quant
         if not cache.model_in(entry):
             if choice.gguf_files:
                 commit.download_weights([file.as_posix() for file in choice.gguf_files])
                 files = [commit.folder / file for file in choice.gguf_files]
             else:
-                # Whatever can refuse the model does so before its weights are downloaded.
+                # Every check that could refuse the model runs before its weights are downloaded.
                 commit.download([name for name in DESCRIPTION_FILES if name in commit.sizes])
                 checkpoint = Checkpoint(commit.folder, repository.name)
                 conversion = Conversion(checkpoint, work / "converted")
@@ -134,15 +134,15 @@ def _fetch(repository: Repository) -> None:
                 files = [conversion.run(choice.quant)]
             _publish(files, entry, work, repository.name, commit.id)
         if not repository.quant:
-            _set_default(shelf, choice.quant)
-        elif is_sentence_transformer(commit.sizes):  # Or a Q4_0 entry would pass for the default.
-            _set_default(shelf, EMBEDDING_QUANT)
+            _set_default(parent, choice.quant)
+        elif is_sentence_transformer(commit.sizes):  # Or a Q4_0 entry would become the default.
+            _set_default(parent, EMBEDDING_QUANT)
 
 
-def _set_default(shelf: Path, quant: str) -> None:
-    (shelf / cache.DEFAULT_LINK).unlink(missing_ok=True)
+def _set_default(parent: Path, quant: str) -> None:
+    (parent / cache.DEFAULT_LINK).unlink(missing_ok=True)
     if quant != DEFAULT_QUANT:
-        (shelf / cache.DEFAULT_LINK).symlink_to(quant)
+        (parent / cache.DEFAULT_LINK).symlink_to(quant)
 
 
 def _publish(files: list[Path], entry: Path, work: Path, origin: str, commit: str = "") -> None:

@@ -34,7 +34,7 @@ class Repository:
 
 
 def parse(source: str) -> File | Folder | Repository:
-    """What exists on disk wins over a repository of the same name."""
+    """A file or folder that exists takes precedence over a repository of the same name."""
     if not source.strip() or not source.isprintable():
         raise _unknown(source)
     # Links are not followed: a shard finds its siblings by name, and a link's target has another.

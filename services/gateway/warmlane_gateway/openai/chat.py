@@ -30,7 +30,7 @@ class ChatChoices(Choices):
         }
 
     def _opening(self) -> list[Json]:
-        """The official client fails unless it meets the choices in order."""
+        """Announces the choices in order, since the official client fails on any other."""
         return [_part(n, {"role": "assistant", "content": ""}) for n in range(len(self.requests))]
 
     def _parts(self, index: int, chunk: api.GenerateStreamResponse) -> list[Json]:

@@ -12,7 +12,7 @@ from warmlane_gateway.openai.options import UNLIMITED, Options
 
 
 def _require_type(expected: str) -> BeforeValidator:
-    """An object of another type would otherwise be refused for a field that it lacks."""
+    """Checks `type` first, or a wrong type would be reported as a missing field."""
 
     def check(given: Any) -> Any:
         if isinstance(given, dict) and (kind := given.get("type") or expected) != expected:
@@ -76,7 +76,7 @@ class _Message(Fields):
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
-        if self.name and self.role != "tool":  # There it only repeats the name in the call.
+        if self.name and self.role != "tool":  # A tool's turn only repeats the call's name.
             raise Refused("name", "is not supported. Put it in the content")
         if "content" not in self.model_fields_set and self.role != "assistant":
             raise Refused("content", "is required")
@@ -108,7 +108,7 @@ class _Tool(Fields):
 
 
 class ChatRequest(Options):
-    harmless = (*Options.harmless, "prediction")  # It only makes an answer come sooner.
+    harmless = (*Options.harmless, "prediction")  # A prediction affects only speed.
     unsupported: ClassVar[Neutral] = {
         **Options.unsupported,
         **{name: [] for name in ("audio", "function_call", "moderation", "web_search_options")},
@@ -131,7 +131,7 @@ class ChatRequest(Options):
     def _check_support(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise Refused("top_logprobs", "needs logprobs to be true")
-        if self.tool_choice in ("", "auto"):  # Only a call that is demanded is held to its schema.
+        if self.tool_choice in ("", "auto"):  # Only a required call is held to its schema.
             for index, tool in enumerate(self.tools):
                 if tool.function.strict:
                     fault = 'needs a tool_choice of "required" or one function. Or send false'
@@ -149,4 +149,4 @@ class ChatRequest(Options):
             tool_choice=self.tool_choice,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
-        return self.fan_out([chat], usual_tokens=UNLIMITED)
+        return self.fan_out([chat], default_tokens=UNLIMITED)

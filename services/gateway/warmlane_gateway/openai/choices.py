@@ -1,4 +1,4 @@
-"""What goes around the choices of a chat or a completion."""
+"""The parts of a response that chats and completions share: its id, usage and events."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ def finish_reason(finish: api.Finish) -> str:
 
 
 def usage(by_choice: Sequence[api.Usage], n: int) -> Json:
-    """A prompt counts once for its `n` choices, and as cached only where none had to read it."""
+    """A prompt counts once for its `n` choices, and a token is cached only if all had it cached."""
     by_prompt = [by_choice[start : start + n] for start in range(0, len(by_choice), n)]
     prompt_tokens = sum(choices[0].prompt_tokens for choices in by_prompt)
     cached_tokens = sum(min(c.cached_prompt_tokens for c in choices) for choices in by_prompt)

@@ -12,7 +12,7 @@ from warmlane_gateway.logprobs import logprob
 from warmlane_gateway.openai.choices import Choices, finish_reason
 from warmlane_gateway.openai.options import Options
 
-_USUAL_TOKENS = 16
+_DEFAULT_TOKENS = 16
 
 
 class CompletionRequest(Options):
@@ -35,7 +35,7 @@ class CompletionRequest(Options):
 
     def requests(self) -> list[api.GenerateRequest]:
         prompts = [api.GenerateRequest(prompt=text, logprobs=self.logprobs) for text in self.prompt]
-        return self.fan_out(prompts, _USUAL_TOKENS)
+        return self.fan_out(prompts, _DEFAULT_TOKENS)
 
 
 class CompletionChoices(Choices):
@@ -78,7 +78,7 @@ class CompletionChoices(Choices):
 
 
 def _likeliest(token: api.Token) -> dict[str, float]:
-    """By text, and always with the chosen token. Of those with one text, the likeliest counts."""
+    """Log-probabilities by text, with the chosen token. Among equal texts the likeliest wins."""
     by_text: dict[str, float] = {}
     for other in token.alternatives:
         by_text.setdefault(other.text, logprob(other))

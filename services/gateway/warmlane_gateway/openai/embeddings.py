@@ -31,7 +31,7 @@ class EmbeddingRequest(Fields):
 
     def response(self, embedded: api.EmbedResponse) -> Json:
         length = len(embedded.embeddings[0].values)
-        if self.dimensions not in (None, length):  # Most models' vectors are ruined by a cut.
+        if self.dimensions not in (None, length):  # Truncation ruins most models' vectors.
             raise invalid("dimensions", f"is not supported. Leave it out, or send {length}")
         encode = _as_base64 if self.encoding_format == "base64" else list
         tokens = embedded.usage.prompt_tokens

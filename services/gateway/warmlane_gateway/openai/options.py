@@ -13,7 +13,7 @@ from warmlane_gateway.constraints import ANY_TEXT, AnswerFormat
 from warmlane_gateway.errors import invalid
 
 MAX_CHOICES = 32  # Each is a request of its own to the router.
-UNLIMITED = -1  # llama-server's word for no limit, no top_k or no seed.
+UNLIMITED = -1  # llama-server's value for no limit, no top_k or no seed.
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # With a stride of 1, seeds 1 and 2 would share choices.
 _MOST_BIASES = 2048
@@ -94,13 +94,13 @@ class Options(Fields):
     grammar: str = ""
 
     def fan_out(
-        self, inputs: Sequence[api.GenerateRequest], usual_tokens: int
+        self, inputs: Sequence[api.GenerateRequest], default_tokens: int
     ) -> list[api.GenerateRequest]:
         """`n` requests for each input, in the order of their choices."""
         if (choices := len(inputs) * self.n) > MAX_CHOICES:
             fault = f"asks for {choices:,} choices in all; the limit is {MAX_CHOICES}"
             raise invalid("n" if self.n > 1 else "prompt", fault)
-        shared = self._shared(usual_tokens)
+        shared = self._shared(default_tokens)
         # One key, so that an alias gives every choice to the same model.
         shared.routing_key = self.routing_key or (secrets.token_hex(8) if choices > 1 else "")
         requests = []
@@ -112,15 +112,15 @@ class Options(Fields):
                 request.sampling.seed = (self.seed + choice % self.n * _SEED_STRIDE) % 2**64
         return requests
 
-    def _agreed(self, default: float, *synonyms: str) -> Any:
+    def _one_of(self, default: float, *synonyms: str) -> Any:
         given = {name: value for name in synonyms if (value := getattr(self, name)) is not None}
         if len(set(given.values())) > 1:
             first, *others = given
             raise invalid(first, f"differs from {' or '.join(others)}. Send one of them")
         return next(iter(given.values()), default)
 
-    def _shared(self, usual_tokens: int) -> api.GenerateRequest:
-        tokens = self._agreed(usual_tokens, "max_completion_tokens", "max_tokens", "n_predict")
+    def _shared(self, default_tokens: int) -> api.GenerateRequest:
+        tokens = self._one_of(default_tokens, "max_completion_tokens", "max_tokens", "n_predict")
         constraint = self.response_format.constraint()
         if self.json_schema:
             if constraint:
@@ -141,7 +141,7 @@ class Options(Fields):
                 top_p=self.top_p,
                 min_p=self.min_p,
                 typical_p=self.typical_p,
-                repetition_penalty=self._agreed(1, "repetition_penalty", "repeat_penalty"),
+                repetition_penalty=self._one_of(1, "repetition_penalty", "repeat_penalty"),
                 frequency_penalty=self.frequency_penalty,
                 presence_penalty=self.presence_penalty,
                 logit_bias=self.logit_bias,

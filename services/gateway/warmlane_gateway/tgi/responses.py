@@ -38,7 +38,7 @@ class Answer:
         return body
 
     def events(self, _: int, chunk: api.GenerateStreamResponse) -> list[Json]:
-        """One for each token. The last of an answer also has all of its text."""
+        """One event for each token. An answer's last event also has its whole text."""
         self._texts.append(chunk.text)
         events = [self._event(token) for token in chunk.tokens]
         if chunk.HasField("finish"):

@@ -1,4 +1,4 @@
-"""Sentence-transformers on BERT's layers: MiniLM, E5, BGE, GTE and their kin."""
+"""Sentence-transformers on BERT's layers: MiniLM, E5, BGE, GTE and similar models."""
 
 import numpy as np
 from gguf import GGUFWriter

@@ -39,7 +39,7 @@ class _TokenizerFile(BaseModel):
 
 class BertTokens:
     def __init__(self, checkpoint: Checkpoint, vocabulary_size: int, lowers_case: bool) -> None:
-        """`lowers_case` says that the model's inputs are lowered before the tokenizer gets them."""
+        """`lowers_case` says that the model's inputs are lowercased before they are tokenized."""
         self._own = compile_tokenizer(checkpoint)
         self._json = checkpoint.text("tokenizer.json")
         file = checkpoint.read("tokenizer.json", _TokenizerFile)
@@ -77,7 +77,7 @@ class BertTokens:
         prefix, normalizer = self._model.continuing_subword_prefix or "##", self._normalizer
 
         def marked(text: str, kind: TokenType) -> str:
-            """llama.cpp marks the pieces that begin a word, instead of those that go on with it."""
+            """llama.cpp marks the pieces that begin a word, where BERT marks the other ones."""
             if kind != TokenType.NORMAL:
                 return text
             goes_on = text.startswith(prefix) and text != prefix

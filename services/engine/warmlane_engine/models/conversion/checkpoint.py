@@ -46,10 +46,10 @@ class _Index(pydantic.BaseModel):
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    origin: str  # What the user calls it.
+    origin: str  # Its name in messages.
 
     def refusal(self, reason: str) -> UserError:
-        """For a sound checkpoint that we cannot convert correctly."""
+        """The error for a valid checkpoint that we cannot convert correctly."""
         return UserError(
             f"cannot convert {self.origin}: {reason}. Use a GGUF repository of this model."
         )

@@ -75,7 +75,7 @@ class Conversion:
         return final
 
     def _check_tokens(self) -> Callable[[GGUFWriter], None]:
-        """Returns what adds the tokenizer to a file."""
+        """Returns a function that adds the tokenizer to a GGUF file."""
         if isinstance(self._architecture, Bert):
             return self._architecture.tokens().describe
         size = self._architecture.vocabulary_size
@@ -147,7 +147,7 @@ class Conversion:
         try:
             quantize(full, final, quant)
         except QuantizeError as error:
-            if "iostream" in str(error):  # All that C++ says of a write that failed.
+            if "iostream" in str(error):  # This is how C++ reports a failed write.
                 raise cache.cannot_write("the quantized model does not fit") from error
             raise self._checkpoint.refusal(f"it cannot be made {quant} ({error})") from error
 

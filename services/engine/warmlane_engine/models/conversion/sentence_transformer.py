@@ -1,4 +1,4 @@
-"""What a sentence-transformer does around its network: how much it reads, and how it pools."""
+"""A sentence-transformer's input length, pooling and normalization."""
 
 from gguf import GGUFWriter, PoolingType
 from pydantic import BaseModel, ConfigDict, Field, RootModel

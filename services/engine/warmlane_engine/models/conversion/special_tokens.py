@@ -1,4 +1,4 @@
-"""How a model's text begins and ends, and its chat template. Five files have a say."""
+"""A model's BOS and end tokens and its chat template, which are spread over several files."""
 
 from gguf import GGUFWriter
 from pydantic import BaseModel

@@ -1,4 +1,4 @@
-"""Proof that a converted vocabulary gives the same ids as the model's own tokenizer."""
+"""Checks that a converted vocabulary gives the same ids as the model's own tokenizer."""
 
 import random
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from warmlane_engine.input.tokenizer import Tokenizer
 from warmlane_engine.models.conversion.checkpoint import Checkpoint
 from warmlane_engine.models.conversion.tokens import Dialect, Tokens
 
-# Each of these is a place where known splitters or normalizers part ways.
+# Known pre-tokenizers or normalizers disagree on each of these texts.
 _PROBES = (
     "Hello world",
     " A leading space, and a trailing one ",

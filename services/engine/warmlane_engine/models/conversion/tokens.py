@@ -16,13 +16,13 @@ _SPLITTERS = (
     *("smollm", "dbrx", "gpt-2", "qwen2", "gpt-4o"),
     *("deepseek-llm", "deepseek-coder", "deepseek-v3", "falcon", "bloom", "viking", "seed-coder"),
 )
-# These take a word that is in the vocabulary as it is, without merging up to it.
+# These skip the merges for a word that is already in the vocabulary.
 _WHOLE_WORD_SPLITTERS = ("llama-bpe", "tekken")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class Dialect(NamedTuple):
-    """One way for llama.cpp to prepare text. Only trying it shows whether it is the right one."""
+    """A pre-tokenizer setting of llama.cpp. `token_check` finds the right one by trial."""
 
     splitter: str
     space_prefix: bool = False

@@ -1,4 +1,4 @@
-"""Gets each request its answer, through whatever passes."""
+"""Sends a job's requests to the router, and retries those that fail for a temporary reason."""
 
 import asyncio
 import itertools
@@ -14,23 +14,23 @@ from warmlane_batch import retries
 from warmlane_batch.records import Response
 from warmlane_batch.requests import Failure, Request
 from warmlane_batch.retries import Verdict
-from warmlane_batch.streams import Streams
+from warmlane_batch.stream_limit import StreamLimit
 from warmlane_common.errors import Reason, UserError
 from warmlane_common.rpc.router_address import OVERSIZED, RouterAddress, is_oversized
 
 _PROBE_SECONDS = 20
 
 
-class Caller:
+class Sender:
     def __init__(self, client: AsyncClient, router: RouterAddress, concurrency: int) -> None:
         self.waiting_for = ""  # Why requests have been failing since the last answer.
         self._client = client
         self._router = router
-        self._streams = Streams(concurrency)
+        self._streams = StreamLimit(concurrency)
         self._outage = retries.Outage()
 
-    async def greet(self) -> None:
-        """A router that is not there from the start is more likely a mistake than a restart."""
+    async def check_router(self) -> None:
+        """Fails at once if no router answers: at the start, a wrong address is the likely cause."""
         try:
             await self._client.list_models(timeout=_PROBE_SECONDS)
         except WarmlaneError as error:
@@ -38,34 +38,34 @@ class Caller:
                 raise self._router.explain(error) from error
 
     async def watch(self) -> None:
-        """A frozen router fails no call, and an answer may rightly take hours."""
+        """Probes for a frozen router. Requests have no timeout, since one may take hours."""
         while True:
             await asyncio.sleep(_PROBE_SECONDS)
             try:
                 await self._client.list_models(timeout=_PROBE_SECONDS)
             except WarmlaneError as error:
-                self._endure(error, retries.judge(error))
+                self._note_failure(error, retries.judge(error))
 
     async def answer(self, request: Request) -> Response | Failure:
         attempts, runtime_limits = itertools.count(), 0
         while True:
             try:
                 async with self._streams.hold():
-                    response = await self._call(request)
+                    response = await self._send(request)
             except WarmlaneError as error:
                 if is_oversized(error):
                     return Failure(Reason.REQUEST_TOO_LARGE, OVERSIZED)
                 runtime_limits += error.reason == Reason.RUNTIME_LIMIT
                 if (verdict := retries.judge(error, runtime_limits)) is Verdict.BAD_LINE:
                     return Failure(error.reason, error.message)
-                self._endure(error, verdict)
+                self._note_failure(error, verdict)
                 await asyncio.sleep(retries.wait_seconds(error, next(attempts), random.random()))
             else:
                 self.waiting_for = ""
                 self._outage.note_answer()
                 return response
 
-    async def _call(self, request: Request) -> Response:
+    async def _send(self, request: Request) -> Response:
         keywords = _set_fields(request)
         if isinstance(request, EmbedRequest):
             return await self._client.embed(keywords.pop("inputs", []), **keywords)
@@ -75,13 +75,13 @@ class Caller:
             response.ClearField("tokens")
         return response
 
-    def _endure(self, error: WarmlaneError, verdict: Verdict) -> None:
+    def _note_failure(self, error: WarmlaneError, verdict: Verdict) -> None:
         if verdict is Verdict.FATAL:
             raise self._router.explain(error) from error
         self.waiting_for = error.reason or "no router answers"
-        if verdict is Verdict.AWAY:
+        if verdict is Verdict.UNAVAILABLE:
             seconds = self._outage.note_failure(time.monotonic())
-            if seconds >= retries.PATIENCE_SECONDS:
+            if seconds >= retries.MAX_OUTAGE_SECONDS:
                 cause = self._router.explain(error)
                 raise UserError(f"gave up after {seconds:.0f} s: {cause}") from error
 

@@ -8,16 +8,16 @@ from collections.abc import AsyncIterator
 from warmlane.client import WarmlaneError
 from warmlane_common.errors import Reason
 
-_WIDEN_SECONDS = 60  # The limit may have been raised, or others may have left.
+_RESET_SECONDS = 60  # By then the limit may be higher, or other callers may have finished.
 
 
-class Streams:
-    """A refusal shows how many there are, and spares the router more of them."""
+class StreamLimit:
+    """After a STREAM_LIMIT refusal, allows only as many streams as the router had accepted."""
 
     def __init__(self, most: int) -> None:
         self._most = self._granted = most
         self._open = 0
-        self._widen_at = 0.0
+        self._reset_at = 0.0
         self._room = asyncio.Condition()
 
     @contextlib.asynccontextmanager
@@ -30,7 +30,7 @@ class Streams:
         except WarmlaneError as error:
             if error.reason == Reason.STREAM_LIMIT:
                 self._granted = max(1, self._open - 1)
-                self._widen_at = time.monotonic() + _WIDEN_SECONDS
+                self._reset_at = time.monotonic() + _RESET_SECONDS
             raise
         finally:
             async with self._room:
@@ -38,4 +38,4 @@ class Streams:
                 self._room.notify_all()
 
     def _has_room(self) -> bool:
-        return self._open < (self._granted if time.monotonic() < self._widen_at else self._most)
+        return self._open < (self._granted if time.monotonic() < self._reset_at else self._most)
