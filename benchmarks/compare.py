@@ -13,9 +13,9 @@ import typer
 from gguf import GGUFReader
 
 from benchmarks import servers
-from benchmarks.rounds import SWEEP_USERS, Contender, run_round
+from benchmarks.rounds import DEFAULT_SLO, SWEEP_USERS, Contender, run_round
 from warmlane_bench import plot
-from warmlane_bench.figures import DEFAULT_SLO, Figure
+from warmlane_bench.figures import Figure
 from warmlane_common.errors import UserError
 from warmlane_engine.models.pull import pull
 

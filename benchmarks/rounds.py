@@ -9,19 +9,13 @@ from dataclasses import dataclass, field
 
 from benchmarks.restart import restart
 from benchmarks.servers import Server, Warmlane
-from warmlane_bench.figures import (
-    DEFAULT_SLO,
-    Figure,
-    highest_passing,
-    next_users,
-    speed,
-    throughput,
-)
+from warmlane_bench.figures import Figure, highest_passing, next_users, speed, throughput
 from warmlane_bench.loads import closed_loop
 from warmlane_bench.prose import Prose
 from warmlane_bench.targets import Request, Target, Trial
 from warmlane_bench.workloads import WORKLOADS, chat, single
 
+DEFAULT_SLO = 5.0  # Tokens per second, as in `warmlane bench`.
 SWEEP_USERS = 1, 2, 4, 8, 16
 
 

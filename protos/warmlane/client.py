@@ -8,8 +8,10 @@ with Client("127.0.0.1:50051") as client:
 """
 
 import os
+import ssl
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar, Unpack
 
 import grpc
 
@@ -22,12 +24,8 @@ from warmlane._requests import (
     generate_request,
     tokenize_request,
 )
-from warmlane._tls import tls_credentials
 from warmlane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from warmlane.v1 import inference_pb2 as api
-
-if TYPE_CHECKING:
-    from warmlane.v1.inference_pb2_grpc import InferenceServiceAsyncStub
 
 __all__ = [
     "AsyncClient",
@@ -48,12 +46,8 @@ _CHANNEL_OPTIONS = [
 ]
 
 
-class Client:
-    """Safe to share between threads. `timeout` is in seconds, and covers a whole RPC.
-
-    `tls` encrypts, and trusts the system's authorities. `ca_file` encrypts, and trusts those in
-    a PEM file instead. A router's Unix socket is never encrypted, so there both are ignored.
-    """
+class _Connection:
+    _transport: ClassVar[Any]  # The module that opens the channel.
 
     def __init__(
         self,
@@ -65,10 +59,22 @@ class Client:
     ) -> None:
         self._metadata = _key_metadata(api_key)
         if (tls or ca_file) and not address.startswith("unix:"):
-            self._channel = grpc.secure_channel(address, tls_credentials(ca_file), _CHANNEL_OPTIONS)
+            credentials = tls_credentials(ca_file)
+            self._channel = self._transport.secure_channel(address, credentials, _CHANNEL_OPTIONS)
         else:
-            self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-        self._stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
+            self._channel = self._transport.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._stub: Any = inference_pb2_grpc.InferenceServiceStub(self._channel)
+
+
+class Client(_Connection):
+    """Safe to share between threads. `timeout` is in seconds, and covers a whole RPC.
+
+    `tls` encrypts, and trusts the system's authorities. `ca_file` encrypts, and trusts those in
+    a PEM file instead. A router's Unix socket is never encrypted, so there both are ignored.
+    """
+
+    _transport: ClassVar[Any] = grpc
+    _stub: inference_pb2_grpc.InferenceServiceStub
 
     def generate(
         self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -131,26 +137,11 @@ class Client:
             return rpc(request, timeout=timeout, metadata=self._metadata)
 
 
-class AsyncClient:
+class AsyncClient(_Connection):
     """`Client` for asyncio. Create it inside the event loop that will use it."""
 
-    def __init__(
-        self,
-        address: str = _DEFAULT_ADDRESS,
-        api_key: str | None = None,
-        *,
-        tls: bool = False,
-        ca_file: str | os.PathLike[str] | None = None,
-    ) -> None:
-        self._metadata = _key_metadata(api_key)
-        if (tls or ca_file) and not address.startswith("unix:"):
-            self._channel = grpc.aio.secure_channel(
-                address, tls_credentials(ca_file), _CHANNEL_OPTIONS
-            )
-        else:
-            self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
-        stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
-        self._stub = cast("InferenceServiceAsyncStub", stub)
+    _transport: ClassVar[Any] = grpc.aio
+    _stub: "inference_pb2_grpc.InferenceServiceAsyncStub"
 
     async def generate(
         self, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -202,6 +193,23 @@ class AsyncClient:
     ) -> _Response:
         with translated_errors():
             return await rpc(request, timeout=timeout, metadata=self._metadata)
+
+
+def tls_credentials(ca_file: str | os.PathLike[str] | None = None) -> grpc.ChannelCredentials:
+    """Credentials for a channel of your own to a router, trusting what `Client` would trust.
+
+    That is the authorities in the PEM file `ca_file`, or else the system's. Raises ValueError.
+    """
+    # gRPC's default is a list that it ships, which lacks a company's own authority.
+    if not (path := ca_file or ssl.get_default_verify_paths().cafile):
+        return grpc.ssl_channel_credentials()
+    try:
+        roots = Path(path).read_text("utf-8-sig", errors="replace").encode()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}.") from error
+    if b"-----END CERTIFICATE-----" not in roots:
+        raise ValueError(f"{path} holds no certificate in PEM format.")
+    return grpc.ssl_channel_credentials(roots)
 
 
 def _key_metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:

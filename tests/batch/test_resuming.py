@@ -7,9 +7,9 @@ import pytest
 
 from warmlane.v1.inference_pb2 import GenerateResponse
 from warmlane_batch import records
+from warmlane_batch.backlog import find_backlog
 from warmlane_batch.input_file import open_input
 from warmlane_batch.output_file import open_output
-from warmlane_batch.plan import plan
 from warmlane_batch.requests import Failure, parse
 from warmlane_common.errors import UserError
 
@@ -37,7 +37,7 @@ class Files:
         with (
             open_input(self.source) as source,
             open_output(self.output, self.source) as output,
-            plan(source, output) as work,
+            find_backlog(source, output) as work,
         ):
             yield work.pending, output
 

@@ -12,7 +12,7 @@ from rich.progress import Progress
 from tests.processes import free_address
 from warmlane_bench.connection import Endpoint, connect
 from warmlane_bench.report import Headline, headlines
-from warmlane_bench.runner import Plan, Runner
+from warmlane_bench.runner import Options, Runner
 from warmlane_bench.targets import RequestFailed
 from warmlane_bench.workloads import chat, stall
 from warmlane_common.errors import UserError
@@ -81,8 +81,8 @@ async def test_what_stops_a_run_is_said_before_it_starts(server):
 
 async def test_the_search_stops_where_the_server_begins_to_refuse(server):
     server.slots, server.delay_seconds = 3, 0.05
-    plan = Plan(["sweep"], [], [], None, [], prompt_words=5, tokens=3, slo=0.01)
-    runner = Runner(plan, Progress(disable=True))
+    options = Options(["sweep"], [], [], None, [], prompt_words=5, tokens=3, slo=0.01)
+    runner = Runner(options, Progress(disable=True))
     async with reach(server.url) as target:
         await runner.run(target)
     assert [result.load.users for result in runner.results] == [1, 2, 4, 3]

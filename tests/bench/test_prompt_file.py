@@ -2,7 +2,7 @@ from itertools import islice
 
 import pytest
 
-from warmlane_bench.prompt_file import read_prompts, without_end
+from warmlane_bench.prompt_file import cycled, read_prompts
 from warmlane_bench.targets import Request
 from warmlane_common.errors import UserError
 
@@ -62,7 +62,7 @@ def test_an_empty_file_is_refused(read):
 
 def test_a_short_file_never_repeats_a_question_but_keeps_its_system_prompt():
     system = {"role": "system", "content": "Be brief."}
-    requests = islice(without_end([Request([system, user("Why?")], 1)]), 3)
+    requests = islice(cycled([Request([system, user("Why?")], 1)]), 3)
     assert [request.prompt for request in requests] == [
         [system, user(text)] for text in ("Why?", "2. Why?", "3. Why?")
     ]

@@ -11,7 +11,7 @@ _BLOCK_DIVISOR = 8
 
 
 def prefix_key(content: bytes | None) -> bytes:
-    """One running checksum for each block, so texts with a common prefix get keys with one.
+    """Joins a running checksum for each block, so the keys of texts share a prefix if they do.
 
     A line that is not JSON comes first, so that its error is seen at once.
     """

@@ -16,13 +16,13 @@ _MAX_RECORD_BYTES = 2**30  # Above any real record. It bounds the memory that a 
 
 
 class OutputFile:
-    """Read `receipts` to their end, then `repair`, then `append`. Reading changes nothing."""
+    """Call `receipts` and read it to the end, then `repair`, then `append`."""
 
     def __init__(self, path: Path, scope: contextlib.ExitStack) -> None:
         self.path = path
         self._scope = scope
         self._real_path = path.resolve()
-        self._draft_path = self._real_path.with_name(f".{self._real_path.name}.warmlane-draft")
+        self._copy_path = self._real_path.with_name(f".{self._real_path.name}.warmlane-draft")
         self._file = self._lock(self._real_path)
         self._whole_bytes = self._size()  # The size without a half-written last record.
         self._check(self._whole_bytes)
@@ -49,7 +49,7 @@ class OutputFile:
     def repair(self, stale_offsets: Iterable[int]) -> None:
         """Removes a half-written last record, and the records at `stale_offsets` (ascending)."""
         with os_errors(f"write {self.path}"):
-            self._draft_path.unlink(missing_ok=True)
+            self._copy_path.unlink(missing_ok=True)
             if self._size() != self._whole_bytes:
                 self._file.truncate(self._whole_bytes)
             offsets = iter(stale_offsets)
@@ -75,10 +75,10 @@ class OutputFile:
             os.fsync(self._file.fileno())
 
     def _rewrite(self, stale: int | None, later: Iterator[int]) -> None:
-        draft = self._lock(self._draft_path)  # Before the rename, so no other job can take it.
+        copy = self._lock(self._copy_path)  # Before the rename, so no other job can take it.
         try:
-            shutil.copymode(self._real_path, self._draft_path)
-            with self._reader() as reader, open(draft.fileno(), "ab", closefd=False) as writer:
+            shutil.copymode(self._real_path, self._copy_path)
+            with self._reader() as reader, open(copy.fileno(), "ab", closefd=False) as writer:
                 offset = 0
                 for data in reader:
                     if offset == stale:
@@ -86,12 +86,12 @@ class OutputFile:
                     else:
                         writer.write(data)
                     offset += len(data)
-            os.fsync(draft.fileno())
-            self._draft_path.replace(self._real_path)
+            os.fsync(copy.fileno())
+            self._copy_path.replace(self._real_path)
         finally:
-            self._draft_path.unlink(missing_ok=True)
+            self._copy_path.unlink(missing_ok=True)
         self._file.close()
-        self._file = draft
+        self._file = copy
         self._whole_bytes = self._size()
 
     def _lock(self, path: Path) -> BinaryIO:
@@ -103,7 +103,7 @@ class OutputFile:
         return file
 
     def _check(self, expected_bytes: int) -> None:
-        """Fails if the file was changed or replaced. An editor's save would unlink ours."""
+        """Fails if the file was changed, or replaced as an editor does when it saves."""
         held = os.fstat(self._file.fileno())
         named = self._real_path.exists() and os.path.samestat(held, self._real_path.stat())
         if not named or held.st_size != expected_bytes:

@@ -10,7 +10,7 @@ from warmlane_common.errors import Reason, UserError
 from warmlane_common.files import parse_object
 from warmlane_common.proto_json import fill
 
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # Tools such as jq could not read its record.
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # Tools such as jq cannot read one.
 
 Id = str | int | None
 Request = GenerateRequest | EmbedRequest
@@ -37,8 +37,6 @@ def parse(content: bytes | None) -> tuple[Id, Request | Failure]:
 
 
 def _to_request(fields: dict[str, Any]) -> Request | Failure:
-    # A table that was exported has every column in every row, and null where it is empty.
-    fields = {name: value for name, value in fields.items() if value is not None}
     request = EmbedRequest() if "inputs" in fields else GenerateRequest()
     try:
         fill(request, fields, other_names=["id", "inputs"])

@@ -44,7 +44,7 @@ def wait_seconds(error: WarmlaneError, attempt: int, draw: float) -> float:
 
 
 class Outage:
-    """A run of failures with no answer, and no long gap, between them."""
+    """Times a series of failures. An answer, or a long gap between failures, ends it."""
 
     def __init__(self) -> None:
         self._first = self._last = -math.inf

@@ -1,4 +1,4 @@
-"""How many requests a job keeps open. The API does not tell a tenant's max_streams."""
+"""How many requests a job keeps open. The API does not report the tenant's max_streams."""
 
 import asyncio
 import contextlib

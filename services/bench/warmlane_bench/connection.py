@@ -8,8 +8,7 @@ from urllib.parse import urlsplit
 from warmlane.client import AsyncClient, WarmlaneError
 from warmlane_bench.openai_target import OpenAITarget, open_session
 from warmlane_bench.targets import GrpcTarget, RequestFailed, Target, Unreachable, WrongKey
-from warmlane_common.errors import UserError, quote
-from warmlane_common.rpc.addresses import check_address
+from warmlane_common.errors import UserError
 from warmlane_common.rpc.router_address import RouterAddress
 
 _KEY_VARIABLES = {"a": "WARMLANE_API_KEY", "b": "WARMLANE_SECOND_API_KEY"}
@@ -23,15 +22,6 @@ class Endpoint:
     url: str | None
     model: str
     environment: Mapping[str, str] = field(repr=False)
-
-    def __post_init__(self) -> None:
-        try:
-            check_address(self.router.address) if self.url is None else _check_url(self.url)
-        except ValueError as error:
-            flag = (
-                f"--address is {quote(self.router.address)}, but" if self.url is None else "--url"
-            )
-            raise UserError(f"{flag} {error}.") from None
 
     @property
     def name(self) -> str:
@@ -50,7 +40,8 @@ async def connect(endpoint: Endpoint) -> AsyncIterator[Target]:
     keys = {tenant: endpoint.key(tenant) or endpoint.key("a") for tenant in _KEY_VARIABLES}
     async with contextlib.AsyncExitStack() as scope:
         target: Target
-        if endpoint.url:
+        if endpoint.url is not None:
+            _check_url(endpoint.url)
             session = await scope.enter_async_context(open_session())
             target = OpenAITarget(session, endpoint.url, keys, endpoint.model)
         else:
@@ -85,6 +76,6 @@ def _check_url(text: str) -> None:
     except ValueError:
         valid = False
     if not valid:
-        raise ValueError('should be like "http://127.0.0.1:8080"')
+        raise UserError('--url should be like "http://127.0.0.1:8080".')
     if "@" in url.netloc or url.query:  # It is printed, and saved in reports.
-        raise ValueError(f"takes no password or query. Put the key in {_KEY_VARIABLES['a']}")
+        raise UserError("--url takes no password or query. Put the key in WARMLANE_API_KEY.")

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from warmlane_bench.targets import Reply
 
-DEFAULT_SLO = 5.0  # Tokens per second.
 MAX_USERS = 4096
 
 
@@ -127,7 +126,7 @@ def next_users(verdicts: Mapping[int, bool], guess: int = 1, stride: int = 1) ->
 
 
 def highest_passing(verdicts: Iterable[tuple[float, bool]]) -> float:
-    """The highest load below the first that failed, or 0. A pass above a failure was luck."""
+    """The highest load below the first that failed, or 0. A success above a failure is ignored."""
     passing = itertools.takewhile(lambda verdict: verdict[1], sorted(verdicts))
     return max((load for load, _ in passing), default=0)
 

@@ -1,4 +1,4 @@
-"""Runs a benchmark plan, and writes its results to the terminal and to files."""
+"""Runs a benchmark, and writes its results to the terminal and to files."""
 
 import asyncio
 import os
@@ -10,14 +10,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from warmlane_bench import report
 from warmlane_bench.connection import Endpoint, connect
-from warmlane_bench.runner import Plan, Runner
+from warmlane_bench.runner import Options, Runner
 from warmlane_common.errors import UserError
 from warmlane_common.files import os_errors
 
 STDOUT = Path("-")
 
 
-def run(endpoint: Endpoint, plan: Plan, json_path: Path | None, plot_path: Path | None) -> None:
+def run(
+    endpoint: Endpoint, options: Options, json_path: Path | None, plot_path: Path | None
+) -> None:
     for path in json_path, plot_path:
         if path and path != STDOUT:
             _check_writable(path)
@@ -32,7 +34,7 @@ def run(endpoint: Endpoint, plan: Plan, json_path: Path | None, plot_path: Path 
         disable=not errors.is_terminal,
         refresh_per_second=2,  # It may share its cores with the server.
     )
-    runner = Runner(plan, progress)
+    runner = Runner(options, progress)
 
     async def measure() -> None:
         async with connect(endpoint) as target:
@@ -45,10 +47,10 @@ def run(endpoint: Endpoint, plan: Plan, json_path: Path | None, plot_path: Path 
         if results := runner.results:
             console = Console(stderr=STDOUT in (json_path, plot_path), highlight=False)
             console.print(report.table(results))
-            console.out("", *report.conclusions(results, plan.slo), sep="\n")
+            console.out("", *report.conclusions(results, options.slo), sep="\n")
             if json_path:
-                _write(json_path, report.as_json(results, plan, endpoint.name, endpoint.model))
-            if plot_path and (svg := report.as_svg(results, plan.slo)):
+                _write(json_path, report.as_json(results, options, endpoint.name, endpoint.model))
+            if plot_path and (svg := report.as_svg(results, options.slo)):
                 _write(plot_path, svg)
 
 

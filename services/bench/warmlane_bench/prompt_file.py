@@ -36,7 +36,7 @@ def read_prompts(path: Path, tokens: int) -> list[Request]:
     return requests
 
 
-def without_end(requests: Sequence[Request]) -> Iterator[Request]:
+def cycled(requests: Sequence[Request]) -> Iterator[Request]:
     """Cycles through the requests. A repeat numbers its last turn, so that turn is not cached."""
     yield from requests
     for number in itertools.count(2):
@@ -45,7 +45,6 @@ def without_end(requests: Sequence[Request]) -> Iterator[Request]:
 
 def _parse(line: bytes, tokens: int) -> Request:
     fields = parse_object(line)
-    fields = {name: value for name, value in fields.items() if value is not None}
     for name in fields.keys() - _FIELDS:
         if nearest := difflib.get_close_matches(name[:40].lower(), _FIELDS, 1, cutoff=0.9):
             raise UserError(f"{quote(name, 40)} is not a field. Did you mean {nearest[0]}?")

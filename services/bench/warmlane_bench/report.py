@@ -10,7 +10,7 @@ from rich.table import Table
 
 from warmlane_bench import plot
 from warmlane_bench.figures import Percentiles, highest_passing
-from warmlane_bench.runner import Plan, Result
+from warmlane_bench.runner import Options, Result
 
 FORMAT_VERSION = 1
 _COLUMNS = (
@@ -75,12 +75,12 @@ def conclusions(results: Sequence[Result], slo: float) -> Iterator[str]:
         yield f"{headline.workload}: most {what} at {slo:g} tokens/s each: {level}{note}"
 
 
-def as_json(results: Sequence[Result], plan: Plan, server: str, model: str) -> str:
+def as_json(results: Sequence[Result], options: Options, server: str, model: str) -> str:
     report = {
         "format_version": FORMAT_VERSION,
         "server": server,
         "model": model or None,
-        "slo_tokens_per_second": plan.slo,
+        "slo_tokens_per_second": options.slo,
         "headlines": [dataclasses.asdict(headline) for headline in headlines(results)],
         "trials": [
             dataclasses.asdict(result.load)

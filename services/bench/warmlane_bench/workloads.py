@@ -13,7 +13,7 @@ from warmlane_common.errors import UserError
 
 CHAT_TURNS = 3
 _CHAT_TOKENS = 32
-_PATIENCE_SECONDS = 20.0  # Some servers never answer the quiet tenant.
+_MAX_WAIT_SECONDS = 20.0  # Some servers never answer the quiet tenant.
 _BEGUN_WORDS = 16
 _LIVE_TOKENS = 2000  # Three of these and the long prompt still fit in a context of 8,192.
 
@@ -69,10 +69,9 @@ async def stall(target: Target) -> list[Figure]:
         await until_each(lambda stream: len(stream.arrivals) >= 8)
         long = await target.ask(prose.question(900), 1)
         await until_each(lambda stream: stream.arrivals[-1] > long.arrivals[0])
+    pause_seconds = worst_pause_seconds(streams, long.sent, long.arrivals[0])
     return [
-        Figure(
-            "worst pause", 1000 * worst_pause_seconds(streams, long.sent, long.arrivals[0]), "ms"
-        ),
+        Figure("worst pause", 1000 * pause_seconds, "ms"),
         Figure("long prompt's first token", 1000 * long.first_token_seconds, "ms"),
     ]
 
@@ -85,10 +84,10 @@ async def neighbour(target: Target) -> list[Figure]:
         for question in questions:
             await asyncio.sleep(1)
             try:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(_MAX_WAIT_SECONDS):
                     waits.append((await target.ask(question, 1, tenant="b")).first_token_seconds)
             except TimeoutError:
-                waits.append(_PATIENCE_SECONDS)
+                waits.append(_MAX_WAIT_SECONDS)
     return [Figure("quiet tenant's first token", 1000 * statistics.mean(waits), "ms")]
 
 
@@ -120,36 +119,30 @@ async def chat(target: Target, users: int, slo: float, give_up: bool = False) ->
     systems = [prose.instructions(300) for _ in range(2)]
     scripts = [[prose.question(30) for _ in range(CHAT_TURNS)] for _ in range(users)]
     misses: set[tuple[int, int]] = set()
-    talking = set(range(users))
-    decided = asyncio.Event()
 
-    def hopeless() -> bool:
+    def slo_missed() -> bool:
         return len(misses) > allowed_misses(users * CHAT_TURNS)
 
     def miss(user: int, turn: int) -> None:
         misses.add((user, turn))
-        if give_up and hopeless():
-            decided.set()
+        if give_up and slo_missed():
+            for task in conversations:
+                task.cancel()
 
     async def converse(user: int) -> None:
         messages = systems[user % 2]
-        try:
-            for turn, question in enumerate(scripts[user]):
-                late = asyncio.get_running_loop().call_later(_CHAT_TOKENS / slo, miss, user, turn)
-                reply = await attempt(target, Request(messages + question, _CHAT_TOKENS))
-                late.cancel()
-                if reply.failure or speed(reply) < slo:
-                    miss(user, turn)
-                if not reply.failure:
-                    messages = [*messages, *question, {"role": "assistant", "content": reply.text}]
-        finally:
-            talking.remove(user)
-            if not talking:
-                decided.set()
+        for turn, question in enumerate(scripts[user]):
+            late = asyncio.get_running_loop().call_later(_CHAT_TOKENS / slo, miss, user, turn)
+            reply = await attempt(target, Request(messages + question, _CHAT_TOKENS))
+            late.cancel()
+            if reply.failure or speed(reply) < slo:
+                miss(user, turn)
+            if not reply.failure:
+                messages = [*messages, *question, {"role": "assistant", "content": reply.text}]
 
-    async with in_background(map(converse, range(users))):
-        await decided.wait()
-        return not hopeless()
+    async with in_background(map(converse, range(users))) as conversations:
+        await asyncio.wait(conversations)
+        return not slo_missed()
 
 
 def _throughput(replies: list[Reply]) -> Figure:

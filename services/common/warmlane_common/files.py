@@ -69,6 +69,7 @@ def stream_lines(file: BinaryIO, line_limit_bytes: int) -> Iterator[Line]:
 
 
 def parse_object(line: bytes) -> dict[str, Any]:
+    """Drops null fields, which an exported table has wherever a column is empty."""
     try:
         fields = json.loads(line.decode(), object_pairs_hook=_without_repeats)
     except UnicodeDecodeError as error:
@@ -80,7 +81,7 @@ def parse_object(line: bytes) -> dict[str, Any]:
         raise UserError("it is nested too deeply, or has too long a number.") from None
     if not isinstance(fields, dict):
         raise UserError('it should be one object, such as {"prompt": "..."}.')
-    return fields
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

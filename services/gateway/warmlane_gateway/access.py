@@ -13,7 +13,7 @@ class Access:
 
     @property
     def exposure(self) -> str:
-        """Why this address needs a router that demands keys, or "" if it does not."""
+        """Why this address is unsafe unless the router asks for keys, or "" if it is safe."""
         if self.allow_anonymous or is_local(self.listen):
             return ""
         return (
@@ -22,7 +22,7 @@ class Access:
         )
 
     def objection(self, headers: Mapping[str, str]) -> str:
-        """Why this request needs a router that demands keys, or "" if it does not."""
+        """Why this request is unsafe unless the router asks for keys, or "" if it is safe."""
         # Any page can have its visitor's browser post to a port of the visitor's own machine.
         if "Origin" in headers:
             return "requests from web pages are refused, since there are no tenants."

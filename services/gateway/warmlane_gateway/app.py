@@ -9,7 +9,7 @@ from aiohttp import hdrs, web
 from opentelemetry.trace import Span, SpanKind
 
 from warmlane.client import WarmlaneError
-from warmlane_common.errors import Reason, quote
+from warmlane_common.errors import internal_error, quote
 from warmlane_common.telemetry import tracing
 from warmlane_gateway import errors
 from warmlane_gateway.access import Access
@@ -22,9 +22,9 @@ from warmlane_gateway.tgi import routes as tgi
 log = structlog.get_logger()
 
 _ROUTES: dict[str, tuple[str, Handler]] = {
-    "/": ("POST", tgi.generate_either_way),
+    "/": ("POST", functools.partial(tgi.generate, hosted=True)),
     "/generate": ("POST", tgi.generate),
-    "/generate_stream": ("POST", tgi.generate_stream),
+    "/generate_stream": ("POST", functools.partial(tgi.generate, streamed=True)),
     "/tokenize": ("POST", tgi.tokenize),
     "/embed": ("POST", tgi.embed),
     "/info": ("GET", tgi.info),
@@ -98,8 +98,8 @@ class _Gateway:
                 fields["cause"] = str(self._router.address.explain(failure))
         else:
             log.exception("request failed", request_id=exchange.request_id)
-            message = "a bug in warmlane failed this request."
-            error = HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, Reason.INTERNAL_ERROR, message)
+            bug = internal_error()
+            error = HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, bug.reason, str(bug))
         is_openai = exchange.request.path.startswith("/v1/")
         status, body = (errors.as_openai if is_openai else errors.as_tgi)(error)
         if error.request_id:

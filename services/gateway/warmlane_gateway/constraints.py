@@ -1,17 +1,10 @@
 """TGI's `grammar` and OpenAI's `response_format`. Clients send either in the other's form."""
 
-from typing import Any, Literal, Self, TypedDict
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from warmlane_gateway.bodies import Fields, JsonText, Refused
-
-
-class Constraint(TypedDict, total=False):
-    """Fields of a GenerateRequest."""
-
-    json_schema: str
-    regex: str
 
 
 class _NamedSchema(Fields):
@@ -49,7 +42,8 @@ class AnswerFormat(Fields):
     def _source(self) -> str:
         return self.json_schema.text or self.value or self.text or ""
 
-    def constraint(self) -> Constraint:
+    def constraint(self) -> dict[str, Any]:
+        """The field of a GenerateRequest that enforces this format, if one is needed."""
         if self.type == "regex":
             return {"regex": self._source}
         return {} if self.type == "text" else {"json_schema": self._source or '{"type": "object"}'}

@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 
 from warmlane_cli.commands.connection import Address, CaFile, Tls
 from warmlane_common.rpc.addresses import DEFAULT_ADDRESS
+from warmlane_common.rpc.router_address import RouterAddress
 
 _SOME_LINES_FAILED = 3  # 1 is a job that stopped, and 2 a wrong command line.
 
@@ -27,7 +28,6 @@ def batch(
     The key is WARMLANE_API_KEY. Exits with 3 if any line got an error record.
     """
     from warmlane_batch.job import run
-    from warmlane_common.rpc.router_address import RouterAddress
 
     router = RouterAddress(address, tls, ca_file)
     if run(input_path, output_path, router, os.environ.get("WARMLANE_API_KEY"), concurrency):

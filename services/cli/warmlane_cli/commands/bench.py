@@ -7,8 +7,10 @@ from typing import Annotated, TypeVar
 from typer import Argument, Option
 
 from warmlane_cli.commands.connection import Address, CaFile, ModelName, Tls
+from warmlane_cli.commands.serve import check_flag
 from warmlane_common.errors import UserError, quote
 from warmlane_common.rpc.addresses import DEFAULT_ADDRESS
+from warmlane_common.rpc.router_address import RouterAddress
 
 Number = TypeVar("Number", int, float)
 
@@ -71,8 +73,7 @@ def bench(
     from warmlane_bench.figures import MAX_USERS
     from warmlane_bench.main import run
     from warmlane_bench.prompt_file import read_prompts
-    from warmlane_bench.runner import NAMES, Plan
-    from warmlane_common.rpc.router_address import RouterAddress
+    from warmlane_bench.runner import NAMES, Options
 
     names = list(dict.fromkeys(workloads or ["sweep"]))
     for name in names:
@@ -89,8 +90,10 @@ def bench(
         raise UserError("--plot draws an SVG, so name a file that ends in .svg.")
     if not 0.01 <= slo <= 100_000:
         raise UserError(f"--slo is {slo:g}, but should be from 0.01 to 100,000.")
+    if url is None:
+        check_flag("--address", address)
     tokens = max_new_tokens or 48
-    plan = Plan(
+    options = Options(
         workloads=names,
         users=_levels("--users", users, 1, MAX_USERS),
         rates=_levels("--rate", rate, 0.001, 1000.0),
@@ -100,7 +103,7 @@ def bench(
         tokens=tokens,
         slo=slo,
     )
-    run(Endpoint(RouterAddress(address, tls, ca_file), url, model, os.environ), plan, json, plot)
+    run(Endpoint(RouterAddress(address, tls, ca_file), url, model, os.environ), options, json, plot)
 
 
 def _require(allowed: list[str], workloads: list[str], **flags: object) -> None:

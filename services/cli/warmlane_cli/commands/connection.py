@@ -11,10 +11,10 @@ from typer import Option
 from warmlane_common.config.keys import ADMIN_VARIABLE
 from warmlane_common.errors import UserError
 from warmlane_common.rpc.addresses import DEFAULT_ADDRESS, is_local
+from warmlane_common.rpc.router_address import RouterAddress
 
 if TYPE_CHECKING:
     from warmlane.client import Client
-    from warmlane_common.rpc.router_address import RouterAddress
 
 Address = Annotated[
     str, Option(metavar="HOST:PORT", envvar="WARMLANE_ADDRESS", help="The router to call.")
@@ -42,10 +42,8 @@ StateDir = Annotated[
 
 
 @contextlib.contextmanager
-def connect(router: "RouterAddress", admin_key: str | None = None) -> Iterator["Client"]:
+def connect(router: RouterAddress, admin_key: str | None = None) -> Iterator["Client"]:
     """Yields a client, and turns a failed RPC into a UserError. The default key is a tenant's."""
-    import grpc
-
     from warmlane.client import Client, WarmlaneError
 
     key = os.environ.get("WARMLANE_API_KEY") if admin_key is None else admin_key
@@ -55,7 +53,7 @@ def connect(router: "RouterAddress", admin_key: str | None = None) -> Iterator["
     except UnicodeError as error:
         raise UserError("the text is not valid UTF-8.") from error
     except WarmlaneError as error:
-        if error.code is grpc.StatusCode.UNAUTHENTICATED and admin_key is not None:
+        if error.code.name == "UNAUTHENTICATED" and admin_key is not None:
             raise UserError(str(error)) if admin_key else no_admin_key(router.address) from error
         raise router.explain(error) from error
 
@@ -73,10 +71,9 @@ def locate(address: str | None, folder: Path | None) -> tuple[str | None, Path |
     return address, (default_state_folder(address) if is_local(address) else None)
 
 
-def route(address: str, folder: Path | None, tls: bool, ca_file: Path | None) -> "RouterAddress":
+def route(address: str, folder: Path | None, tls: bool, ca_file: Path | None) -> RouterAddress:
     """Prefers the Unix socket of the stack that runs in `folder`, which needs no TLS flags."""
     from warmlane_cli.supervisor.state_folder import router_socket, running_address
-    from warmlane_common.rpc.router_address import RouterAddress
 
     if folder and (socket := router_socket(folder)) and running_address(folder) == address:
         return RouterAddress(socket)

@@ -11,10 +11,10 @@ from warmlane_cli.commands import connection
 from warmlane_cli.commands.connection import CaFile, OptionalAddress, StateDir, Tls
 from warmlane_common.errors import UserError, quote
 from warmlane_common.rpc.addresses import split_address
+from warmlane_common.rpc.router_address import NoRouter, RouterAddress
 
 if TYPE_CHECKING:
     from warmlane.v1.admin_pb2 import ForgetTenantResponse
-    from warmlane_common.rpc.router_address import RouterAddress
 
 _TIMEOUT_SECONDS = 120
 
@@ -53,11 +53,9 @@ def forget(
 
 
 def _ask_router(
-    tenant: str, router: "RouterAddress", key: str | None
+    tenant: str, router: RouterAddress, key: str | None
 ) -> "ForgetTenantResponse | None":
     """Returns None if nothing listens at the router's address."""
-    from warmlane_common.rpc.router_address import NoRouter
-
     try:
         with connection.connect(router, key or "") as client:
             return client.forget_tenant(tenant, timeout=_TIMEOUT_SECONDS)

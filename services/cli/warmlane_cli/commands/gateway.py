@@ -28,7 +28,7 @@ def gateway(
 ) -> None:
     """Serve the HTTP APIs of TGI and OpenAI alone, in front of a router.
 
-    --tls and --ca-file are for its calls to the router.
+    --tls and --ca-file are for its connection to the router.
     """
     from warmlane_cli.supervisor.configured_process import inherit
     from warmlane_common.config.load import ConfigSource

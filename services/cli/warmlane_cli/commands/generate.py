@@ -12,6 +12,7 @@ from warmlane_cli.commands.connection import Address, CaFile, ModelName, Tls, co
 from warmlane_common.errors import UserError
 from warmlane_common.files import decode, read_text
 from warmlane_common.rpc.addresses import DEFAULT_ADDRESS
+from warmlane_common.rpc.router_address import RouterAddress
 
 if TYPE_CHECKING:
     from warmlane.v1.inference_pb2 import Finish, GenerateStreamResponse
@@ -45,8 +46,6 @@ def generate(
     ] = None,
 ) -> None:
     """Stream one answer, then show its speed. The key is WARMLANE_API_KEY."""
-    from warmlane_common.rpc.router_address import RouterAddress
-
     schema_text, grammar_text = _read_constraint(json_schema), _read_constraint(grammar)
     with connect(RouterAddress(address, tls, ca_file)) as client:
         if text == "-":
@@ -89,7 +88,6 @@ def chat(
     The key is WARMLANE_API_KEY.
     """
     from warmlane.client import WarmlaneError
-    from warmlane_common.rpc.router_address import RouterAddress
 
     messages = _opening(system)
     with connect(RouterAddress(address, tls, ca_file)) as client:

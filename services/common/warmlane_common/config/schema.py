@@ -205,8 +205,6 @@ class Config(Section):
 
 def check_replacement(old: Config, new: Config) -> None:
     """Refuses a config that is valid, but must not take over from the one that is running."""
-    if not new.models:
-        raise UserError("the new config removes every model.")
     if old.tenants and not new.tenants:
         raise UserError(
             "the new config removes every tenant, which would let anyone in. "

@@ -3,14 +3,14 @@
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from grpc import StatusCode
-
-from warmlane.client import AsyncClient, Client, WarmlaneError
 from warmlane_common.errors import UserError
 
-AnyClient = TypeVar("AnyClient", Client, AsyncClient)
+if TYPE_CHECKING:  # `--help` imports this module, and gRPC is slow to import.
+    from warmlane.client import AsyncClient, Client, WarmlaneError
+
+AnyClient = TypeVar("AnyClient", "Client", "AsyncClient")
 
 OVERSIZED = "the request is larger than the router accepts. Shorten it."
 
@@ -35,10 +35,10 @@ class RouterAddress:
         except ValueError as error:
             raise UserError(str(error)) from error
 
-    def explain(self, error: WarmlaneError) -> UserError:
-        if error.code is StatusCode.UNAUTHENTICATED:
+    def explain(self, error: "WarmlaneError") -> UserError:
+        if error.code.name == "UNAUTHENTICATED":
             return UserError(f"set WARMLANE_API_KEY to a key that {self.address} knows.")
-        if error.reason or error.code not in (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED):
+        if error.reason or error.code.name not in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
             return UserError(str(error))
         cause = textwrap.shorten(error.message.rpartition("last error: ")[2], 250)
         advice = (
@@ -46,13 +46,13 @@ class RouterAddress:
             if self.uses_tls
             else "If it has TLS, pass --tls or --ca-file."
         )
-        kind = NoRouter if error.code is StatusCode.UNAVAILABLE else UserError
+        kind = NoRouter if error.code.name == "UNAVAILABLE" else UserError
         return kind(
             f"no router answers at {self.address} ({cause}). "
             f"Start one with `warmlane up`, or check the address. {advice}"
         )
 
 
-def is_oversized(error: WarmlaneError) -> bool:
+def is_oversized(error: "WarmlaneError") -> bool:
     """Whether gRPC dropped a request far over the limit, so that the router gave no reason."""
-    return error.code is StatusCode.RESOURCE_EXHAUSTED and "larger than max" in error.message
+    return error.code.name == "RESOURCE_EXHAUSTED" and "larger than max" in error.message

@@ -43,7 +43,7 @@ def revision_folder(repository: Repository) -> Path:
 
 
 def folder_entry(folder: Path, quant: str) -> Path:
-    """Where a folder's conversion belongs. The answer changes when the folder's files do."""
+    """Where a folder's conversion belongs. The path changes when the folder's files do."""
     states = [
         (file.name, file.stat().st_size, file.stat().st_mtime_ns)
         for file in [*sorted(folder.iterdir()), folder / POOLING]
@@ -92,7 +92,7 @@ def clear(folder: Path, keep: str = "") -> None:
 
 
 def publish(files: list[Path], entry: Path, work: Path) -> None:
-    """Moves `files` into a new entry in one step, which a power cut cannot leave half done."""
+    """Moves `files` into a new entry atomically, so a power cut cannot leave half of it."""
     staged = work / "staged"
     staged.mkdir()
     for file in files:

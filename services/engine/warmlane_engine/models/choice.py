@@ -16,7 +16,7 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 MODULES = "modules.json"
 POOLING = "1_Pooling/config.json"
 
-# Nearest in size to the default first, then larger ones, and only then those that lose more.
+# In order of preference: near the default in size, then larger, and last those of lower quality.
 _FALLBACKS = (
     *(DEFAULT_QUANT, "Q4_K_M", "Q4_K_S", "IQ4_NL", "IQ4_XS", "Q4_1", "Q5_K_M", "Q5_K_S", "Q5_0"),
     *("Q6_K", "Q8_0", "F16", "BF16", "F32", "Q3_K_L", "Q3_K_M"),

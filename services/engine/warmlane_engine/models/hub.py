@@ -63,7 +63,7 @@ class Commit:
 def _explained(repository: Repository) -> Iterator[None]:
     try:
         yield
-    except errors.LocalEntryNotFoundError as error:  # It only wraps what went wrong.
+    except errors.LocalEntryNotFoundError as error:  # It only wraps the real error.
         raise _explain(repository, error.__cause__ or error) from error
     except Exception as error:  # The HTTP and Xet clients under the library share no base class.
         raise _explain(repository, error) from error

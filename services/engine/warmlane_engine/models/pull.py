@@ -1,7 +1,6 @@
 """Turns a source into the path of a GGUF model that loads.
 
-Every server start comes through here, so what only a download or a conversion needs is imported
-where it is used.
+Every server start imports this module, so it imports the slow download and conversion code lazily.
 """
 
 from pathlib import Path

@@ -29,7 +29,7 @@ class Answer:
         stop = answer.finish.stop  # TGI keeps it in the answer.
         body: Json = {"generated_text": "".join([*self._texts, answer.text, stop])}
         if self._given.details:
-            tokens = [_token(token) for token in answer.tokens]
+            tokens = [_token(token, token.control) for token in answer.tokens]
             if stop:
                 tokens[-1]["text"] += stop
             body["details"] = self._details(answer.finish) | {"prefill": [], "tokens": tokens}
@@ -54,7 +54,7 @@ class Answer:
 
     def _event(self, token: api.Token) -> Json:
         self._streamed_tokens += 1
-        event = {"index": self._streamed_tokens, "token": _token(token)}
+        event = {"index": self._streamed_tokens, "token": _token(token, token.control)}
         if self._given.top_n_tokens:
             event["top_tokens"] = _top_tokens(token)
         return event | {"generated_text": None, "details": None}
@@ -67,27 +67,17 @@ class Answer:
         }
 
 
-def _token(token: api.Token) -> Json:
-    return {"id": token.id, "text": token.text, "logprob": logprob(token), "special": token.control}
+def _token(token: api.Token | api.Alternative, special: bool) -> Json:
+    return {"id": token.id, "text": token.text, "logprob": logprob(token), "special": special}
 
 
 def _top_tokens(token: api.Token) -> list[Json]:
-    return [
-        {
-            "id": other.id,
-            "text": other.text,
-            "logprob": logprob(other),
-            "special": token.control and other.id == token.id,
-        }
-        for other in token.alternatives
-    ]
+    return [_token(other, token.control and other.id == token.id) for other in token.alternatives]
 
 
 def headers(inputs: str, finish: api.Finish) -> dict[str, str]:
-    total_ms, queued_ms = (
-        finish.timings.total.ToMilliseconds(),
-        finish.timings.queued.ToMilliseconds(),
-    )
+    total_ms = finish.timings.total.ToMilliseconds()
+    queued_ms = finish.timings.queued.ToMilliseconds()
     values = {
         "x-compute-type": "cpu",
         "x-compute-time": total_ms / 1000,

@@ -12,27 +12,17 @@ from warmlane_gateway.tgi.requests import Embedding, Generation
 _VERSION = importlib.metadata.version("warmlane")
 
 
-async def generate_either_way(exchange: Exchange) -> web.StreamResponse:
-    """TGI's root mimics Hugging Face's hosted API: it repeats the prompt, and answers in a list."""
+async def generate(
+    exchange: Exchange, *, streamed: bool = False, hosted: bool = False
+) -> web.StreamResponse:
+    """`hosted` mimics Hugging Face's hosted API, which repeats the prompt and answers in a list."""
     asked = await exchange.read(Generation)
-    answer = responses.Answer(asked, full_text=True)
-    if asked.stream:
+    answer = responses.Answer(asked, full_text=hosted)
+    if streamed or (hosted and asked.stream):
         return await exchange.stream([asked.request(streamed=True)], answer.events)
     (whole,) = await exchange.rpcs.generate([asked.request(streamed=False)])
-    return exchange.reply([answer.whole(whole)], responses.headers(asked.inputs, whole.finish))
-
-
-async def generate(exchange: Exchange) -> web.StreamResponse:
-    asked = await exchange.read(Generation)
-    (whole,) = await exchange.rpcs.generate([asked.request(streamed=False)])
-    body = responses.Answer(asked, full_text=False).whole(whole)
-    return exchange.reply(body, responses.headers(asked.inputs, whole.finish))
-
-
-async def generate_stream(exchange: Exchange) -> web.StreamResponse:
-    asked = await exchange.read(Generation)
-    answer = responses.Answer(asked, full_text=False)
-    return await exchange.stream([asked.request(streamed=True)], answer.events)
+    body = answer.whole(whole)
+    return exchange.reply([body] if hosted else body, responses.headers(asked.inputs, whole.finish))
 
 
 async def tokenize(exchange: Exchange) -> web.StreamResponse:

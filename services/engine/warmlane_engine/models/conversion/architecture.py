@@ -1,4 +1,4 @@
-"""What a family of models must tell the converter."""
+"""What the converter needs to know about a family of models, and what all families share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Protocol
 import numpy as np
 from gguf import GGUFWriter
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 Positive = Annotated[float, Field(gt=0, lt=1e30)]
@@ -24,9 +24,27 @@ class Weight:
     added: bool = False  # A table whose rows are added to activations, as a bias is.
 
 
+class Sizes(BaseModel):
+    """The keys that every config.json has. Defaults in subclasses are those of transformers."""
+
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: int = Field(gt=0, le=512)  # llama.cpp aborts on more.
+    num_attention_heads: Count
+
+    def describe(self, writer: GGUFWriter, context_tokens: int) -> None:
+        writer.add_block_count(self.num_hidden_layers)
+        writer.add_context_length(context_tokens)
+        writer.add_embedding_length(self.hidden_size)
+        writer.add_feed_forward_length(self.intermediate_size)
+        writer.add_head_count(self.num_attention_heads)
+
+
 class Architecture(Protocol):
     gguf_name: str
     vocabulary_size: int
+    computed_tensors: dict[str, NDArray[np.float32]]  # By GGUF name. They come from config.json.
 
     def describe(self, writer: GGUFWriter) -> None:
         """Adds the hyperparameters."""
@@ -36,6 +54,3 @@ class Architecture(Protocol):
 
     def is_redundant(self, source: str) -> bool:
         """Whether a tensor that `weights` does not name can be dropped without harm."""
-
-    def computed_tensors(self) -> dict[str, NDArray[np.float32]]:
-        """Tensors that GGUF wants and that follow from the configuration."""

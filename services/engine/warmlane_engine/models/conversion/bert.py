@@ -1,25 +1,17 @@
 """Sentence-transformers on BERT's layers: MiniLM, E5, BGE, GTE and similar models."""
 
-import numpy as np
+from typing import Any
+
 from gguf import GGUFWriter
-from numpy.typing import NDArray
-from pydantic import BaseModel, Field
 
 from warmlane_common.errors import quote
-from warmlane_engine.models.conversion.architecture import Count, Positive, Weight
+from warmlane_engine.models.conversion.architecture import Count, Positive, Sizes, Weight
 from warmlane_engine.models.conversion.bert_tokens import BertTokens
 from warmlane_engine.models.conversion.checkpoint import Checkpoint
 from warmlane_engine.models.conversion.sentence_transformer import SentenceTransformer
 
 
-class _Config(BaseModel):
-    """The defaults are those of the transformers library."""
-
-    vocab_size: Count
-    hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: int = Field(gt=0, le=512)  # llama.cpp aborts on more.
-    num_attention_heads: Count
+class _Config(Sizes):
     max_position_embeddings: Count = 512
     type_vocab_size: Count = 2
     layer_norm_eps: Positive = 1e-12
@@ -35,6 +27,7 @@ class Bert:
         self._checkpoint = checkpoint
         self._config = config = checkpoint.read("config.json", _Config)
         self.vocabulary_size = config.vocab_size
+        self.computed_tensors: dict[str, Any] = {}
         if config.hidden_act not in ("gelu", "gelu_new", "gelu_pytorch_tanh"):
             raise checkpoint.refusal(f"its activation is {quote(config.hidden_act)}, not gelu")
         if (positions := config.position_embedding_type) != "absolute":
@@ -46,15 +39,11 @@ class Bert:
         self._pipeline = SentenceTransformer(checkpoint, config.max_position_embeddings)
 
     def tokens(self) -> BertTokens:
-        return BertTokens(self._checkpoint, self.vocabulary_size, self._pipeline.lowers_case)
+        return BertTokens(self._checkpoint, self.vocabulary_size, self._pipeline.lowercases)
 
     def describe(self, writer: GGUFWriter) -> None:
         config = self._config
-        writer.add_block_count(config.num_hidden_layers)
-        writer.add_context_length(config.max_position_embeddings)
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_head_count(config.num_attention_heads)
+        config.describe(writer, config.max_position_embeddings)
         writer.add_layer_norm_eps(config.layer_norm_eps)
         writer.add_causal_attention(False)
         writer.add_token_type_count(config.type_vocab_size)
@@ -88,9 +77,6 @@ class Bert:
 
     def is_redundant(self, source: str) -> bool:
         return source.startswith("pooler.dense.")  # A sentence-transformer pools by itself.
-
-    def computed_tensors(self) -> dict[str, NDArray[np.float32]]:
-        return {}
 
 
 def _with_bias(source: str, target: str, shape: tuple[int, ...]) -> list[Weight]:

@@ -1,7 +1,7 @@
 """A BERT's tokenizer, written into the GGUF file twice.
 
-llama.cpp's WordPiece is not faithful: it keeps only the first letter of a Korean syllable, for one.
-So our engine runs a copy of tokenizer.json, and the usual keys are there for other servers.
+llama.cpp's WordPiece gives wrong ids for some text, such as Korean. Our engine therefore runs a
+copy of tokenizer.json, and the usual GGUF keys are written for other servers.
 """
 
 import base64
@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from warmlane_common.errors import quote
 from warmlane_engine.backend.model import TOKENIZER_KEY
 from warmlane_engine.models.conversion.checkpoint import Checkpoint
-from warmlane_engine.models.conversion.tokens import compile_tokenizer, texts_by_id, token_types
+from warmlane_engine.models.conversion.tokens import Vocabulary
 
 
 class _Normalizer(BaseModel):
@@ -37,34 +37,30 @@ class _TokenizerFile(BaseModel):
     normalizer: _Normalizer | None = None
 
 
-class BertTokens:
-    def __init__(self, checkpoint: Checkpoint, vocabulary_size: int, lowers_case: bool) -> None:
-        """`lowers_case` says that the model's inputs are lowercased before they are tokenized."""
-        self._own = compile_tokenizer(checkpoint)
-        self._json = checkpoint.text("tokenizer.json")
+class BertTokens(Vocabulary):
+    def __init__(self, checkpoint: Checkpoint, vocabulary_size: int, lowercases: bool) -> None:
+        """`lowercases` says that the model's inputs are lowercased before they are tokenized."""
+        super().__init__(checkpoint, vocabulary_size)
         file = checkpoint.read("tokenizer.json", _TokenizerFile)
         self._model, self._normalizer = file.model, file.normalizer or _Normalizer()
-        self._ids = self._own.get_vocab()
-        self._texts = texts_by_id(checkpoint, self._ids, vocabulary_size)
-        self._frame = self._own.encode("", padding=None, truncation=None).ids
+        self._frame = self._encode("", framed=True)
         unknown_id = self._ids.get(self._model.unk_token, self._model.unk_id)
         if self._model.type not in ("WordPiece", "Unigram"):
             kind = quote(self._model.type)
             raise checkpoint.refusal(f"its tokenizer is a {kind}, not a WordPiece or a Unigram")
         if len(self._frame) != 2 or unknown_id is None:
             raise checkpoint.refusal("its tokenizer lacks an opening, closing or unknown token")
-        if lowers_case and not self._normalizer.lowercase:
+        if lowercases and not self._normalizer.lowercase:
             raise checkpoint.refusal("it sets do_lower_case for a tokenizer that keeps case")
         self._unknown_id = unknown_id
 
     def describe(self, writer: GGUFWriter) -> None:
         writer.add_string(TOKENIZER_KEY, self._json)
-        types = token_types(self._own, self._texts)
         if isinstance(self._model.vocab, dict):
-            self._describe_word_pieces(writer, types)
+            self._describe_word_pieces(writer)
         else:
             self._describe_unigrams(writer, [score for _, score in self._model.vocab])
-        writer.add_token_types(types)
+        writer.add_token_types(self._types)
         opening_id, closing_id = self._frame
         writer.add_bos_token_id(opening_id)
         writer.add_eos_token_id(closing_id)
@@ -73,18 +69,18 @@ class BertTokens:
         writer.add_add_bos_token(True)
         writer.add_add_eos_token(True)
 
-    def _describe_word_pieces(self, writer: GGUFWriter, types: list[TokenType]) -> None:
+    def _describe_word_pieces(self, writer: GGUFWriter) -> None:
         prefix, normalizer = self._model.continuing_subword_prefix or "##", self._normalizer
 
         def marked(text: str, kind: TokenType) -> str:
             """llama.cpp marks the pieces that begin a word, where BERT marks the other ones."""
             if kind != TokenType.NORMAL:
                 return text
-            goes_on = text.startswith(prefix) and text != prefix
-            return text.removeprefix(prefix) if goes_on else f"\u2581{text}"
+            continues = text.startswith(prefix) and text != prefix
+            return text.removeprefix(prefix) if continues else f"\u2581{text}"
 
         writer.add_tokenizer_model("bert")
-        writer.add_token_list(list(map(marked, self._texts, types)))
+        writer.add_token_list(list(map(marked, self._texts, self._types)))
         writer.add_bool("tokenizer.ggml.normalizer.lowercase", normalizer.lowercase)
         if normalizer.strip_accents is not None:
             writer.add_bool("tokenizer.ggml.normalizer.strip_accents", normalizer.strip_accents)

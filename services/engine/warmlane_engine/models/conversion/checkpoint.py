@@ -90,7 +90,7 @@ class Checkpoint:
         return names
 
     def tensors(self) -> dict[str, LocalTensor]:
-        """Finds every tensor, and proves that its bytes are there, without reading them."""
+        """Finds every tensor and checks that it fits in its file, without reading it."""
         return {
             name: tensor
             for file in self.weight_files()

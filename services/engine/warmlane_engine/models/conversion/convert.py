@@ -21,7 +21,7 @@ from warmlane_engine.models.conversion.bert import Bert
 from warmlane_engine.models.conversion.checkpoint import Checkpoint, values
 from warmlane_engine.models.conversion.llama import Llama
 from warmlane_engine.models.conversion.token_check import matching_dialect
-from warmlane_engine.models.conversion.tokens import Dialect, Tokens
+from warmlane_engine.models.conversion.tokens import BpeTokens, Dialect
 
 _ARCHITECTURES: dict[str, Callable[[Checkpoint], Architecture]] = {
     "LlamaForCausalLM": Llama,
@@ -76,10 +76,12 @@ class Conversion:
 
     def _check_tokens(self) -> Callable[[GGUFWriter], None]:
         """Returns a function that adds the tokenizer to a GGUF file."""
+        if not self._checkpoint.has("tokenizer.json"):
+            raise self._checkpoint.refusal("it has no tokenizer.json")
         if isinstance(self._architecture, Bert):
             return self._architecture.tokens().describe
         size = self._architecture.vocabulary_size
-        tokens = Tokens(self._checkpoint, size)
+        tokens = BpeTokens(self._checkpoint, size)
 
         def write_vocabulary(dialect: Dialect) -> Path:
             path = self._folder / "vocabulary.gguf"
@@ -114,7 +116,7 @@ class Conversion:
     def _write_model(
         self, path: Path, weights: list[Weight], tensors: dict[str, LocalTensor]
     ) -> None:
-        computed = self._architecture.computed_tensors()
+        computed = self._architecture.computed_tensors
         with closing(self._writer(path)) as writer:
             self._describe_tokens(writer)
             for name, array in computed.items():

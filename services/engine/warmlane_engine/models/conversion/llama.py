@@ -9,12 +9,12 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from warmlane_common.errors import quote
 from warmlane_engine.models.choice import MODULES
-from warmlane_engine.models.conversion.architecture import Count, Positive, Weight
+from warmlane_engine.models.conversion.architecture import Count, Positive, Sizes, Weight
 from warmlane_engine.models.conversion.checkpoint import Checkpoint
 
 
 class _Rope(BaseModel):
-    kind: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
+    kind: str = Field(default="default", validation_alias=AliasChoices("rope_type", "type"))
     rope_theta: Positive | None = None
     partial_rotary_factor: float = 1
     factor: Positive | None = None
@@ -23,14 +23,7 @@ class _Rope(BaseModel):
     original_max_position_embeddings: Count | None = None
 
 
-class _Config(BaseModel):
-    """The defaults are those of the transformers library, which omits a key that has one."""
-
-    vocab_size: Count
-    hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: int = Field(gt=0, le=512)  # llama.cpp aborts on more.
-    num_attention_heads: Count
+class _Config(Sizes):
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     max_position_embeddings: Count = 2048
@@ -52,9 +45,7 @@ class Llama:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._config = config = checkpoint.read("config.json", _Config)
-        self._rope = rope = (
-            config.rope_scaling or config.rope_parameters or _Rope.model_validate({})
-        )
+        self._rope = rope = config.rope_scaling or config.rope_parameters or _Rope()
         self._theta = (config.rope_parameters or rope).rope_theta or config.rope_theta
         self._kv_heads = config.num_key_value_heads or config.num_attention_heads
         self._head_size = config.head_dim or config.hidden_size // config.num_attention_heads
@@ -66,31 +57,24 @@ class Llama:
             raise checkpoint.refusal(f"its activation is {quote(config.hidden_act)}, not silu")
         if rope.kind not in ("default", "linear", "llama3"):
             raise checkpoint.refusal(f"its rope scaling is {quote(rope.kind)}")
-        if config.rope_interleaved or {
-            config.partial_rotary_factor,
-            rope.partial_rotary_factor,
-        } != {1}:
+        is_partial = config.partial_rotary_factor != 1 or rope.partial_rotary_factor != 1
+        if config.rope_interleaved or is_partial:
             raise checkpoint.refusal("its rope is interleaved or partial")
-        if (
-            config.num_attention_heads % self._kv_heads
-            or self._head_size % 2
-            or not self._head_size
-        ):
+        is_rotatable = self._head_size > 0 and self._head_size % 2 == 0
+        if config.num_attention_heads % self._kv_heads or not is_rotatable:
             raise checkpoint.damage("config.json", "has head counts or sizes that do not fit")
         if rope.kind != "default" and not rope.factor:
             raise checkpoint.damage("config.json", "has rope scaling without a factor")
-        self._stretches = self._llama3_stretches(checkpoint) if rope.kind == "llama3" else None
+        self.computed_tensors: dict[str, NDArray[np.float32]] = {}
+        if rope.kind == "llama3":
+            self.computed_tensors["rope_freqs.weight"] = self._llama3_factors(checkpoint)
 
     def describe(self, writer: GGUFWriter) -> None:
         config = self._config
         writer.add_vocab_size(config.vocab_size)
-        writer.add_block_count(config.num_hidden_layers)
-        # llama.cpp's Llama attends to everything, which is right only until a window would slide.
+        # llama.cpp's Llama has no sliding window, so the context must not be longer than one.
         context_tokens = config.max_position_embeddings
-        writer.add_context_length(min(context_tokens, config.sliding_window or context_tokens))
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_head_count(config.num_attention_heads)
+        config.describe(writer, min(context_tokens, config.sliding_window or context_tokens))
         writer.add_head_count_kv(self._kv_heads)
         writer.add_key_length(self._head_size)
         writer.add_value_length(self._head_size)
@@ -116,9 +100,6 @@ class Llama:
 
     def is_redundant(self, source: str) -> bool:
         return source == "lm_head.weight" or source.endswith(".rotary_emb.inv_freq")
-
-    def computed_tensors(self) -> dict[str, NDArray[np.float32]]:
-        return {} if self._stretches is None else {"rope_freqs.weight": self._stretches}
 
     def _layer_weights(self, layer: str, block: str) -> list[Weight]:
         config = self._config
@@ -146,13 +127,10 @@ class Llama:
 
     def _pair_rows(self, tensor: NDArray[Any]) -> NDArray[Any]:
         """A checkpoint rotates row i of a head with row i + half. llama.cpp rotates neighbours."""
-        head, row = np.divmod(np.arange(len(tensor)), self._head_size)
-        paired: NDArray[Any] = tensor[
-            head * self._head_size + row // 2 + row % 2 * (self._head_size // 2)
-        ]
-        return paired
+        halves = tensor.reshape(-1, 2, self._head_size // 2, *tensor.shape[1:])
+        return halves.swapaxes(1, 2).reshape(tensor.shape)
 
-    def _llama3_stretches(self, checkpoint: Checkpoint) -> NDArray[np.float32]:
+    def _llama3_factors(self, checkpoint: Checkpoint) -> NDArray[np.float32]:
         """What each rotary frequency is divided by: `factor` if it is slow, 1 if it is fast."""
         rope = self._rope
         low, high = rope.low_freq_factor, rope.high_freq_factor

@@ -33,7 +33,7 @@ class _Pooling(BaseModel):
         return named or [mode for _, is_flag, mode in flags if is_flag]
 
 
-class _Reading(BaseModel):
+class _InputSettings(BaseModel):
     max_seq_length: int | None = Field(None, gt=2)
     do_lower_case: bool = False
 
@@ -59,11 +59,11 @@ class SentenceTransformer:
         prompts = checkpoint.read("config_sentence_transformers.json", _Prompts, optional=True)
         if prompts.prompts.get(prompts.default_prompt_name or ""):
             raise checkpoint.refusal("it puts a default prompt before every input")
-        reading = checkpoint.read("sentence_bert_config.json", _Reading, optional=True)
+        inputs = checkpoint.read("sentence_bert_config.json", _InputSettings, optional=True)
         tokenizer = checkpoint.read("tokenizer_config.json", _TokenizerSettings, optional=True)
-        stated_tokens = reading.max_seq_length or tokenizer.model_max_length or context_tokens
+        stated_tokens = inputs.max_seq_length or tokenizer.model_max_length or context_tokens
         self._input_tokens = int(min(context_tokens, stated_tokens))
-        self.lowers_case = reading.do_lower_case
+        self.lowercases = inputs.do_lower_case
 
     def describe(self, writer: GGUFWriter) -> None:
         writer.add_pooling_type(self._pooling)

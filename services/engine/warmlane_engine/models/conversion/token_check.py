@@ -8,7 +8,7 @@ from warmlane_common.errors import quote
 from warmlane_engine.backend.model import Model
 from warmlane_engine.input.tokenizer import Tokenizer
 from warmlane_engine.models.conversion.checkpoint import Checkpoint
-from warmlane_engine.models.conversion.tokens import Dialect, Tokens
+from warmlane_engine.models.conversion.tokens import BpeTokens, Dialect
 
 # Known pre-tokenizers or normalizers disagree on each of these texts.
 _PROBES = (
@@ -32,7 +32,7 @@ _TOKENS_PER_PROBE = 50
 
 
 def matching_dialect(
-    checkpoint: Checkpoint, tokens: Tokens, size: int, write: Callable[[Dialect], Path]
+    checkpoint: Checkpoint, tokens: BpeTokens, size: int, write: Callable[[Dialect], Path]
 ) -> Dialect:
     """Returns the first dialect that agrees on every probe, or refuses the checkpoint.
 
@@ -54,7 +54,7 @@ def matching_dialect(
     raise checkpoint.refusal(f"its token ids would differ from its own tokenizer's, for {example}")
 
 
-def _probes(tokens: Tokens, size: int) -> list[str]:
+def _probes(tokens: BpeTokens, size: int) -> list[str]:
     probes = list(_PROBES)
     probes += [
         f"Before{token}after {token} spaced\n{token}\n{token}{token}" for token in tokens.added

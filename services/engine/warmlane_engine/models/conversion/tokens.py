@@ -41,30 +41,61 @@ class _TokenizerFile(BaseModel):
     pre_tokenizer: dict[str, Any] | None = None
 
 
-class Tokens:
+class Vocabulary:
+    """A checkpoint's tokenizer, with the text and the GGUF type of each row of its embedding."""
+
+    def __init__(self, checkpoint: Checkpoint, size: int, byte_fallback: bool = False) -> None:
+        self._json = checkpoint.text("tokenizer.json")
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(self._json).compile()
+        except Exception as error:  # The library raises nothing narrower.
+            raise checkpoint.damage("tokenizer.json", f"is invalid: {quote(str(error))}") from error
+        self._ids = self._tokenizer.get_vocab()
+        if (last := max(self._ids.values())) >= size:
+            raise checkpoint.refusal(f"its tokenizer has {last + 1:,} ids and its weights {size:,}")
+        by_id = {token_id: text for text, token_id in self._ids.items()}
+        # Embeddings are often padded to a round number of rows, and every row needs its own name.
+        self._texts = [by_id.get(row) or f"<|padding row {row}|>" for row in range(size)]
+        added = self._tokenizer.added_tokens
+
+        def type_of(token_id: int, text: str) -> TokenType:
+            if text not in self._ids:
+                return TokenType.UNUSED
+            if byte_fallback and _BYTE_TOKEN.fullmatch(text):
+                return TokenType.BYTE
+            if token_id not in added:
+                return TokenType.NORMAL
+            return TokenType.CONTROL if added[token_id].special else TokenType.USER_DEFINED
+
+        self._types = [type_of(token_id, text) for token_id, text in enumerate(self._texts)]
+
+    def _encode(self, text: str, *, framed: bool) -> list[int]:
+        """`framed` adds the special tokens that the tokenizer puts around a text."""
+        encode = self._tokenizer.encode
+        return list(encode(text, add_special_tokens=framed, padding=None, truncation=None).ids)
+
+
+class BpeTokens(Vocabulary):
     def __init__(self, checkpoint: Checkpoint, vocabulary_size: int) -> None:
-        self._own = compile_tokenizer(checkpoint)
         file = checkpoint.read("tokenizer.json", _TokenizerFile)
         self._model = model = file.model
         if model.type != "BPE" or not model.merges:
             raise checkpoint.refusal("its tokenizer is not a BPE with merges")
-        self._ids = self._own.get_vocab()
+        super().__init__(checkpoint, vocabulary_size, model.byte_fallback)
         self._merges = [m if isinstance(m, str) else " ".join(m) for m in model.merges]
         self._pre_tokenizer = file.pre_tokenizer or {}
-        self._texts = texts_by_id(checkpoint, self._ids, vocabulary_size)
-        self._types = token_types(self._own, self._texts, model.byte_fallback)
         # Without every byte, some text makes llama.cpp throw, which ends the process.
         if model.byte_fallback and any(f"<0x{b:02X}>" not in self._ids for b in range(256)):
             raise checkpoint.refusal("its tokenizer lacks some byte tokens")
-        self.added = [token.content for token in self._own.added_tokens.values()]
-        self.special = SpecialTokens(checkpoint, self._ids, self._own_ids("a", framed=True)[0])
+        self.added = [token.content for token in self._tokenizer.added_tokens.values()]
+        self.special = SpecialTokens(checkpoint, self._ids, self._encode("a", framed=True)[0])
 
     def encode(self, text: str) -> list[int]:
         """The ids that the model was trained to see for `text`."""
-        return self.special.leading_ids + self._own_ids(text, framed=False)
+        return self.special.leading_ids + self._encode(text, framed=False)
 
     def decode(self, token_id: int) -> str:
-        return self._own.decode([token_id])
+        return self._tokenizer.decode([token_id])
 
     def dialects(self) -> list[Dialect]:
         """The candidates, likeliest first."""
@@ -90,48 +121,9 @@ class Tokens:
             writer.add_token_merges(self._merges)
         self.special.describe(writer)
 
-    def _own_ids(self, text: str, *, framed: bool) -> list[int]:
-        encoding = self._own.encode(text, add_special_tokens=framed, padding=None, truncation=None)
-        return list(encoding.ids)
-
     def _scores(self) -> list[float]:
-        """SentencePiece merges into the best-scoring token first, so rank stands in for score."""
+        """SentencePiece merges the best-scoring token first, so the score is minus the rank."""
         ranks: dict[str, int] = {}
         for rank, merge in enumerate(self._merges):
             ranks.setdefault(merge.replace(" ", "", 1), rank)
         return [-float(ranks.get(text, len(self._merges))) for text in self._texts]
-
-
-def compile_tokenizer(checkpoint: Checkpoint) -> tokenizers.CompiledTokenizer:
-    if not checkpoint.has("tokenizer.json"):
-        raise checkpoint.refusal("it has no tokenizer.json")
-    text = checkpoint.text("tokenizer.json")
-    try:
-        return tokenizers.Tokenizer.from_str(text).compile()
-    except Exception as error:  # The library raises nothing narrower.
-        raise checkpoint.damage("tokenizer.json", f"is invalid: {quote(str(error))}") from error
-
-
-def texts_by_id(checkpoint: Checkpoint, ids: dict[str, int], size: int) -> list[str]:
-    if (last := max(ids.values())) >= size:
-        raise checkpoint.refusal(f"its tokenizer has {last + 1:,} ids and its weights {size:,}")
-    by_id = {token_id: text for text, token_id in ids.items()}
-    # Embeddings are often padded to a round number of rows, and every row needs its own name.
-    return [by_id.get(token_id) or f"<|padding row {token_id}|>" for token_id in range(size)]
-
-
-def token_types(
-    tokenizer: tokenizers.CompiledTokenizer, texts: list[str], byte_fallback: bool = False
-) -> list[TokenType]:
-    ids, added = tokenizer.get_vocab(), tokenizer.added_tokens
-
-    def type_of(token_id: int, text: str) -> TokenType:
-        if text not in ids:
-            return TokenType.UNUSED
-        if byte_fallback and _BYTE_TOKEN.fullmatch(text):
-            return TokenType.BYTE
-        if token_id not in added:
-            return TokenType.NORMAL
-        return TokenType.CONTROL if added[token_id].special else TokenType.USER_DEFINED
-
-    return [type_of(token_id, text) for token_id, text in enumerate(texts)]

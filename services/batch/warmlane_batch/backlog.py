@@ -30,7 +30,7 @@ class _Stale(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Backlog:
     done: Counter[str]  # Lines, by outcome.
     dropped_errors: int  # Error records that were removed because their lines changed.
     pending_count: int
@@ -38,11 +38,11 @@ class Plan:
 
 
 @contextlib.contextmanager
-def plan(source: InputFile, output: OutputFile) -> Iterator[Plan]:
+def find_backlog(source: InputFile, output: OutputFile) -> Iterator[Backlog]:
     """Leaves `output` ready for more records, or raises and leaves it as it was."""
     done = Counter[str]()
-    with DiskSort(_Pending, 4) as pending:
-        with DiskSort(Receipt, 4) as receipts, DiskSort(_Stale, 1) as stale:
+    with DiskSort(_Pending) as pending:
+        with DiskSort(Receipt) as receipts, DiskSort(_Stale) as stale:
             for receipt in output.receipts():
                 receipts.add(receipt)
             for line, found in _pairs(source, receipts, output):
@@ -62,7 +62,7 @@ def plan(source: InputFile, output: OutputFile) -> Iterator[Plan]:
                     pending.add(_Pending(key, line.number, line.offset, digest_of(line)))
             output.repair(row.offset for row in stale)
         lines = (source.read_again(row.number, row.offset, row.digest) for row in pending)
-        yield Plan(done, len(stale), len(pending), lines)
+        yield Backlog(done, stale.count, pending.count, lines)
 
 
 def _pairs(
