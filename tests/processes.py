@@ -76,13 +76,16 @@ def _arguments(process):
 class Service:
     """A `warmlane` command that listens. Its output is kept in `folder`."""
 
-    def __init__(self, folder, *arguments, address=None, executable=WARMLANE, env=None):
+    def __init__(
+        self, folder, *arguments, address=None, listen_flag=True, executable=WARMLANE, env=None
+    ):
+        """Without `listen_flag`, its config must name `address`."""
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self.address = address or free_address()
         with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
             self.process = subprocess.Popen(
-                [executable, *map(str, arguments), "--listen", self.address],
+                [executable, *map(str, arguments), *["--listen", self.address] * listen_flag],
                 stdout=stdout,
                 stderr=stderr,
                 cwd=folder,

@@ -4,6 +4,7 @@ import contextlib
 import json
 import signal
 
+import psutil
 import pytest
 
 from tests.chats import ENDLESS, ask
@@ -171,11 +172,17 @@ def test_shadows_warm_the_other_engine_unbilled_and_forget_leaves_nothing(pair, 
 
 def test_a_dead_warmer_stops_no_switch_but_fails_a_forget(pair, model_table):
     old = tokens_of_web(pair)
-    (warmer,) = pair.children("warmer")
+
+    def kill_warmer():
+        for warmer in pair.children("warmer"):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                warmer.kill()
+
+    kill_warmer()
+    pair.rewrite(config(model_table, "big back room"))
+    wait_until(lambda: kill_warmer() or pair.logs("config switched", warming="UNAVAILABLE"))
     with paused(pair.process):  # Or `up` would bring the warmer back at once.
-        warmer.kill()
-        reload(pair, config(model_table, "big back room"))
-        wait_until(lambda: pair.logs("config switched", warming="UNAVAILABLE"))
+        kill_warmer()
         assert tokens_of_web(pair) != old
         assert "warmer" not in json.loads(command(pair, "status", "--json").stdout)
         failed = command(pair, "forget", "leaver")

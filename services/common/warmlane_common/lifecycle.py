@@ -1,7 +1,7 @@
 """How a service learns that it should stop, and how it talks with `warmlane up`.
 
 `up` holds the other end of a child's stdin and stdout. That works on every platform, and the
-pipes close even if `up` is killed.
+pipes close even if `up` is killed. Each line on stdin is a message in JSON.
 """
 
 import asyncio
@@ -11,8 +11,8 @@ import os
 import queue
 import signal
 import threading
-from collections.abc import Callable
-from typing import TypedDict
+from collections.abc import Callable, Iterator
+from typing import Any, TypedDict
 
 SUPERVISED = "WARMLANE_SUPERVISED"
 READY = "ready"
@@ -26,9 +26,22 @@ class Order(TypedDict, total=False):
     threads: int  # For an engine.
     cores_lock: str  # For an engine: a file that it shares with the others on its cores, or "".
     engines: list[str]  # For a router or the warmer: the addresses to link to.
+    config: dict[str, Any]  # For all but engines: the config that `up` has accepted.
+    refusal: str  # For all but engines: why `up` has refused the latest edit, or "".
+    earlier_configs: list[dict[str, Any]]  # For a router that starts during a transition.
     problem: str  # For a router: why the engines do not match the config, or "".
 
 
+def _read_messages() -> Iterator[Any]:
+    pending = b""
+    # Not sys.stdin: Python cannot exit while a thread holds the lock of its buffer.
+    while data := os.read(0, 2**16):
+        *lines, pending = (pending + data).split(b"\n")
+        yield from map(json.loads, lines)
+    os._exit(1)
+
+
+_messages = _read_messages()
 _orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
 
 
@@ -40,17 +53,23 @@ def stop_on_signal() -> asyncio.Event:
 
 
 def exit_on_sigterm() -> None:
-    """Until `stop_on_signal`. As a container's first process, we would otherwise ignore it."""
+    """Applies until `stop_on_signal`. A container's first process ignores SIGTERM by default."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
 
+def peek_first_order() -> Order:
+    """Must run before `exit_with_supervisor`. `follow_orders` still delivers this order."""
+    order: Order = next(_messages)
+    _orders.put(order)
+    return order
+
+
 def exit_with_supervisor() -> None:
-    """Also answers its pings, from a thread, so that a process that is loading does too."""
+    """Reads `up`'s messages in a thread, so that a process that is loading answers pings too."""
 
     def watch() -> None:
-        # Unbuffered, since Python cannot exit while a thread holds a buffer's lock.
-        with open(0, "rb", buffering=0, closefd=False) as stdin, contextlib.suppress(OSError):
-            for message in map(json.loads, stdin):
+        with contextlib.suppress(OSError):
+            for message in _messages:
                 if message == PING:
                     tell_supervisor(ALIVE)
                 else:
@@ -62,7 +81,7 @@ def exit_with_supervisor() -> None:
 
 
 def follow_orders(obey: Callable[[Order], None]) -> None:
-    """Calls `obey` on the running loop with every order, those that came earlier too."""
+    """Calls `obey` on the running loop with every order, including any that came earlier."""
     loop = asyncio.get_running_loop()
 
     def relay() -> None:
@@ -75,4 +94,4 @@ def follow_orders(obey: Callable[[Order], None]) -> None:
 
 def tell_supervisor(line: str) -> None:
     if SUPERVISED in os.environ:
-        os.write(1, os.fsencode(f"{line}\n"))  # In one piece, since two threads write.
+        os.write(1, os.fsencode(f"{line}\n"))  # One write, since two threads use stdout.

@@ -1,4 +1,4 @@
-"""The config in force, as its file changes."""
+"""Puts each accepted config into force, once its models are loaded and warm."""
 
 import asyncio
 import time
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import structlog
 
 from warmlane.internal.v1.warmer_pb2 import Move
+from warmlane_common.config.following import fingerprint
 from warmlane_common.config.schema import Config
 from warmlane_common.errors import UserError
 from warmlane_router.admission.local_limits import Admission
@@ -39,7 +40,7 @@ class LiveConfig:
         self._warmer = warmer
         self._refusal = ""
         self._mismatches: list[str] = []
-        self._moves: list[Move] = []  # Those that `_preparing` warms.
+        self._moves: list[Move] = []  # What `_preparing` is warming.
         self._preparing: asyncio.Task[None] | None = None
         self._warm_by = 0.0
         self.supervisor_problem = ""
@@ -59,19 +60,17 @@ class LiveConfig:
             problems.append(f"the old system prompts and routes stay while warming {listed}.")
         return [problem for problem in dict.fromkeys(problems) if problem]
 
-    def reload(self, loaded: Config | UserError) -> None:
-        try:
-            if isinstance(loaded, UserError):
-                raise loaded
-            if loaded != self.policy.config or self._refusal:
-                self._apply(loaded)
-        except UserError as error:
-            self._refusal = str(error)
+    def reload(self, decision: Config | UserError) -> None:
+        """Applies a config that has been accepted, or reports why an edit was refused."""
+        if isinstance(decision, UserError):
+            self._refusal = str(decision)
             log.error("config refused", problem=self._refusal)
+        elif decision != self.policy.config or self._refusal:
+            self._apply(decision)
 
     def advance(self) -> None:
         self._transition.advance(self._pool.models.keys())
-        # An engine that keeps dying changes the moves, and must not put the switch off for good.
+        # An engine that keeps dying changes the moves, but must not extend their deadline.
         self._follow_moves(renew_deadline=not self._moves)
         known = self._mismatches
         self._mismatches = list(mismatches(self.policy.config, self._pool.models))
@@ -97,6 +96,8 @@ class LiveConfig:
     def _set_warming(self, config: Config) -> None:
         self._dispatcher.warming_seconds = config.warming.timeout
         self._sample_queue.fraction = config.warming.shadow_fraction if self._warmer else 0
+        if self._warmer:
+            self._warmer.config_fingerprint = fingerprint(config)
 
     def _follow_moves(self, renew_deadline: bool) -> None:
         if not self._warmer:

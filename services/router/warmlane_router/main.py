@@ -10,11 +10,11 @@ import structlog
 
 from warmlane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 from warmlane_common import lifecycle
-from warmlane_common.config import watch
+from warmlane_common.config import following, watch
 from warmlane_common.config.load import ConfigSource
 from warmlane_common.config.schema import Config
 from warmlane_common.requests import MAX_REQUEST_BYTES
-from warmlane_common.rpc import discovery, tls
+from warmlane_common.rpc import discovery
 from warmlane_common.rpc.grpc_server import Server, listen
 from warmlane_common.rpc.tls import Certificates
 from warmlane_router import metrics
@@ -32,10 +32,10 @@ from warmlane_router.warming.sample_queue import SampleQueue
 
 log = structlog.get_logger()
 
-# A caller holds one connection, so this is how soon it finds a router that has been added, or
+# A client holds one connection, so this is how soon it finds a router that has been added, or
 # leaves one that has been taken out of a load balancer.
 _MAX_CONNECTION_AGE_SECONDS = 30.0
-_LAST_STATUS_SECONDS = 10.0  # For streams that outlast a drain to hear why they end.
+_LAST_STATUS_SECONDS = 10.0  # Lets streams that outlast a drain receive their error status.
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,10 @@ class Network:
     local_listen: str | None = None  # A Unix socket that offers all that the public port does.
 
 
-async def serve(source: ConfigSource, network: Network, earlier: Sequence[Config] = ()) -> None:
-    """`earlier` has the configs, oldest first, that an unfinished switch has come through."""
-    with tls.using(network.internal_tls):
-        await _serve(source, network, earlier)
-
-
-async def _serve(source: ConfigSource, network: Network, earlier: Sequence[Config]) -> None:
-    config = source.load()
+async def serve(source: ConfigSource, inherited: Sequence[Config], network: Network) -> None:
+    """Under `up`, `inherited` has the configs of an unfinished transition, then the current one."""
+    configs = inherited or [source.load()]
+    config = configs[-1]
     public = Certificates(*config.tls.files) if config.tls else None
     shared_limits = SharedLimits(
         ValkeyStore(network.valkey, network.internal_tls) if network.valkey else None
@@ -65,7 +61,7 @@ async def _serve(source: ConfigSource, network: Network, earlier: Sequence[Confi
     stop = lifecycle.stop_on_signal()
     server = Server(
         inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name,
-        config.listen,
+        source.listen or config.listen,
         # Above our own limit, so that most requests that are too large get our clearer error.
         max_message_bytes=4 * MAX_REQUEST_BYTES,
         other_names=[admin_pb2.DESCRIPTOR.services_by_name["AdminService"].full_name],
@@ -80,21 +76,20 @@ async def _serve(source: ConfigSource, network: Network, earlier: Sequence[Confi
     async with asyncio.TaskGroup() as group:
         scopes, pool, selector = RpcScopes(), Pool(group), EngineSelector(sample_queue)
         dispatcher = Dispatcher(pool, selector)
-        live = LiveConfig([*earlier, config], pool, dispatcher, sample_queue, warmer)
+        live = LiveConfig(configs, pool, dispatcher, sample_queue, warmer)
         inference = InferenceService(live, scopes, pool, dispatcher, shared_limits)
         metrics.observe(live, pool, shared_limits, warmer)
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, server.grpc)
         admin_pb2_grpc.add_AdminServiceServicer_to_server(
             AdminService(live, scopes, pool, selector, warmer, shared_limits), server.grpc
         )
-        chores = [
-            group.create_task(_follow_config(source, live)),
-            group.create_task(shared_limits.run()),
-        ]
+        background = [group.create_task(shared_limits.run())]
+        if not inherited:
+            background.append(group.create_task(_reload(source, live)))
         if warmer:
-            chores.append(group.create_task(warmer.send_forever(sample_queue)))
+            background.append(group.create_task(warmer.send_forever(sample_queue)))
         if public:
-            chores.append(group.create_task(public.follow()))
+            background.append(group.create_task(public.follow()))
         await server.start()
         log.info(
             "router listening", address=server.address, tls=bool(public), workers=config.workers
@@ -102,12 +97,14 @@ async def _serve(source: ConfigSource, network: Network, earlier: Sequence[Confi
         lifecycle.tell_supervisor(server.address)
 
         def obey(order: lifecycle.Order) -> None:
+            if (decision := following.decision_in(order)) and not stop.is_set():
+                live.reload(decision)
             if "engines" in order:
                 pool.set_addresses(order["engines"], dispatcher)
             live.supervisor_problem = order.get("problem", live.supervisor_problem)
 
         finding = discovery.follow_engines(network.engines, lambda found: obey({"engines": found}))
-        chores += map(group.create_task, (finding, _follow_engines(live, pool, server)))
+        background += map(group.create_task, (finding, _follow_engines(live, pool, server)))
         lifecycle.follow_orders(obey)
         await stop.wait()
         log.info("router draining")
@@ -117,15 +114,15 @@ async def _serve(source: ConfigSource, network: Network, earlier: Sequence[Confi
             await asyncio.wait_for(scopes.drain(), live.policy.config.drain_timeout)
         dispatcher.stop_all()
         pool.close()
-        for chore in chores:
-            chore.cancel()
+        for task in background:
+            task.cancel()
         live.stop_preparing()
     await server.stop()
 
 
-async def _follow_config(source: ConfigSource, live: LiveConfig) -> None:
-    async for loaded in watch.watch(source):
-        live.reload(loaded)
+async def _reload(source: ConfigSource, live: LiveConfig) -> None:
+    async for decision in watch.decisions(source, live.policy.config):
+        live.reload(decision)
 
 
 async def _follow_engines(live: LiveConfig, pool: Pool, server: Server) -> None:

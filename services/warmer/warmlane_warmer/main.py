@@ -1,6 +1,7 @@
 """Keeps engines warm until told to stop."""
 
 import asyncio
+import contextlib
 import time
 from pathlib import Path
 
@@ -8,15 +9,16 @@ import structlog
 
 from warmlane.internal.v1 import warmer_pb2, warmer_pb2_grpc
 from warmlane_common import lifecycle
-from warmlane_common.config import watch
+from warmlane_common.config import following, watch
 from warmlane_common.config.load import ConfigSource
-from warmlane_common.config.schema import Config, check_replacement
+from warmlane_common.config.schema import Config
 from warmlane_common.errors import UserError
 from warmlane_common.rpc import discovery, engine_key, tls
 from warmlane_common.rpc.grpc_server import Server
 from warmlane_warmer.engines.attendant import Attendant, save_last
 from warmlane_warmer.engines.state import State
 from warmlane_warmer.engines.warm_up import check_requests_file
+from warmlane_warmer.router_configs import RouterConfigs
 from warmlane_warmer.service import WarmerService
 from warmlane_warmer.storage.store import Store, on_disk_thread
 from warmlane_warmer.tenants import cache_of
@@ -24,29 +26,21 @@ from warmlane_warmer.tenants import cache_of
 log = structlog.get_logger()
 
 _SWEEP_SECONDS = 2.0
+_OTHER_CONFIG = "a router has another config, so the warmer learns and deletes nothing for now."
 
 
 async def serve(
     source: ConfigSource,
-    state_dir: Path,
-    listen: str,
-    engines: list[str],
-    tls_folder: Path | None = None,
-    health_listen: str | None = None,
-) -> None:
-    with tls.using(tls_folder):
-        await _serve(source, state_dir, listen, engines, health_listen)
-
-
-async def _serve(
-    source: ConfigSource,
+    inherited: list[Config],
     state_dir: Path,
     listen: str,
     engines: list[str],
     health_listen: str | None,
 ) -> None:
+    """Under `up`, `inherited` has the config, and `source` is not read."""
     engine_key.require_for_tcp(listen)
-    state = State(source.load(), Store(state_dir))
+    (config,) = inherited or [source.load()]
+    state = State(config, bool(inherited), Store(state_dir), RouterConfigs(time.monotonic()))
     stop = lifecycle.stop_on_signal()
     name = warmer_pb2.DESCRIPTOR.services_by_name["WarmerService"].full_name
     server = Server(
@@ -63,6 +57,8 @@ async def _serve(
         attendants: dict[str, asyncio.Task[None]] = {}
 
         def obey(order: lifecycle.Order) -> None:
+            if (decision := following.decision_in(order)) and not stop.is_set():
+                tasks.create_task(_follow(state, decision))
             if "engines" not in order or stop.is_set():
                 return
             for address in attendants.keys() - order["engines"]:
@@ -73,7 +69,9 @@ async def _serve(
 
         finding = discovery.follow_engines(engines, lambda found: obey({"engines": found}))
         lifecycle.follow_orders(obey)
-        chores = [*map(tasks.create_task, (finding, _follow(source, state), _keep_sweeping(state)))]
+        background = [tasks.create_task(finding), tasks.create_task(_keep_sweeping(state))]
+        if not inherited:
+            background.append(tasks.create_task(_follow_routers(source, state)))
         await server.start()
         await server.set_serving(True)
         log.info("warmer listening", address=server.address, prefixes=len(state.store.prefixes))
@@ -81,39 +79,47 @@ async def _serve(
         await stop.wait()
         await server.begin_drain()
         await asyncio.gather(*(save_last(state, engine) for engine in state.connections.values()))
-        for task in *chores, *attendants.values():
+        for task in *background, *attendants.values():
             task.cancel()
     await server.stop()
     await on_disk_thread(state.store.close)
 
 
-async def _follow(source: ConfigSource, state: State) -> None:
-    """Takes each config that a router takes. Reporting the others is the router's job."""
-    async for loaded in watch.watch(source):
-        if isinstance(loaded, Config) and _may_replace(state.config, loaded):
-            await _apply(state, loaded)
-        await check_requests_file(state)
+async def _follow_routers(source: ConfigSource, state: State) -> None:
+    """Applies the file's latest valid config once the routers have accepted it."""
+    proposed = state.config
+
+    async def read_file() -> None:
+        nonlocal proposed
+        async for _ in watch.changes(source.path):
+            with contextlib.suppress(UserError):  # The routers report an invalid file.
+                proposed = source.load()
+            await check_requests_file(state)
+
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(read_file())
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            now = time.monotonic()
+            state.config_accepted |= state.routers.accept(state.config, state.config, now)
+            if proposed is not state.config and state.routers.accept(state.config, proposed, now):
+                await _follow(state, proposed)
+            stuck = not state.config_accepted and state.routers.differ_from(state.config)
+            state.report("config", [_OTHER_CONFIG] * stuck)
 
 
-def _may_replace(old: Config, new: Config) -> bool:
-    try:
-        # A router may have been given --listen, or been restarted for these, and we cannot know.
-        check_replacement(old, new.model_copy(update={"listen": old.listen, "tls": old.tls}))
-    except UserError:
-        return False
-    return True
-
-
-async def _apply(state: State, config: Config) -> None:
-    old, state.config = state.config, config
-    for model in old.models.keys() - config.models.keys():
-        state.report(f"models.{model}", [])
-    if changed := [t for t in old.served_tenants if cache_of(old, t) != cache_of(config, t)]:
-        async with state.interruptions.pause():
-            for tenant in changed:
-                if cache_of(config, tenant) == "off":
-                    await state.clear_engines(tenant)
-            await _sweep(state)
+async def _follow(state: State, decision: Config | UserError) -> None:
+    if isinstance(config := decision, Config):
+        old, state.config, state.config_accepted = state.config, config, True
+        for model in old.models.keys() - config.models.keys():
+            state.report(f"models.{model}", [])
+        if changed := [t for t in old.served_tenants if cache_of(old, t) != cache_of(config, t)]:
+            async with state.interruptions.pause():
+                for tenant in changed:
+                    if cache_of(config, tenant) == "off":
+                        await state.clear_engines(tenant)
+                await _sweep(state)
+    await check_requests_file(state)
 
 
 async def _keep_sweeping(state: State) -> None:
@@ -123,4 +129,7 @@ async def _keep_sweeping(state: State) -> None:
 
 
 async def _sweep(state: State) -> None:
-    await on_disk_thread(state.store.update, state.config, time.time())
+    if state.config_accepted:
+        await on_disk_thread(state.store.update, state.config, time.time())
+    else:
+        await on_disk_thread(state.store.try_open)

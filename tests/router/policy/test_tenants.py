@@ -5,7 +5,7 @@ import pytest
 from tests.chats import ask
 from tests.router.configs import config, policy
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common.errors import RequestError, UserError
+from warmlane_common.errors import RequestError
 from warmlane_common.requests import add_system_prompt
 from warmlane_router.policy.tenants import choose_target
 from warmlane_router.policy.transition import Transition
@@ -101,20 +101,6 @@ def test_an_alias_that_waits_does_not_lead_into_a_new_dedicated_lane():
     switch = Transition(config(tenants, models="a", aliases={"x": {"a": 1}}))
     switch.begin(config(tenants, models="b", lanes={"a": "bank"}, aliases={"x": {"b": 1}}), {"a"})
     assert served(switch.policy, "web", "x") == "MODEL_NOT_ALLOWED"
-
-
-@pytest.mark.parametrize(
-    ("new", "message"),
-    [(config(), "every tenant"), (config({"web": {}}, listen="[::1]:1"), "listen cannot change")],
-    ids=["no tenants", "listen"],
-)
-def test_a_refused_config_changes_nothing(new, message):
-    switch = Transition(config({"web": {}}))
-    before = switch.policy
-    with pytest.raises(UserError, match=message):
-        switch.begin(new, ready={"chat"})
-    switch.advance(ready={"chat"})
-    assert switch.policy is before
 
 
 def test_an_empty_model_is_the_first_that_is_not_known_to_be_of_the_other_kind():

@@ -16,11 +16,16 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class ShadowRequest(google.protobuf.message.Message):
-    """Everything that a router has sampled since its last call."""
+    """Everything that a router has sampled since its last RPC."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SAMPLES_FIELD_NUMBER: builtins.int
+    CONFIG_FINGERPRINT_FIELD_NUMBER: builtins.int
+    config_fingerprint: builtins.str
+    """Identifies the config that the router has accepted, so that the warmer can follow it. A router
+    sends it every 2 seconds, even with no samples. Older routers leave it empty.
+    """
     @property
     def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Sample]:
         """Oldest first."""
@@ -29,8 +34,9 @@ class ShadowRequest(google.protobuf.message.Message):
         self,
         *,
         samples: collections.abc.Iterable[global___Sample] | None = ...,
+        config_fingerprint: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["samples", b"samples"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config_fingerprint", b"config_fingerprint", "samples", b"samples"]) -> None: ...
 
 global___ShadowRequest = ShadowRequest
 
@@ -62,7 +68,7 @@ class Sample(google.protobuf.message.Message):
     ENGINE_FIELD_NUMBER: builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: builtins.int
     tenant: builtins.str
-    """Whose it is."""
+    """The tenant that sent it."""
     engine: builtins.str
     """The address of the engine that serves it, and so needs no replay."""
     @property
@@ -136,7 +142,7 @@ class Move(google.protobuf.message.Message):
     SYSTEM_PROMPT_FIELD_NUMBER: builtins.int
     EARLIER_MODELS_FIELD_NUMBER: builtins.int
     tenant: builtins.str
-    """Whose it is."""
+    """The tenant whose traffic moves."""
     model: builtins.str
     """The model to warm."""
     system_prompt: builtins.str
@@ -204,7 +210,7 @@ global___DescribeResponse = DescribeResponse
 
 @typing.final
 class EraseRequest(google.protobuf.message.Message):
-    """Whom to forget."""
+    """The tenant to erase."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -70,7 +70,7 @@ class WarmerServiceServicer(object):
 
     def Prepare(self, request, context):
         """Warms every engine of some models for traffic that a config change is about to send them,
-        and returns when that is done. Cancelling the call stops the work.
+        and returns when that is done. Cancelling the RPC stops the work.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -32,7 +32,7 @@ class WarmerServiceStub:
         warmlane.internal.v1.warmer_pb2.PrepareResponse,
     ]
     """Warms every engine of some models for traffic that a config change is about to send them,
-    and returns when that is done. Cancelling the call stops the work.
+    and returns when that is done. Cancelling the RPC stops the work.
     """
 
     Describe: grpc.UnaryUnaryMultiCallable[
@@ -61,7 +61,7 @@ class WarmerServiceAsyncStub:
         warmlane.internal.v1.warmer_pb2.PrepareResponse,
     ]
     """Warms every engine of some models for traffic that a config change is about to send them,
-    and returns when that is done. Cancelling the call stops the work.
+    and returns when that is done. Cancelling the RPC stops the work.
     """
 
     Describe: grpc.aio.UnaryUnaryMultiCallable[
@@ -94,7 +94,7 @@ class WarmerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[warmlane.internal.v1.warmer_pb2.PrepareResponse, collections.abc.Awaitable[warmlane.internal.v1.warmer_pb2.PrepareResponse]]:
         """Warms every engine of some models for traffic that a config change is about to send them,
-        and returns when that is done. Cancelling the call stops the work.
+        and returns when that is done. Cancelling the RPC stops the work.
         """
 
     @abc.abstractmethod

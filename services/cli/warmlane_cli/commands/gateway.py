@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from warmlane_cli.commands.connection import CaFile, Tls
-from warmlane_cli.commands.serve import AllowAnonymous, InheritConfig, check_flag, run_service
+from warmlane_cli.commands.serve import AllowAnonymous, check_flag, run_service
 from warmlane_common.rpc.addresses import DEFAULT_ADDRESS, split_address
 
 
@@ -24,13 +24,12 @@ def gateway(
         Option(metavar="FILE", help="A config, for its [tls], allow_anonymous and drain_timeout."),
     ] = None,
     allow_anonymous: AllowAnonymous = False,
-    inherit_config: InheritConfig = False,
 ) -> None:
     """Serve the HTTP APIs of TGI and OpenAI alone, in front of a router.
 
     --tls and --ca-file are for its connection to the router.
     """
-    from warmlane_cli.supervisor.configured_process import inherit
+    from warmlane_common.config.following import inherited_configs
     from warmlane_common.config.load import ConfigSource
     from warmlane_common.rpc.router_address import RouterAddress
     from warmlane_gateway.main import serve
@@ -38,5 +37,5 @@ def gateway(
     check_flag("--router", router)
     check_flag("--listen", listen, split_address)
     source = ConfigSource(config, allow_anonymous=allow_anonymous)
-    settings = inherit(source)[0].load() if inherit_config else source.load_for_gateway()
+    (settings,) = inherited_configs() or [source.load_for_gateway()]
     run_service("gateway", serve(RouterAddress(router, tls, ca_file), listen, settings))

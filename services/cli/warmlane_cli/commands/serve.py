@@ -53,7 +53,6 @@ InternalTls = Annotated[
 HealthListen = Annotated[
     str | None, Option(metavar="HOST:PORT", help="A port with health checks alone, without TLS.")
 ]
-InheritConfig = Annotated[bool, Option("--inherit-config", hidden=True)]
 Limit = Annotated[int | None, Option(metavar="N", help="As in a config's model table.")]
 
 
@@ -118,10 +117,9 @@ def router(
         str | None,
         Option(metavar="unix:PATH", help="A socket with the same API and keys, and no TLS."),
     ] = None,
-    inherit_config: InheritConfig = False,
 ) -> None:
     """Run a router alone, in front of engines that you start."""
-    from warmlane_cli.supervisor.configured_process import inherit
+    from warmlane_common.config.following import inherited_configs
     from warmlane_common.config.load import ConfigSource
     from warmlane_router.main import Network, serve
 
@@ -130,9 +128,8 @@ def router(
     check_flag("--local-listen", local_listen, _check_socket)
     check_flag("--health-listen", health_listen)
     source = ConfigSource(config, model, listen, allow_anonymous)
-    source, earlier = inherit(source) if inherit_config else (source, [])
     network = Network(engine or [], warmer, valkey, internal_tls, health_listen, local_listen)
-    run_service("router", serve(source, network, earlier))
+    run_service("router", serve(source, inherited_configs(), network), internal_tls)
 
 
 def warmer(
@@ -143,22 +140,18 @@ def warmer(
     model: DefaultModel = None,
     internal_tls: InternalTls = None,
     health_listen: HealthListen = None,
-    inherit_config: InheritConfig = False,
 ) -> None:
     """Run a warmer alone, with the config and the engines of your router."""
-    from warmlane_cli.supervisor.configured_process import inherit
+    from warmlane_common.config.following import inherited_configs
     from warmlane_common.config.load import ConfigSource
     from warmlane_warmer.main import serve
 
     _require_engine("warmer", engine)
     check_flag("--listen", listen)
     check_flag("--health-listen", health_listen)
-    source = ConfigSource(config, model, allow_anonymous=True)  # That is for the router to judge.
-    if inherit_config:
-        source, _ = inherit(source)
-    run_service(
-        "warmer", serve(source, state_dir, listen, engine or [], internal_tls, health_listen)
-    )
+    source = ConfigSource(config, model, allow_anonymous=True)  # Only a router checks that.
+    main = serve(source, inherited_configs(), state_dir, listen, engine or [], health_listen)
+    run_service("warmer", main, internal_tls)
 
 
 def engine(
@@ -227,14 +220,21 @@ def check_flag(
         raise UserError(f"{flag} is {quote(address)}, but {error}.") from None
 
 
-def run_service(service: str, main: Coroutine[None, None, None]) -> None:
+def run_service(
+    service: str, main: Coroutine[None, None, None], internal_tls: Path | None = None
+) -> None:
     import asyncio
     import contextlib
 
     from warmlane_cli.supervisor.process import as_child
+    from warmlane_common.rpc import tls
     from warmlane_common.telemetry.logs import configure_logs
     from warmlane_common.telemetry.setup import telemetry
 
+    async def run() -> None:
+        with tls.using(internal_tls):
+            await main
+
     configure_logs(service)
     with contextlib.closing(main), as_child(), telemetry(service):
-        asyncio.run(main)
+        asyncio.run(run())

@@ -43,11 +43,11 @@ class EngineProcess(Supervised):
         self.order(Order(threads=seat.threads))
         self._pin()
 
-    def _hear(self, line: str) -> None:
+    def _on_line(self, line: str) -> None:
         if line == PINNABLE and self._child:
             self._pinnable_pid, self.home = self._child.process.pid, self._seat
             self._pin()
-        super()._hear(line)
+        super()._on_line(line)
 
     def _pin(self) -> None:
         child, seat = self._child, self._seat

@@ -30,13 +30,12 @@ def restart_delay(last_delay_seconds: float, served_seconds: float) -> float:
 class Supervised:
     """A `warmlane` command that is restarted, with its orders, when it dies or freezes."""
 
-    essential = True  # If not, even a first start that fails is only tried again.
-
     def __init__(
         self,
         arguments: list[str],
         on_change: Callable[[], None],
         env: Mapping[str, str] | None = None,
+        essential: bool = True,
         **log_fields: str,
     ) -> None:
         self.arguments = arguments
@@ -46,8 +45,9 @@ class Supervised:
         self._name = arguments[0]
         self._on_change = on_change
         self._env = env
+        self._essential = essential  # If not, a first start that fails is retried too.
         self._log = log.bind(**log_fields)
-        self._order = Order()
+        self.standing_order = Order()  # The latest value of each key, for a restart.
         self._child: Child | None = None
         self._up_since: float | None = None
 
@@ -58,7 +58,7 @@ class Supervised:
             cause, served_seconds = await self._run_once()
             if self.stopping.is_set():
                 return
-            if self.essential and not self.started:
+            if self._essential and not self.started:
                 raise UserError(cause)
             delay_seconds = restart_delay(delay_seconds, served_seconds)
             self._log.warning(f"{self._name} died", cause=cause, restart_seconds=delay_seconds)
@@ -67,11 +67,16 @@ class Supervised:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.stopping.wait(), delay_seconds)
 
-    def order(self, order: Order) -> None:
-        if (merged := self._order | order) != self._order:
-            self._order = merged
+    def order(self, order: Order, repeat: bool = False) -> None:
+        """Sends an order. Without `repeat`, one that changes nothing is skipped."""
+        if repeat or self.standing_order | order != self.standing_order:
+            self.standing_order |= order
             if self._child:
-                self._child.send(merged)
+                self._child.send(order)
+
+    def restart(self) -> None:
+        if self._child:
+            self._child.signal(signal.SIGTERM)
 
     def stop(self, drain_seconds: float) -> None:
         """Has it drain, and kills it if that takes too long. The earliest deadline holds."""
@@ -82,11 +87,7 @@ class Supervised:
             )
         self.stopping.set()
 
-    def _introduce(self, child: Child) -> None:
-        """Sends a new process what it has to know."""
-        child.send(self._order)
-
-    def _hear(self, line: str) -> None:
+    def _on_line(self, line: str) -> None:
         if line == READY:
             self._mark_up()
 
@@ -94,13 +95,13 @@ class Supervised:
         self.started, self.outage, self._up_since = True, "", time.monotonic()
 
     async def _listen(self, child: Child) -> None:
-        watch = asyncio.create_task(self._kill_if_frozen(child))
+        watchdog = asyncio.create_task(self._kill_if_frozen(child))
         try:
             async for line in child.lines():
-                self._hear(line)
+                self._on_line(line)
                 self._on_change()
         finally:
-            watch.cancel()
+            watchdog.cancel()
 
     async def _kill_if_frozen(self, child: Child) -> None:
         await until_frozen(child)
@@ -113,7 +114,7 @@ class Supervised:
             async with spawn(*self.arguments, env=self._env) as child:
                 if not self.stopping.is_set():
                     self._child = child
-                    self._introduce(child)
+                    child.send(self.standing_order)
                     await self._listen(child)
             served_seconds = time.monotonic() - self._up_since if self._up_since else 0
             return child.cause(f"the {self._name}"), served_seconds

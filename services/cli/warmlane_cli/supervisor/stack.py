@@ -1,21 +1,22 @@
 """`warmlane up`: a router, its engines and their warmer on one machine."""
 
 import asyncio
+import os
 from pathlib import Path
 
 import structlog
 
 from warmlane_cli.supervisor import greeting, state_folder
 from warmlane_cli.supervisor.fleet import Fleet
-from warmlane_cli.supervisor.gateway_process import GatewayProcess
+from warmlane_cli.supervisor.frontend_process import FrontendProcess
 from warmlane_cli.supervisor.process import spawn
+from warmlane_cli.supervisor.restart import Supervised
 from warmlane_cli.supervisor.rollout import Entry
-from warmlane_cli.supervisor.router_process import RouterProcess, seen_from_here
-from warmlane_cli.supervisor.warmer_process import WarmerProcess
 from warmlane_common import lifecycle
+from warmlane_common.config import watch
+from warmlane_common.config.keys import ADMIN_VARIABLE
 from warmlane_common.config.load import ConfigSource
-from warmlane_common.config.schema import Config, check_replacement
-from warmlane_common.config.watch import watch
+from warmlane_common.config.schema import Config
 from warmlane_common.errors import UserError
 from warmlane_gateway.access import Access
 from warmlane_warmer import LAST_SAVE_SECONDS
@@ -30,40 +31,13 @@ async def run_stack(
     if http and not config.tenants and (fault := Access(http, config.allow_anonymous).exposure):
         raise UserError(fault)
     folder = folder or state_folder.default_state_folder(config.listen)
-    stop, changed = lifecycle.stop_on_signal(), asyncio.Event()
+    stop = lifecycle.stop_on_signal()
     with state_folder.claim(folder) as sockets:
-        admin_key = state_folder.read_admin_key(folder) or ""
         try:
             # A task that fails cancels the others, and that kills every child.
             async with asyncio.TaskGroup() as tasks:
-                warmer = WarmerProcess(source, config, folder, sockets, changed.set)
-                router = RouterProcess(
-                    source, config, admin_key, warmer.address, sockets, changed.set
-                )
-                fleet = Fleet(config, engines, sockets, tasks, changed.set)
-                gateway = None
-                if http:
-                    gateway = GatewayProcess(http, router.socket_address, config, changed.set)
-                stack = _Stack(config, router, warmer, gateway, fleet, changed)
-                doors = [gateway, router] if gateway else [router]
-                serving = [tasks.create_task(door.run()) for door in doors]
-                warming = tasks.create_task(warmer.run())
-                chores = [
-                    tasks.create_task(stack.follow(source)),
-                    tasks.create_task(stack.reconcile()),
-                    tasks.create_task(stack.record_address(folder)),
-                    tasks.create_task(stack.greet(sample)),
-                ]
-                await stop.wait()
-                for chore in chores:
-                    chore.cancel()
-                # The engines stop last: open streams and the last snapshots need them.
-                for door in doors:
-                    door.stop(stack.config.drain_timeout)
-                await asyncio.gather(*serving)
-                warmer.stop(LAST_SAVE_SECONDS)
-                await warming
-                fleet.stop()
+                stack = _Stack(config, folder, sockets, engines, http, tasks)
+                await stack.run(source, sample, stop)
         except ExceptionGroup as group:
             if isinstance(first := group.exceptions[0], UserError):
                 raise first from None
@@ -74,46 +48,80 @@ class _Stack:
     def __init__(
         self,
         config: Config,
-        router: RouterProcess,
-        warmer: WarmerProcess,
-        gateway: GatewayProcess | None,
-        fleet: Fleet,
-        changed: asyncio.Event,
+        folder: Path,
+        sockets: Path,
+        engines: int | None,
+        http: str | None,
+        tasks: asyncio.TaskGroup,
     ) -> None:
-        self.config = config
-        self._router = router
-        self._warmer = warmer
-        self._gateway = gateway
-        self._fleet = fleet
-        self._changed = changed
-        self._serving = asyncio.Event()
+        self._config, self._folder, self._tasks = config, folder, tasks
+        self._changed, self._serving = asyncio.Event(), asyncio.Event()
+        on_change = self._changed.set
+        # `up`'s own clients use this socket: it needs no TLS, and its address is known in advance.
+        self._router_socket = f"unix:{sockets / state_folder.ROUTER_SOCKET}"
+        warmer_socket = f"unix:{sockets}/warmer.sock"
+        warmer = ["warmer", f"--listen={warmer_socket}", f"--state-dir={folder}"]
+        router = ["router", f"--warmer={warmer_socket}", f"--local-listen={self._router_socket}"]
+        gateway = ["gateway", f"--listen={http}", f"--router={self._router_socket}"]
+        admin_key = os.environ.get(ADMIN_VARIABLE) or state_folder.read_admin_key(folder) or ""
+        self._warmer = Supervised(warmer, on_change, essential=False)
+        self._router = FrontendProcess(router, on_change, env={ADMIN_VARIABLE: admin_key})
+        self._gateway = FrontendProcess(gateway, on_change) if http else None
+        self._frontends = [self._gateway, self._router] if self._gateway else [self._router]
+        self._fleet = Fleet(config, engines, sockets, tasks, on_change)
+        self._announce({"config": config.model_dump()})
 
-    async def follow(self, source: ConfigSource) -> None:
-        """Takes each config that the router takes. Reporting the others is the router's job."""
-        async for update in watch(source):
-            self._router.reload()
-            self._warmer.reload()
-            if isinstance(update, UserError):
-                continue
-            try:
-                check_replacement(self.config, update)
-            except UserError:
-                continue
-            self.config = update
-            self._router.accept(update)
-            self._warmer.accept(update)
-            if self._gateway:
-                self._gateway.accept(update)
-            self._fleet.accept(update)
-            self._changed.set()
+    async def run(self, source: ConfigSource, sample: bool, stop: asyncio.Event) -> None:
+        start = self._tasks.create_task
+        serving = [start(frontend.run()) for frontend in self._frontends]
+        warming = start(self._warmer.run())
+        background = [*map(start, (self._reload(source), self._reconcile(), self._greet(sample)))]
+        await stop.wait()
+        for task in background:
+            task.cancel()
+        # The engines stop last: open streams and the last snapshots need them.
+        for frontend in self._frontends:
+            frontend.stop(self._config.drain_timeout)
+        await asyncio.gather(*serving)
+        self._warmer.stop(LAST_SAVE_SECONDS)
+        await warming
+        self._fleet.stop()
 
-    async def reconcile(self) -> None:
+    async def _reload(self, source: ConfigSource) -> None:
+        """Accepts or refuses each edit for the whole stack. The router reports a refusal."""
+        async for decision in watch.decisions(source, self._config):
+            if isinstance(decision, UserError):
+                self._announce({"refusal": str(decision)})
+            else:
+                self._accept(decision)
+
+    def _accept(self, config: Config) -> None:
+        old, self._config = self._config, config
+        if config != old:
+            earlier = self._router.standing_order.get("earlier_configs", [])
+            self._router.order({"earlier_configs": [*earlier, old.model_dump()]})
+        self._announce({"config": config.model_dump(), "refusal": ""})
+        if self._gateway and config.allow_anonymous != old.allow_anonymous and not config.tenants:
+            self._gateway.restart()  # A gateway applies a config only as it starts.
+        self._fleet.accept(config)
+        self._changed.set()
+
+    def _announce(self, order: lifecycle.Order) -> None:
+        # It is repeated even if nothing changed, so that the warmer reads requests_file again.
+        for service in *self._frontends, self._warmer:
+            service.order(order, repeat=True)
+
+    async def _reconcile(self) -> None:
         router, fleet = self._router, self._fleet
         reported: set[Entry] = set()
+        recorded_address = ""
         while await self._changed.wait():
             self._changed.clear()
-            # A taken port should be found before a long download.
-            if not router.started or (self._gateway and not self._gateway.started):
+            if router.address != recorded_address:
+                recorded_address = router.address
+                self._record_address()
+            # A port that is in use should be found before a long download.
+            if not all(frontend.started for frontend in self._frontends):
                 continue
             for entry, cause in fleet.failures.items():
                 if not self._serving.is_set():
@@ -123,27 +131,30 @@ class _Stack:
             reported = set(fleet.failures)
             fleet.reconcile()
             if fleet.serves_every_model:
-                router.finish_switch()
+                router.order({"earlier_configs": []})
             self._warmer.order({"engines": list(fleet.engines)})
             router.order({"engines": list(fleet.engines), "problem": fleet.problem})
             if router.serving and fleet.settled and not fleet.failures:
                 self._serving.set()
 
-    async def record_address(self, folder: Path) -> None:
-        address = await self._router.local_address()
+    def _record_address(self) -> None:
         try:
-            state_folder.record_address(folder, address)
+            state_folder.record_address(self._folder, _local(self._router.address))
         except OSError as error:  # A full disk is no reason not to serve.
             log.warning("address not recorded", cause=error.strerror)
 
-    async def greet(self, sample: bool) -> None:
+    async def _greet(self, sample: bool) -> None:
         await self._serving.wait()
-        address = await self._router.local_address()
         if sample and not self._fleet.only_embeds:
             print(f"\n> {greeting.QUESTION}", flush=True)
-            flags = [f"--address={self._router.socket_address}", "--temperature=0"]
-            flags.append("--max-new-tokens=96")
+            flags = [f"--address={self._router_socket}", "--temperature=0", "--max-new-tokens=96"]
             async with spawn("generate", *flags, greeting.QUESTION, stdout=None) as child:
                 await child.process.wait()
-        http = seen_from_here(self._gateway.address) if self._gateway else None
-        print(greeting.compose(self.config, address, http, self._fleet.only_embeds), flush=True)
+        address = _local(self._router.address)
+        http = _local(self._gateway.address) if self._gateway else None
+        print(greeting.compose(self._config, address, http, self._fleet.only_embeds), flush=True)
+
+
+def _local(address: str) -> str:
+    """Where this machine reaches a server that listens on `address`."""
+    return address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")

@@ -59,11 +59,6 @@ class ConfigSource:
         except UserError as error:
             raise UserError(f"{self.path}: {error}") from error
 
-    def flags(self) -> list[str]:
-        given = {"config": self.path, "model": self.model, "listen": self.listen}
-        flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
-        return flags + ["--allow-anonymous"] * self.allow_anonymous
-
 
 def _read_table(path: Path) -> dict[str, Any]:
     text = read_text(path)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from warmlane.internal.v1.warmer_pb2 import Move
-from warmlane_common.config.schema import Config, check_replacement
+from warmlane_common.config.schema import Config
 from warmlane_router.policy.tenants import Policy, Tenant
 
 
@@ -23,7 +23,6 @@ class Transition:
     def begin(self, config: Config, ready: Set[str]) -> None:
         """Supersedes any transition that is under way."""
         old = self.policy.config
-        check_replacement(old, config)
         self.awaited = {m for m in config.models if m in self.awaited or m not in old.models}
         self._wanted = Policy.of(config)
         self.advance(ready)

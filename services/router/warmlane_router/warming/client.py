@@ -1,4 +1,4 @@
-"""The router's calls to its warmer. No request waits for any of them."""
+"""The router's RPCs to its warmer. No request waits for any of them."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 log = structlog.get_logger()
 
 _BATCH_SECONDS = 0.25
-_BEATS_PER_PROBE = 8
+_BATCHES_PER_PROBE = 8
 _SHADOW_SECONDS = 5.0
 _DESCRIBE_SECONDS = 1.0
 _ERASE_SECONDS = 60.0
@@ -32,18 +32,21 @@ class WarmerClient:
         self._address = address
         self._sending = asyncio.Lock()
         self.answers = False
+        self.config_fingerprint = ""
 
     async def send_forever(self, sample_queue: SampleQueue) -> None:
-        """Logs once for each outage that costs samples. Empty batches keep `answers` current."""
-        logged = False
+        """An empty batch every 2 seconds keeps `answers` current, and reports our config."""
+        logged = False  # Once for each outage that loses samples.
         async with contextlib.aclosing(redial(self._address)) as channels:
             channel = await anext(channels)
-            for beat in itertools.count():
+            for batch in itertools.count():
                 await asyncio.sleep(_BATCH_SECONDS)
                 try:
                     async with self._sending:
-                        if (samples := sample_queue.take()) or not beat % _BEATS_PER_PROBE:
-                            request = wire.ShadowRequest(samples=samples)
+                        if (samples := sample_queue.take()) or not batch % _BATCHES_PER_PROBE:
+                            request = wire.ShadowRequest(
+                                samples=samples, config_fingerprint=self.config_fingerprint
+                            )
                             await _stub(channel).Shadow(request, timeout=_SHADOW_SECONDS)
                             self.answers, logged = True, False
                 except grpc.aio.AioRpcError as error:

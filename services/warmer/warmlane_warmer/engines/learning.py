@@ -26,7 +26,7 @@ _RETRY_SECONDS = 30.0
 async def learn(state: State, engine: Connection) -> dict[Key, wire.Prefix]:
     """Records what real requests have used, and returns the engine's hot set."""
     listed = await _hot_set(engine)
-    if engine.own_replays:
+    if engine.own_replays or not state.config_accepted:
         return listed
     now = time.time()
     used = engine.meter.read({key: prefix.heat for key, prefix in listed.items()}, now)

@@ -8,6 +8,7 @@ import structlog
 from warmlane_common.config.schema import Config
 from warmlane_warmer.engines.connection import Connection
 from warmlane_warmer.interruptions import Interruptions
+from warmlane_warmer.router_configs import RouterConfigs
 from warmlane_warmer.storage.store import Store
 
 log = structlog.get_logger()
@@ -16,7 +17,9 @@ log = structlog.get_logger()
 @dataclass
 class State:
     config: Config
+    config_accepted: bool  # Until `up` or the routers accept it, the store is only read.
     store: Store
+    routers: RouterConfigs
     connections: dict[str, Connection] = field(default_factory=dict)  # By address.
     loading: set[str] = field(default_factory=set)  # Addresses that have never answered.
     interruptions: Interruptions = field(default_factory=Interruptions)

@@ -16,7 +16,7 @@ from warmlane_warmer.engines.connection import Connection
 from warmlane_warmer.engines.learning import learn, unlearned
 from warmlane_warmer.engines.state import State
 from warmlane_warmer.requests_file import Line, read_requests
-from warmlane_warmer.storage import snapshot_file
+from warmlane_warmer.storage import retention, snapshot_file
 from warmlane_warmer.storage.prefixes import Prefix
 from warmlane_warmer.storage.store import on_disk_thread
 from warmlane_warmer.tenants import greeting, may_use
@@ -82,10 +82,11 @@ async def _learn_from(state: State, models: set[str]) -> None:
 
 async def _jump_start(state: State, engine: Connection, counts: Counter[str]) -> None:
     """Snapshots go first: all of them take less time than recomputing one."""
+    config = state.config
     prefixes = [
         prefix
-        for key, prefix in state.store.prefixes.items()
-        if key.model == engine.model and may_use(state.config, key.tenant, key.model)
+        for prefix in retention.kept(state.store.prefixes.values(), config, time.time())
+        if prefix.key.model == engine.model and may_use(config, prefix.key.tenant, engine.model)
     ]
     missing = []
     for prefix in prefixes:

@@ -54,11 +54,14 @@ class Store:
     def writable(self) -> bool:
         return self._database is not None
 
-    def update(self, config: Config, now: float, uses: Iterable[Use] = ()) -> None:
-        """Records `uses`, and deletes what has expired or what `config` no longer allows."""
+    def try_open(self) -> None:
         if not self._database and time.monotonic() >= self._reopen_at:
             with contextlib.suppress(UserError), self._guard():
                 self._open()
+
+    def update(self, config: Config, now: float, uses: Iterable[Use] = ()) -> None:
+        """Records `uses`, and deletes what has expired or what `config` no longer allows."""
+        self.try_open()
         prefixes = dict(self.prefixes)
         for use in uses:
             known = prefixes.get(use.key) or Prefix(secrets.token_hex(8), *use)

@@ -1,0 +1,36 @@
+from tests.warmer.configs import config_of
+from warmlane_common.config.following import fingerprint
+from warmlane_warmer.router_configs import RouterConfigs
+
+OLD, NEW = config_of(web="disk", bot="disk"), config_of(bot="disk")
+
+
+def report(routers, seconds, *configs):
+    """One router for each config reports every 2 seconds."""
+    for now in seconds[::2]:
+        for config in configs:
+            routers.record(fingerprint(config), now)
+
+
+def test_an_edit_is_accepted_once_the_last_router_that_refused_it_has_gone():
+    routers = RouterConfigs(now=0)
+    report(routers, range(100), OLD, NEW)
+    assert not routers.accept(OLD, NEW, now=100) and routers.differ_from(NEW)
+    report(routers, range(100, 112), NEW)
+    assert routers.accept(OLD, NEW, now=112) and not routers.differ_from(NEW)
+
+
+def test_after_a_silence_the_first_router_to_report_does_not_speak_for_all():
+    routers = RouterConfigs(now=0)
+    for start in 30, 1000:
+        report(routers, range(start, start + 6), NEW)
+        assert not routers.accept(OLD, NEW, now=start + 6)
+        report(routers, range(start + 6, start + 30), OLD, NEW)
+        assert not routers.accept(OLD, NEW, now=start + 500)
+
+
+def test_a_warmer_that_no_router_reports_to_applies_their_rule_after_a_minute():
+    routers = RouterConfigs(now=0)
+    assert not routers.accept(OLD, OLD, now=59)
+    assert routers.accept(OLD, OLD, now=60) and routers.accept(OLD, NEW, now=60)
+    assert not routers.accept(OLD, NEW.model_copy(update={"listen": "[::1]:1"}), now=60)
