@@ -9,12 +9,14 @@ from warmlane_cli.commands import (
     batch,
     bench,
     check,
+    engine,
     forget,
     gateway,
     generate,
     serve,
     setup,
     status,
+    up,
 )
 from warmlane_common.errors import UserError
 
@@ -27,7 +29,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (
-    serve.up,
+    up.up,
     generate.generate,
     generate.chat,
     batch.batch,
@@ -39,7 +41,7 @@ for command in (
     check.check,
     setup.key,
     serve.router,
-    serve.engine,
+    engine.engine,
     serve.warmer,
     gateway.gateway,
 ):

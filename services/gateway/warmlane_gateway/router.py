@@ -3,20 +3,17 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from warmlane.client import WarmlaneError, tls_credentials
 from warmlane.v1 import inference_pb2 as api
-from warmlane.v1.inference_pb2_grpc import InferenceServiceStub
+from warmlane.v1 import inference_pb2_grpc as stubs
 from warmlane_common.errors import Reason, UserError
 from warmlane_common.rpc.grpc_channel import OPTIONS
 from warmlane_common.rpc.router_address import RouterAddress
-
-if TYPE_CHECKING:
-    from warmlane.v1.inference_pb2_grpc import InferenceServiceAsyncStub
 
 Response = TypeVar("Response")
 Chunks = AsyncGenerator[tuple[int, api.GenerateStreamResponse], None]
@@ -27,7 +24,7 @@ _PROBE_SECONDS = 5.0
 class Router:
     def __init__(self, address: RouterAddress, channel: grpc.aio.Channel) -> None:
         self.address = address
-        self.stub = cast("InferenceServiceAsyncStub", InferenceServiceStub(channel))
+        self.stub = cast("stubs.InferenceServiceAsyncStub", stubs.InferenceServiceStub(channel))
         self._channel = channel
         self._health: Any = health_pb2_grpc.HealthStub(channel)
         self._asking = asyncio.Lock()

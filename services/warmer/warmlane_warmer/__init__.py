@@ -1,3 +1,3 @@
 """The warmer: it stores hot prefixes, and warms engines before traffic reaches them."""
 
-LAST_SAVE_SECONDS = 20.0  # How long it may go on saving once it or an engine is told to stop.
+LAST_SAVE_SECONDS = 20.0  # The time for a last save when the warmer or an engine stops.

@@ -15,9 +15,9 @@ from warmlane_common.config.schema import Config
 from warmlane_common.errors import UserError
 from warmlane_common.rpc import discovery, engine_key, tls
 from warmlane_common.rpc.grpc_server import Server
-from warmlane_warmer.engines.attendant import Attendant, save_last
-from warmlane_warmer.engines.state import State
+from warmlane_warmer.engines.tracker import EngineTracker, save_last
 from warmlane_warmer.engines.warm_up import check_requests_file
+from warmlane_warmer.engines.warmer_state import WarmerState
 from warmlane_warmer.router_configs import RouterConfigs
 from warmlane_warmer.service import WarmerService
 from warmlane_warmer.storage.store import Store, on_disk_thread
@@ -40,7 +40,7 @@ async def serve(
     """Under `up`, `inherited` has the config, and `source` is not read."""
     engine_key.require_for_tcp(listen)
     (config,) = inherited or [source.load()]
-    state = State(config, bool(inherited), Store(state_dir), RouterConfigs(time.monotonic()))
+    state = WarmerState(config, bool(inherited), Store(state_dir), RouterConfigs(time.monotonic()))
     stop = lifecycle.stop_on_signal()
     name = warmer_pb2.DESCRIPTOR.services_by_name["WarmerService"].full_name
     server = Server(
@@ -54,18 +54,18 @@ async def serve(
     warmer_pb2_grpc.add_WarmerServiceServicer_to_server(WarmerService(state), server.grpc)
     await _sweep(state)
     async with asyncio.TaskGroup() as tasks:
-        attendants: dict[str, asyncio.Task[None]] = {}
+        trackers: dict[str, asyncio.Task[None]] = {}
 
         def obey(order: lifecycle.Order) -> None:
             if (decision := following.decision_in(order)) and not stop.is_set():
                 tasks.create_task(_follow(state, decision))
             if "engines" not in order or stop.is_set():
                 return
-            for address in attendants.keys() - order["engines"]:
-                attendants.pop(address).cancel()
-            for address in order["engines"] - attendants.keys():
+            for address in trackers.keys() - order["engines"]:
+                trackers.pop(address).cancel()
+            for address in order["engines"] - trackers.keys():
                 state.loading.add(address)
-                attendants[address] = tasks.create_task(Attendant(state, address).run())
+                trackers[address] = tasks.create_task(EngineTracker(state, address).run())
 
         finding = discovery.follow_engines(engines, lambda found: obey({"engines": found}))
         lifecycle.follow_orders(obey)
@@ -79,13 +79,13 @@ async def serve(
         await stop.wait()
         await server.begin_drain()
         await asyncio.gather(*(save_last(state, engine) for engine in state.connections.values()))
-        for task in *background, *attendants.values():
+        for task in *background, *trackers.values():
             task.cancel()
     await server.stop()
     await on_disk_thread(state.store.close)
 
 
-async def _follow_routers(source: ConfigSource, state: State) -> None:
+async def _follow_routers(source: ConfigSource, state: WarmerState) -> None:
     """Applies the file's latest valid config once the routers have accepted it."""
     proposed = state.config
 
@@ -108,13 +108,13 @@ async def _follow_routers(source: ConfigSource, state: State) -> None:
             state.report("config", [_OTHER_CONFIG] * stuck)
 
 
-async def _follow(state: State, decision: Config | UserError) -> None:
+async def _follow(state: WarmerState, decision: Config | UserError) -> None:
     if isinstance(config := decision, Config):
         old, state.config, state.config_accepted = state.config, config, True
         for model in old.models.keys() - config.models.keys():
             state.report(f"models.{model}", [])
         if changed := [t for t in old.served_tenants if cache_of(old, t) != cache_of(config, t)]:
-            async with state.interruptions.pause():
+            async with state.work.pause():
                 for tenant in changed:
                     if cache_of(config, tenant) == "off":
                         await state.clear_engines(tenant)
@@ -122,13 +122,13 @@ async def _follow(state: State, decision: Config | UserError) -> None:
     await check_requests_file(state)
 
 
-async def _keep_sweeping(state: State) -> None:
+async def _keep_sweeping(state: WarmerState) -> None:
     while True:
         await asyncio.sleep(_SWEEP_SECONDS)
         await _sweep(state)
 
 
-async def _sweep(state: State) -> None:
+async def _sweep(state: WarmerState) -> None:
     if state.config_accepted:
         await on_disk_thread(state.store.update, state.config, time.time())
     else:

@@ -15,8 +15,8 @@ from warmlane.internal.v1.warmer_pb2_grpc import WarmerServiceServicer
 from warmlane.v1.admin_pb2 import StoredPrefix, WarmerStatus
 from warmlane_common.errors import UserError
 from warmlane_warmer.engines import shadowing
-from warmlane_warmer.engines.state import State
 from warmlane_warmer.engines.warm_up import prepare
+from warmlane_warmer.engines.warmer_state import WarmerState
 from warmlane_warmer.storage.store import on_disk_thread
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -27,7 +27,7 @@ _LAST_TIMESTAMP = 253_402_300_799  # The end of the year 9999.
 
 
 class WarmerService(WarmerServiceServicer):
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: WarmerState) -> None:
         self._state = state
 
     async def Shadow(self, request: wire.ShadowRequest, context: Context) -> wire.ShadowResponse:
@@ -38,7 +38,7 @@ class WarmerService(WarmerServiceServicer):
         return wire.ShadowResponse()
 
     async def Prepare(self, request: wire.PrepareRequest, context: Context) -> wire.PrepareResponse:
-        await self._state.interruptions.run(lambda: prepare(self._state, list(request.moves)))
+        await self._state.work.run(lambda: prepare(self._state, list(request.moves)))
         return wire.PrepareResponse()
 
     async def Describe(
@@ -48,7 +48,7 @@ class WarmerService(WarmerServiceServicer):
 
     async def Erase(self, request: wire.EraseRequest, context: Context) -> wire.EraseResponse:
         try:
-            # It goes on if the caller hangs up, or work could resume beside half of an erasure.
+            # Finish even if the RPC is cancelled, or work could resume on half-erased data.
             prefixes = await asyncio.shield(self._erase(request.tenant))
         except UserError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
@@ -56,7 +56,7 @@ class WarmerService(WarmerServiceServicer):
 
     async def _erase(self, tenant: str) -> int:
         state = self._state
-        async with state.interruptions.pause():
+        async with state.work.pause():
             # The router clears the engines too, but a replay of ours may have come after that.
             await state.clear_engines(tenant)
             prefixes = await on_disk_thread(state.store.erase, tenant)
@@ -64,7 +64,7 @@ class WarmerService(WarmerServiceServicer):
         return prefixes
 
 
-def _status(state: State, now: float) -> WarmerStatus:
+def _status(state: WarmerState, now: float) -> WarmerStatus:
     store, retention_seconds = state.store, state.config.warming.retention
     snapshot_bytes = Counter[str]()
     for snapshot in store.snapshots:

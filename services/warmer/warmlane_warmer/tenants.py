@@ -1,4 +1,4 @@
-"""What a config says of whose prompts may be kept, and of where they will be sent."""
+"""Reads from a config whose prompts may be kept, and which models a tenant uses."""
 
 from warmlane.v1.inference_pb2 import GenerateRequest, Message
 from warmlane_common.config.schema import Config
@@ -18,7 +18,7 @@ def may_use(config: Config, tenant: str, model: str) -> bool:
     return any(model in models_behind(config, name) for name in config.usable_names(tenant))
 
 
-def greeting(system_prompt: str = "") -> GenerateRequest:
-    """The shortest chat that templates accept, to read a system prompt with."""
+def minimal_chat(system_prompt: str = "") -> GenerateRequest:
+    """The shortest chat that templates accept. Replaying it caches the system prompt."""
     system = [Message(role="system", content=system_prompt)] if system_prompt else []
     return GenerateRequest(messages=[*system, Message(role="user", content="Hi")])

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tests.topologies import EPYC, KUNPENG, XEON, fake_root
 from warmlane_cli.commands.check import describe
-from warmlane_cli.supervisor.placement import Seat, divide_memory, place
+from warmlane_cli.supervisor.placement import Placement, divide_memory, place
 from warmlane_cli.supervisor.rollout import wanted_engines
 from warmlane_common.config.schema import Config
 from warmlane_common.machine import Topology, read_topology
@@ -38,46 +38,57 @@ def test_a_model_has_its_own_count_or_the_flags_or_an_engine_per_node(machines):
 
 
 def test_an_engine_per_node_gets_the_node_with_a_thread_for_each_physical_core(machines):
-    assert [(seat.threads, seat.cpus) for seat in seats_for(machines["epyc"], 8)] == [
-        (6, cpus((6 * k, 6 * k + 5), (6 * k + 48, 6 * k + 53))) for k in range(8)
-    ]
-    assert [(seat.threads, seat.cpus) for seat in seats_for(machines["xeon"], 2)] == [
+    assert [
+        (placement.threads, placement.cpus) for placement in seats_for(machines["epyc"], 8)
+    ] == [(6, cpus((6 * k, 6 * k + 5), (6 * k + 48, 6 * k + 53))) for k in range(8)]
+    assert [
+        (placement.threads, placement.cpus) for placement in seats_for(machines["xeon"], 2)
+    ] == [
         (12, set(range(0, 48, 2))),
         (12, set(range(1, 48, 2))),
     ]
-    assert [(seat.threads, seat.cpus) for seat in seats_for(machines["kunpeng"], 4)] == [
-        (32, cpus((32 * k, 32 * k + 31))) for k in range(4)
-    ]
+    assert [
+        (placement.threads, placement.cpus) for placement in seats_for(machines["kunpeng"], 4)
+    ] == [(32, cpus((32 * k, 32 * k + 31))) for k in range(4)]
 
 
 def test_fewer_engines_than_nodes_get_whole_nodes(machines):
-    sockets = [seat.cpus for seat in seats_for(machines["epyc"], 2)]
+    sockets = [placement.cpus for placement in seats_for(machines["epyc"], 2)]
     assert sockets == [cpus((0, 23), (48, 71)), cpus((24, 47), (72, 95))]
-    assert [seat.threads for seat in seats_for(machines["kunpeng"], 3)] == [32, 32, 64]
+    assert [placement.threads for placement in seats_for(machines["kunpeng"], 3)] == [32, 32, 64]
 
 
 def test_more_engines_than_nodes_take_turns_and_never_straddle_one(machines):
-    seats = seats_for(machines["xeon"], 3)
-    assert [(seat.threads, *seat.nodes) for seat in seats] == [(6, 0), (12, 1), (6, 0)]
-    assert seats[0].cpus == {0, 2, 4, 6, 8, 10, 24, 26, 28, 30, 32, 34}
+    placements = seats_for(machines["xeon"], 3)
+    assert [(placement.threads, *placement.nodes) for placement in placements] == [
+        (6, 0),
+        (12, 1),
+        (6, 0),
+    ]
+    assert placements[0].cpus == {0, 2, 4, 6, 8, 10, 24, 26, 28, 30, 32, 34}
 
 
 def test_a_single_engine_is_not_pinned(machines):
-    assert seats_for(machines["epyc"], 1) == [Seat(threads=48)]
+    assert seats_for(machines["epyc"], 1) == [Placement(threads=48)]
 
 
 def test_a_quota_is_divided_without_pinning():
-    assert seats_for(Topology(cores=5), 2) == [Seat(threads=2), Seat(threads=3)]
+    assert seats_for(Topology(cores=5), 2) == [Placement(threads=2), Placement(threads=3)]
 
 
 def test_engines_beyond_the_cores_share_with_one_thread_each(machines):
-    assert seats_for(machines["xeon"], 25) == [Seat(threads=1)] * 25
+    assert seats_for(machines["xeon"], 25) == [Placement(threads=1)] * 25
 
 
 def test_engines_stay_with_their_memory_when_another_leaves(machines):
     _, *homes = seats_for(machines["kunpeng"], 5)
-    seats = place(machines["kunpeng"], homes)
-    assert [(seat.threads, *seat.nodes) for seat in seats] == [(32, 1), (32, 2), (32, 3), (32, 0)]
+    placements = place(machines["kunpeng"], homes)
+    assert [(placement.threads, *placement.nodes) for placement in placements] == [
+        (32, 1),
+        (32, 2),
+        (32, 3),
+        (32, 0),
+    ]
 
 
 @given(sizes=st.lists(st.integers(1, 9), min_size=1, max_size=6), data=st.data())
@@ -89,11 +100,15 @@ def test_every_core_goes_whole_to_exactly_one_engine(sizes, data):
     cores = [core for node in nodes for core in node]
     topology, counts = Topology(len(cores), nodes), st.integers(2, len(cores))
     earlier = data.draw(st.permutations(seats_for(topology, data.draw(counts))))
-    seats = place(topology, [*earlier, *[None] * len(cores)][: data.draw(counts)])
+    placements = place(topology, [*earlier, *[None] * len(cores)][: data.draw(counts)])
     for core in cores:
-        assert [core <= seat.cpus for seat in seats if core & seat.cpus] == [True]
-    assert all(0 < 2 * seat.threads == len(seat.cpus) for seat in seats)
-    assert len(seats) < len(nodes) or all(len(seat.nodes) == 1 for seat in seats)
+        assert [core <= placement.cpus for placement in placements if core & placement.cpus] == [
+            True
+        ]
+    assert all(0 < 2 * placement.threads == len(placement.cpus) for placement in placements)
+    assert len(placements) < len(nodes) or all(
+        len(placement.nodes) == 1 for placement in placements
+    )
 
 
 def test_memory_goes_to_weights_first_and_then_in_equal_parts():

@@ -4,21 +4,30 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmlane_cli.supervisor.restart import restart_delay
-from warmlane_cli.supervisor.rollout import Changes, Engine, Entry, Phase, decide, wanted_engines
+from warmlane_cli.supervisor.rollout import (
+    Changes,
+    Engine,
+    EngineSpec,
+    Phase,
+    decide,
+    wanted_engines,
+)
 from warmlane_common.config.schema import Config, LimitSettings
 from warmlane_common.machine import Topology
 
-OLD, NEW, NEWER = (Entry("chat", source, LimitSettings()) for source in ("old", "new", "newer"))
-CODE = Entry("code", "code", LimitSettings())
+OLD, NEW, NEWER = (
+    EngineSpec("chat", source, LimitSettings()) for source in ("old", "new", "newer")
+)
+CODE = EngineSpec("code", "code", LimitSettings())
 NOTHING = Changes(start=[], drain=[])
 
 
-def loading(entry):
-    return Engine(entry, Phase.LOADING)
+def loading(spec):
+    return Engine(spec, Phase.LOADING)
 
 
-def serving(entry):
-    return Engine(entry, Phase.SERVING)
+def serving(spec):
+    return Engine(spec, Phase.SERVING)
 
 
 def changes(wanted, failed=(), **engines):
@@ -68,12 +77,12 @@ def test_a_draining_engine_does_not_count():
 
 
 def test_only_the_source_and_the_limits_make_a_model_another():
-    def entry(**table):
+    def spec(**table):
         config = Config(models={"chat": {"source": "x/a"} | table})
         return next(iter(wanted_engines(config, Topology(cores=2), None)))
 
-    assert entry() == entry(engines=2) == entry(max_waiting_tokens=20)
-    assert entry(source="x/b") != entry() != entry(max_waiting_tokens=21)
+    assert spec() == spec(engines=2) == spec(max_waiting_tokens=20)
+    assert spec(source="x/b") != spec() != spec(max_waiting_tokens=21)
 
 
 CONFIGS = st.lists(
@@ -88,22 +97,22 @@ def test_no_edit_or_failure_leaves_a_model_unserved_and_the_last_config_is_reach
     engines, wanted, failed, addresses = {}, last, set(), iter(range(1000))
 
     def served():
-        return {engine.entry.name for engine in engines.values() if engine.phase is Phase.SERVING}
+        return {engine.spec.name for engine in engines.values() if engine.phase is Phase.SERVING}
 
     for event in [*events, last, *["loads"] * 6]:
         first = next((a for a, e in engines.items() if e.phase is Phase.LOADING), None)
         if isinstance(event, dict):
             wanted, failed = event, set()
         elif first is not None and event == "loads":
-            engines[first] = serving(engines[first].entry)
+            engines[first] = serving(engines[first].spec)
         elif first is not None:
-            failed.add(engines.pop(first).entry)
-        before = served() & {entry.name for entry in wanted}
+            failed.add(engines.pop(first).spec)
+        before = served() & {spec.name for spec in wanted}
         step = decide(wanted, failed, engines)
         engines = {address: e for address, e in engines.items() if address not in step.drain}
-        engines |= {next(addresses): loading(entry) for entry in step.start}
+        engines |= {next(addresses): loading(spec) for spec in step.start}
         assert before <= served()
-    assert Counter(engines.values()) == {serving(entry): count for entry, count in last.items()}
+    assert Counter(engines.values()) == {serving(spec): count for spec, count in last.items()}
 
 
 def test_restarts_slow_down_until_a_service_has_served_for_a_while():

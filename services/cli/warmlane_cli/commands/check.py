@@ -14,8 +14,8 @@ from warmlane_common.errors import UserError
 
 if TYPE_CHECKING:
     from warmlane_cli.supervisor.model_files import ModelFile
-    from warmlane_cli.supervisor.placement import Seat
-    from warmlane_cli.supervisor.rollout import Entry
+    from warmlane_cli.supervisor.placement import Placement
+    from warmlane_cli.supervisor.rollout import EngineSpec
     from warmlane_common.config.schema import Config
 
 
@@ -57,35 +57,37 @@ def describe(config: "Config", engines: int | None = None) -> Iterator[str]:
     if requests_file := config.warming.requests_file:
         yield f"requests_file  {requests_file} ({len(requests):,} to replay)"
     wanted = wanted_engines(config, topology, engines)
-    paths = {entry: cached(entry.source) for entry in wanted}
-    if missing := [entry.source for entry, path in paths.items() if not path]:
+    paths = {spec: cached(spec.source) for spec in wanted}
+    if missing := [spec.source for spec, path in paths.items() if not path]:
         yield from (f"Limits are known once you have run: warmlane pull {s}" for s in missing)
         return
-    files = {entry: measure(path) for entry, path in paths.items() if path}
-    entries = list(Counter(wanted).elements())
-    seats = iter(place(topology, [None] * len(entries)))
-    weights = [files[entry].shape.weights_bytes for entry in entries]
-    useful = [useful_bytes(entry.limits, files[entry].shape) for entry in entries]
+    files = {spec: measure(path) for spec, path in paths.items() if path}
+    specs = list(Counter(wanted).elements())
+    placements = iter(place(topology, [None] * len(specs)))
+    weights = [files[spec].shape.weights_bytes for spec in specs]
+    useful = [useful_bytes(spec.limits, files[spec].shape) for spec in specs]
     parts = divide_memory(budget_bytes, weights, useful)
-    for entry, part_bytes in dict(zip(entries, parts, strict=True)).items():
+    for spec, part_bytes in dict(zip(specs, parts, strict=True)).items():
         try:
-            rows = list(_describe_model(entry, files[entry], part_bytes))
+            rows = list(_describe_model(spec, files[spec], part_bytes))
         except UserError as error:
-            raise UserError(f"models.{entry.name}: {error}") from error
-        rows += [(f"engine {n + 1}", _describe_seat(next(seats))) for n in range(wanted[entry])]
-        yield f"\nmodels.{entry.name}"
+            raise UserError(f"models.{spec.name}: {error}") from error
+        rows += [
+            (f"engine {n + 1}", _describe_placement(next(placements))) for n in range(wanted[spec])
+        ]
+        yield f"\nmodels.{spec.name}"
         yield from (f"  {key:<26}{value}" for key, value in rows)
     yield ""
 
 
 def _describe_model(
-    entry: "Entry", file: "ModelFile", part_bytes: int
+    spec: "EngineSpec", file: "ModelFile", part_bytes: int
 ) -> Iterator[tuple[str, object]]:
     from warmlane_common.config.schema import LimitSettings
     from warmlane_engine.limits import engine_bytes, resolve_limits
 
     shape = file.shape
-    limits = resolve_limits(entry.limits, shape, part_bytes)
+    limits = resolve_limits(spec.limits, shape, part_bytes)
     cells = limits.max_batch_total_tokens
     yield "file", file.path
     if shape.task == "embed":
@@ -104,9 +106,10 @@ def _describe_model(
     )
 
 
-def _describe_seat(seat: "Seat") -> str:
-    threads = "1 thread" if seat.threads == 1 else f"{seat.threads} threads"
-    return f"{threads} on CPUs {_ranges(seat.cpus)}" if seat.cpus else f"{threads}, not pinned"
+def _describe_placement(placement: "Placement") -> str:
+    threads = "1 thread" if placement.threads == 1 else f"{placement.threads} threads"
+    cpus = placement.cpus
+    return f"{threads} on CPUs {_ranges(cpus)}" if cpus else f"{threads}, not pinned"
 
 
 def _ranges(cpus: Set[int]) -> str:

@@ -1,4 +1,4 @@
-"""Commands that run services."""
+"""`warmlane router` and `warmlane warmer`, and what all commands that run a service share."""
 
 import os
 from collections.abc import Callable, Coroutine
@@ -13,7 +13,6 @@ from warmlane_common.rpc.addresses import (
     check_address,
     dns_target,
     socket_path,
-    split_address,
 )
 
 ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A TOML config.")]
@@ -53,45 +52,6 @@ InternalTls = Annotated[
 HealthListen = Annotated[
     str | None, Option(metavar="HOST:PORT", help="A port with health checks alone, without TLS.")
 ]
-Limit = Annotated[int | None, Option(metavar="N", help="As in a config's model table.")]
-
-
-def up(
-    model: DefaultModel = None,
-    listen: Listen = None,
-    http: Annotated[
-        str | None,
-        Option(metavar="HOST:PORT", help="Also serve the HTTP APIs of TGI and OpenAI there."),
-    ] = None,
-    config: ConfigFile = None,
-    state_dir: Annotated[
-        Path | None,
-        Option(
-            metavar="DIR",
-            help="This stack's own folder. [default: ~/.local/state/warmlane/PORT]",
-        ),
-    ] = None,
-    engines: Annotated[
-        int | None,
-        Option(
-            metavar="N",
-            min=1,
-            max=64,
-            help="Engines for each model that does not say. [default: one per NUMA node]",
-        ),
-    ] = None,
-    allow_anonymous: AllowAnonymous = False,
-    sample: Annotated[
-        bool, Option("--sample", help="Once serving, stream a sample answer.")
-    ] = False,
-) -> None:
-    """Run a router, its engines and a warmer in the foreground."""
-    from warmlane_cli.supervisor.stack import run_stack
-    from warmlane_common.config.load import ConfigSource
-
-    check_flag("--http", http, split_address)
-    source = ConfigSource(config, model, listen, allow_anonymous)
-    run_service("up", run_stack(source, state_dir, engines, http, sample))
 
 
 def router(
@@ -152,44 +112,6 @@ def warmer(
     source = ConfigSource(config, model, allow_anonymous=True)  # Only a router checks that.
     main = serve(source, inherited_configs(), state_dir, listen, engine or [], health_listen)
     run_service("warmer", main, internal_tls)
-
-
-def engine(
-    model: Annotated[str, Option(metavar="SOURCE", help="The model, as for pull.")],
-    listen: Annotated[str, Option(metavar="ADDRESS", help="HOST:PORT or unix:PATH.")],
-    name: Annotated[str, Option(help="The model's name in the router's config.")] = "default",
-    threads: Annotated[
-        int | None, Option(metavar="N", help="Compute threads. [default: the usable cores]")
-    ] = None,
-    memory_budget: Annotated[
-        str | None, Option(metavar="SIZE", help="Such as 8GiB. [default: 3/4 of usable memory]")
-    ] = None,
-    drain_timeout: Annotated[
-        str | None,
-        Option(metavar="TIME", help="How long SIGTERM waits for answers. [default: 30s]"),
-    ] = None,
-    warming_timeout: Annotated[
-        str | None,
-        Option(metavar="TIME", help="How long a warmer may keep it closed. [default: not at all]"),
-    ] = None,
-    internal_tls: InternalTls = None,
-    health_listen: HealthListen = None,
-    max_input_length: Limit = None,
-    max_total_tokens: Limit = None,
-    max_batch_prefill_tokens: Limit = None,
-    max_batch_total_tokens: Limit = None,
-    max_waiting_tokens: Limit = None,
-) -> None:
-    """Run one engine alone, for routers to connect to."""
-    flags = {key: value for key, value in locals().items() if value is not None}
-    from warmlane_cli.supervisor.engine_process import PINNABLE
-    from warmlane_common.config.load import validate
-    from warmlane_common.config.schema import EngineSettings
-    from warmlane_common.lifecycle import tell_supervisor
-    from warmlane_engine.main import serve
-
-    tell_supervisor(PINNABLE)
-    run_service("engine", serve(validate(EngineSettings, flags)))
 
 
 def _require_engine(service: str, addresses: list[str] | None) -> None:

@@ -10,7 +10,7 @@ import structlog
 from warmlane_cli.supervisor.engine_process import EngineProcess
 from warmlane_cli.supervisor.model_files import ModelFile, fetch
 from warmlane_cli.supervisor.placement import divide_memory, place, share_cores
-from warmlane_cli.supervisor.rollout import Changes, Entry, Phase, decide, wanted_engines
+from warmlane_cli.supervisor.rollout import Changes, EngineSpec, Phase, decide, wanted_engines
 from warmlane_common import machine
 from warmlane_common.config.schema import Config, EngineSettings
 from warmlane_common.config.units import format_bytes
@@ -19,8 +19,12 @@ from warmlane_engine.limits import engine_bytes, resolve_limits, useful_bytes
 
 log = structlog.get_logger()
 
-# How long an engine may drain depends on why it stops, and on later configs. So we keep the time.
+# `up` enforces each drain's deadline itself, since that can change after an engine has started.
 _UNLIMITED_SECONDS = 1e9
+_NO_ROOM = (
+    "it does not fit in this machine's memory beside the {} of the engines that are on their way "
+    "out. Restart `warmlane up` to switch."
+)
 
 
 class Fleet:
@@ -50,9 +54,10 @@ class Fleet:
         self._wanted = wanted_engines(config, self._topology, self._default_engines)
         self._budget_bytes = config.memory_budget or machine.default_memory_budget()
         self._warming_seconds = config.warming.timeout
-        self.failures: dict[Entry, str] = {}
+        self.failures: dict[EngineSpec, str] = {}
         # A stream that began under an earlier config keeps the runtime that it was given.
-        self._drain_seconds = max(self._drain_seconds, _longest_stream_seconds(config))
+        runtimes = [tenant.max_runtime for tenant in config.served_tenants.values()]
+        self._drain_seconds = max(self._drain_seconds, *runtimes)
 
     @property
     def settled(self) -> bool:
@@ -60,17 +65,17 @@ class Fleet:
 
     @property
     def serves_every_model(self) -> bool:
-        serving = {e.entry.name for e in self.engines.values() if e.state.phase is Phase.SERVING}
-        return all(entry.name in serving for entry in self._wanted)
+        serving = {e.spec.name for e in self.engines.values() if e.state.phase is Phase.SERVING}
+        return all(spec.name in serving for spec in self._wanted)
 
     @property
     def only_embeds(self) -> bool:
-        return all(self._embeds.get(entry.name) for entry in self._wanted)
+        return all(self._embeds.get(spec.name) for spec in self._wanted)
 
     @property
     def problem(self) -> str:
         outages = [
-            f"models.{engine.entry.name} is restarting: {engine.outage}"
+            f"models.{engine.spec.name} is restarting: {engine.outage}"
             for engine in self.engines.values()
             if engine.outage
         ]
@@ -80,24 +85,24 @@ class Fleet:
         changes = self._decide()
         for address in changes.drain:
             engine = self.engines[address]
-            log.info("engine draining", model=engine.entry.name, limit_seconds=self._drain_seconds)
+            log.info("engine draining", model=engine.spec.name, limit_seconds=self._drain_seconds)
             engine.stop(self._drain_seconds)
-        self._pull({entry.source for entry in changes.start})
+        self._pull({spec.source for spec in changes.start})
         # Memory is divided among all new engines at once, so they wait for the last pull.
-        pulls = [self._pulls[entry.source] for entry in changes.start]
+        pulls = [self._pulls[spec.source] for spec in changes.start]
         files = [file for pull in pulls if pull.done() and (file := pull.result())]
         if files and len(files) == len(pulls):
             self._start(changes.start, files)
-        # Those that load or drain count too: two engines on one core would stall each other.
+        # Loading and draining engines count too: two engines on one core would stall each other.
         engines = self.engines.values()
-        seats = place(self._topology, [engine.home for engine in engines])
+        placements = place(self._topology, [engine.home for engine in engines])
         cores_lock = self._cores_lock if share_cores(self._topology, len(engines)) else ""
-        for engine, seat in zip(engines, seats, strict=True):
-            engine.take(seat)
+        for engine, placement in zip(engines, placements, strict=True):
+            engine.move_to(placement)
             engine.order({"cores_lock": cores_lock})
 
     def stop(self) -> None:
-        """For when the router has gone, and every stream with it."""
+        """Stops every engine at once. Call it after the router has exited."""
         self._pull(set())
         for engine in self.engines.values():
             engine.stop(drain_seconds=0)
@@ -118,84 +123,73 @@ class Fleet:
             return await fetch(source)
         except UserError as error:
             del self._pulls[source]
-            for entry in self._decide().start:
-                if entry.source == source:
-                    self._fail(entry, error)
+            for spec in self._decide().start:
+                if spec.source == source:
+                    self._fail(spec, error)
             return None
 
-    def _start(self, entries: list[Entry], files: list[ModelFile]) -> None:
-        """Starts an engine for each entry, or none if one fails: the rest are then divided anew."""
+    def _start(self, specs: list[EngineSpec], files: list[ModelFile]) -> None:
+        """Starts an engine for each spec. If one fails none starts, and memory is divided again."""
         new = {}
         staying_bytes, leaving_bytes = self._held_bytes()
         weights = [file.shape.weights_bytes for file in files]
-        useful = [useful_bytes(e.limits, f.shape) for e, f in zip(entries, files, strict=True)]
+        useful = [useful_bytes(e.limits, f.shape) for e, f in zip(specs, files, strict=True)]
         parts = divide_memory(self._budget_bytes - staying_bytes, weights, useful)
         free_bytes = machine.usable_memory_bytes() - staying_bytes - leaving_bytes
-        for entry, file, part_bytes in zip(entries, files, parts, strict=True):
+        for spec, file, part_bytes in zip(specs, files, parts, strict=True):
             address = next(self._addresses)
             try:
-                new[address] = engine = self._prepare(entry, file, part_bytes, address)
+                new[address] = engine = self._prepare(spec, file, part_bytes, address)
+                free_bytes -= engine.held_bytes
+                if leaving_bytes and free_bytes < 0:
+                    raise UserError(_NO_ROOM.format(format_bytes(leaving_bytes)))
             except UserError as error:
-                return self._fail(entry, error)
-            free_bytes -= engine.held_bytes
-            if leaving_bytes and free_bytes < 0:
-                return self._fail(entry, _no_room_beside(leaving_bytes))
+                self._fail(spec, error)
+                return
         self._pull(set())
         self.engines |= new
         for address in new:
             self._tasks.create_task(self._run(address))
-        return None
 
     def _held_bytes(self) -> tuple[int, int]:
-        """The memory of the engines that stay, and of those that are on their way out."""
-        stuck = {entry.name for entry in self.failures}
+        """The memory of the engines that stay, and of those that are being replaced or removed."""
+        stuck = {spec.name for spec in self.failures}
         staying = sum(
             engine.held_bytes
             for engine in self.engines.values()
             if not engine.stopping.is_set()
-            and (engine.entry in self._wanted or engine.entry.name in stuck)
+            and (engine.spec in self._wanted or engine.spec.name in stuck)
         )
         return staying, sum(engine.held_bytes for engine in self.engines.values()) - staying
 
     def _prepare(
-        self, entry: Entry, file: ModelFile, part_bytes: int, address: str
+        self, spec: EngineSpec, file: ModelFile, part_bytes: int, address: str
     ) -> EngineProcess:
-        cells = resolve_limits(entry.limits, file.shape, part_bytes).max_batch_total_tokens
-        self._embeds[entry.name] = file.shape.task == "embed"
+        cells = resolve_limits(spec.limits, file.shape, part_bytes).max_batch_total_tokens
+        self._embeds[spec.name] = file.shape.task == "embed"
         settings = EngineSettings.model_construct(
-            name=entry.name,
+            name=spec.name,
             model=file.path,
             listen=address,
             memory_budget=part_bytes,
             drain_timeout=_UNLIMITED_SECONDS,
             warming_timeout=self._warming_seconds,
-            **entry.limits.model_dump(),
+            **spec.limits.model_dump(),
         )
-        return EngineProcess(entry, settings, engine_bytes(file.shape, cells), self._on_change)
+        return EngineProcess(spec, settings, engine_bytes(file.shape, cells), self._on_change)
 
     async def _run(self, address: str) -> None:
         engine = self.engines[address]
         try:
             await engine.run()
         except UserError as error:
-            self._fail(engine.entry, error)
+            self._fail(engine.spec, error)
         finally:
             del self.engines[address]
             Path(address.removeprefix("unix:")).unlink(missing_ok=True)
             self._on_change()
 
-    def _fail(self, entry: Entry, error: UserError) -> None:
-        if entry in self._wanted:
-            self.failures.setdefault(entry, f"models.{entry.name}: {error}")
+    def _fail(self, spec: EngineSpec, error: UserError) -> None:
+        if spec in self._wanted:
+            self.failures.setdefault(spec, f"models.{spec.name}: {error}")
         self._on_change()
-
-
-def _longest_stream_seconds(config: Config) -> float:
-    return max(tenant.max_runtime for tenant in config.served_tenants.values())
-
-
-def _no_room_beside(leaving_bytes: int) -> UserError:
-    return UserError(
-        f"it does not fit in this machine's memory beside the {format_bytes(leaving_bytes)} of "
-        "the engines that are on their way out. Restart `warmlane up` to switch."
-    )

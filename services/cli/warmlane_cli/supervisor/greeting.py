@@ -16,7 +16,7 @@ def compose(config: Config, address: str, http_address: str | None, only_embeds:
         method, request = "Embed", json.dumps({"inputs": [QUESTION]})
         path, body = "embeddings", json.dumps({"input": QUESTION})
     key = '-H "authorization: Bearer $KEY" ' if config.tenants else ""
-    # We know neither who signed the certificate nor a name in it that leads here.
+    # The example cannot verify the certificate: its authority and host name are unknown here.
     secure = config.tls and not socket_path(address)
     over, mode = (" with TLS", "-insecure") if secure else ("", "-plaintext")
     text = (

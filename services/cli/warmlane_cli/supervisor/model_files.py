@@ -1,6 +1,6 @@
 """Pulls and measures a model in a process of its own.
 
-That takes a conversion's memory with it, can be ended at once, and keeps native code out of `up`.
+So a conversion's memory is freed afterwards, a pull can be killed, and `up` loads no native code.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ async def fetch(source: str) -> ModelFile:
     try:
         async with spawn(source, module=__name__) as child:
             lines = [line async for line in child.lines()]
-    except (OSError, ValueError) as error:  # No program takes a huge argument, or one with a NUL.
+    except (OSError, ValueError) as error:  # The source may be too long, or contain a NUL.
         raise UserError(f"cannot start its pull: {error}.") from error
     if child.process.returncode:
         raise UserError(child.cause("its pull"))

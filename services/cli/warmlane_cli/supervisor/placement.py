@@ -11,7 +11,7 @@ Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """One engine's part of the cores. Without `cpus` it is not pinned."""
 
     threads: int
@@ -19,11 +19,11 @@ class Seat:
     nodes: frozenset[int] = frozenset()  # Indexes into Topology.nodes.
 
 
-def place(topology: Topology, homes: Sequence[Seat | None]) -> list[Seat]:
-    """A seat for each engine. `homes` has where each has loaded, or None if it is new.
+def place(topology: Topology, homes: Sequence[Placement | None]) -> list[Placement]:
+    """Places each engine. `homes` says where each one loaded, or has None if it is new.
 
-    A loaded engine stays as near to its memory as it can. New ones take turns on the nodes, so
-    that the engines of one model end up on different ones.
+    A loaded engine stays as near to its memory as it can. New ones alternate between nodes,
+    so that the engines of one model end up on different ones.
     """
     free = _divide_cores(topology, len(homes)) if homes else []
     taken = {}
@@ -43,7 +43,7 @@ def divide_memory(
 ) -> list[int]:
     """Each engine gets room for its weights, and an equal part of the rest.
 
-    What would take one past its `useful_bytes` goes to those that have no such limit.
+    An engine gets at most its `useful_bytes`. The surplus goes to those without such a limit.
     """
     spare_bytes = room_bytes - sum(weights_bytes)
     parts = [max(1, weights + spare_bytes // len(weights_bytes)) for weights in weights_bytes]
@@ -54,15 +54,15 @@ def divide_memory(
     return parts
 
 
-def _divide_cores(topology: Topology, engines: int) -> list[Seat]:
+def _divide_cores(topology: Topology, engines: int) -> list[Placement]:
     nodes = topology.nodes
-    if share_cores(topology, engines):  # The kernel does that better than a fixed mask would.
-        return [Seat(threads=1)] * engines
+    if share_cores(topology, engines):  # The OS shares cores better than fixed masks would.
+        return [Placement(threads=1)] * engines
     if engines == 1 or not nodes:
-        return [Seat(threads=len(part)) for part in _split(range(topology.cores), engines)]
+        return [Placement(threads=len(part)) for part in _split(range(topology.cores), engines)]
     if engines <= len(nodes):
         return [
-            _seat([core for node in group for core in nodes[node]], group)
+            _placement([core for node in group for core in nodes[node]], group)
             for group in _split(range(len(nodes)), engines)
         ]
     counts = [1] * len(nodes)
@@ -70,21 +70,21 @@ def _divide_cores(topology: Topology, engines: int) -> list[Seat]:
         roomiest = max(range(len(nodes)), key=lambda node: len(nodes[node]) / (counts[node] + 1))
         counts[roomiest] += 1
     by_node = [
-        [_seat(cores, [node]) for cores in _split(nodes[node], count)]
+        [_placement(cores, [node]) for cores in _split(nodes[node], count)]
         for node, count in enumerate(counts)
     ]
-    return [seat for turn in itertools.zip_longest(*by_node) for seat in turn if seat]
+    return list(filter(None, itertools.chain(*itertools.zip_longest(*by_node))))
 
 
-def _seat(cores: Sequence[Core], nodes: Sequence[int]) -> Seat:
-    return Seat(len(cores), frozenset().union(*cores), frozenset(nodes))
+def _placement(cores: Sequence[Core], nodes: Sequence[int]) -> Placement:
+    return Placement(len(cores), frozenset().union(*cores), frozenset(nodes))
 
 
-def _nearest(seats: Sequence[Seat], home: Seat) -> Seat:
-    return max(seats, key=lambda seat: (len(seat.nodes & home.nodes), len(seat.cpus & home.cpus)))
+def _nearest(placements: Sequence[Placement], home: Placement) -> Placement:
+    return max(placements, key=lambda p: (len(p.nodes & home.nodes), len(p.cpus & home.cpus)))
 
 
 def _split(items: Sequence[Item], parts: int) -> list[Sequence[Item]]:
-    """Runs whose lengths differ by one at most."""
+    """Splits into consecutive parts whose lengths differ by at most one."""
     bounds = [len(items) * part // parts for part in range(parts + 1)]
     return [items[start:end] for start, end in itertools.pairwise(bounds)]

@@ -1,4 +1,4 @@
-"""A child process of `up`, from both sides of its pipes."""
+"""Spawns a child of `up`, talks with it through its pipes, and notices if it freezes."""
 
 import asyncio
 import contextlib
@@ -34,11 +34,11 @@ def as_child() -> Iterator[None]:
 class Child:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self.process = process
-        self.error = ""  # What it said of its own failure, if anything.
+        self.error = ""  # The error message that it sent before exiting, if any.
         self.answered_pings = 0
 
     async def lines(self) -> AsyncIterator[str]:
-        """Its stdout, which is how a child tells us of its progress. Ends once it has exited."""
+        """Yields the progress that the child reports on stdout, until it exits."""
         assert self.process.stdout
         async for data in self.process.stdout:
             line = os.fsdecode(data).rstrip("\n")
@@ -67,7 +67,7 @@ class Child:
                 os.kill(self.process.pid, number)
 
     def pin(self, cpus: Set[int]) -> None:
-        """Moves all its threads to `cpus`, where the system allows. Elsewhere they just float."""
+        """Restricts all its threads to `cpus`. It does nothing where the system cannot."""
         if sys.platform != "linux" or self.process.returncode is not None:
             return
         pinned: set[str] = set()
@@ -77,7 +77,7 @@ class Child:
                 pinned |= threads
                 for thread in threads:
                     with contextlib.suppress(ProcessLookupError):
-                        os.sched_setaffinity(int(thread), cpus)
+                        os.sched_setaffinity(int(thread), cpus or os.sched_getaffinity(0))
 
 
 @contextlib.asynccontextmanager
@@ -109,10 +109,10 @@ _SILENT_CHECKS = 10
 
 
 async def until_frozen(child: Child) -> None:
-    """Returns once it has neither answered a ping nor computed, for many checks in a row.
+    """Returns once the child has neither answered a ping nor used CPU for many checks in a row.
 
-    One that waits for a disk still answers, and one that is too busy to answer computes. It counts
-    checks and not time, so that a machine that slept, with `up` on it, does not seem frozen.
+    A child that waits for a disk still answers, and one that is too busy to answer uses CPU time.
+    Checks are counted, not seconds, so that children do not seem frozen after the machine slept.
     """
     signs, silent_checks = None, 0
     while silent_checks < _SILENT_CHECKS:

@@ -21,7 +21,7 @@ _EXIT_SECONDS = 5.0  # For a service to exit once it has drained.
 
 
 def restart_delay(last_delay_seconds: float, served_seconds: float) -> float:
-    """Doubles while a service keeps dying, and starts again once it has served for a while."""
+    """Doubles while a service keeps dying, and is reset once it has served for a while."""
     if not last_delay_seconds or served_seconds >= _HEALTHY_SECONDS:
         return _FIRST_DELAY_SECONDS
     return min(2 * last_delay_seconds, _LONGEST_DELAY_SECONDS)
@@ -79,7 +79,7 @@ class Supervised:
             self._child.signal(signal.SIGTERM)
 
     def stop(self, drain_seconds: float) -> None:
-        """Has it drain, and kills it if that takes too long. The earliest deadline holds."""
+        """Asks it to drain, and kills it at the deadline. A second stop cannot extend that."""
         if child := self._child:
             child.signal(signal.SIGTERM if self._up_since else signal.SIGKILL)
             asyncio.get_running_loop().call_later(

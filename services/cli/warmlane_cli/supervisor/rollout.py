@@ -10,7 +10,7 @@ from warmlane_common.machine import Topology
 
 
 @dataclass(frozen=True)
-class Entry:
+class EngineSpec:
     """The part of a model's table that an engine cannot change without loading again."""
 
     name: str
@@ -26,53 +26,55 @@ class Phase(Enum):
 
 @dataclass(frozen=True)
 class Engine:
-    entry: Entry
+    spec: EngineSpec
     phase: Phase
 
 
 @dataclass(frozen=True)
 class Changes:
-    start: list[Entry]  # One for each new engine.
+    start: list[EngineSpec]  # One for each new engine.
     drain: list[str]  # Addresses.
 
 
-def wanted_engines(config: Config, topology: Topology, default: int | None) -> dict[Entry, int]:
+def wanted_engines(
+    config: Config, topology: Topology, default: int | None
+) -> dict[EngineSpec, int]:
     wanted = {}
     for name, model in config.models.items():
         limits = LimitSettings(**model.model_dump(include=set(LimitSettings.model_fields)))
         count = model.engines or default or len(topology.nodes) or 1
-        wanted[Entry(name, model.source, limits)] = count
+        wanted[EngineSpec(name, model.source, limits)] = count
     return wanted
 
 
 def decide(
-    wanted: Mapping[Entry, int], failed: Collection[Entry], engines: Mapping[str, Engine]
+    wanted: Mapping[EngineSpec, int], failed: Collection[EngineSpec], engines: Mapping[str, Engine]
 ) -> Changes:
-    """What to do now. `engines` is by address, oldest first. `failed` entries are not retried."""
+    """What to do now. `engines` is by address, oldest first. `failed` specs are not retried."""
     live = {address: e for address, e in engines.items() if e.phase is not Phase.DRAINING}
-    serving = Counter(e.entry for e in live.values() if e.phase is Phase.SERVING)
-    successors = {entry.name: entry for entry in wanted}
-    all_models_up = successors.keys() <= {entry.name for entry in serving}
+    serving = Counter(e.spec for e in live.values() if e.phase is Phase.SERVING)
+    successors = {spec.name: spec for spec in wanted}
+    all_models_up = successors.keys() <= {spec.name for spec in serving}
 
     def is_needed(engine: Engine) -> bool:
-        entry, successor = engine.entry, successors.get(engine.entry.name)
-        if entry == successor:
-            # Half of a rollout would leave two versions of a model serving for good.
-            has_fallback = any(old.name == entry.name and old != entry for old in serving)
-            return not (entry in failed and has_fallback)
+        spec, successor = engine.spec, successors.get(engine.spec.name)
+        if spec == successor:
+            # Undo a rollout that failed halfway, or two versions would serve indefinitely.
+            has_fallback = any(old.name == spec.name and old != spec for old in serving)
+            return not (spec in failed and has_fallback)
         if engine.phase is Phase.LOADING:
             return False
-        if successor is None:  # It may have been renamed, and going back should be instant.
+        if successor is None:  # It may have been renamed, so keep it until the others serve.
             return not all_models_up
         return successor in failed or serving[successor] < wanted[successor]
 
-    kept: Counter[Entry] = Counter()
+    kept: Counter[EngineSpec] = Counter()
     drain = []
     for address, engine in sorted(live.items(), key=lambda item: item[1].phase is Phase.LOADING):
-        is_surplus = engine.entry in wanted and kept[engine.entry] == wanted[engine.entry]
+        is_surplus = engine.spec in wanted and kept[engine.spec] == wanted[engine.spec]
         if is_needed(engine) and not is_surplus:
-            kept[engine.entry] += 1
+            kept[engine.spec] += 1
         else:
             drain.append(address)
     missing = Counter(wanted) - kept
-    return Changes([entry for entry in missing.elements() if entry not in failed], drain)
+    return Changes([spec for spec in missing.elements() if spec not in failed], drain)

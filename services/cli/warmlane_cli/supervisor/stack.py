@@ -11,7 +11,7 @@ from warmlane_cli.supervisor.fleet import Fleet
 from warmlane_cli.supervisor.frontend_process import FrontendProcess
 from warmlane_cli.supervisor.process import spawn
 from warmlane_cli.supervisor.restart import Supervised
-from warmlane_cli.supervisor.rollout import Entry
+from warmlane_cli.supervisor.rollout import EngineSpec
 from warmlane_common import lifecycle
 from warmlane_common.config import watch
 from warmlane_common.config.keys import ADMIN_VARIABLE
@@ -113,7 +113,7 @@ class _Stack:
 
     async def _reconcile(self) -> None:
         router, fleet = self._router, self._fleet
-        reported: set[Entry] = set()
+        reported: set[EngineSpec] = set()
         recorded_address = ""
         while await self._changed.wait():
             self._changed.clear()
@@ -123,11 +123,11 @@ class _Stack:
             # A port that is in use should be found before a long download.
             if not all(frontend.started for frontend in self._frontends):
                 continue
-            for entry, cause in fleet.failures.items():
+            for spec, cause in fleet.failures.items():
                 if not self._serving.is_set():
                     raise UserError(cause)
-                if entry not in reported:
-                    log.error("model failed", model=entry.name, cause=cause)
+                if spec not in reported:
+                    log.error("model failed", model=spec.name, cause=cause)
             reported = set(fleet.failures)
             fleet.reconcile()
             if fleet.serves_every_model:

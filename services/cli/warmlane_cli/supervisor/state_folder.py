@@ -73,7 +73,7 @@ def read_admin_key(folder: Path) -> str | None:
 
 
 def router_socket(folder: Path) -> str | None:
-    """The address at which this machine can call the folder's router without TLS."""
+    """The address at which this machine can reach the folder's router without TLS."""
     path = folder / _SOCKETS / ROUTER_SOCKET
     return f"unix:{path.resolve()}" if os.path.exists(path) else None
 
@@ -84,7 +84,7 @@ def record_address(folder: Path, address: str) -> None:
 
 
 def running_address(folder: Path) -> str | None:
-    """None unless a stack is running there: the port of one that has ended may be another's now."""
+    """None unless a stack is running there: after it ends, another program may take its port."""
     if not os.path.exists(folder / _ADDRESS):
         return None
     try:

@@ -4,14 +4,14 @@ import asyncio
 import os
 import time
 from collections.abc import Collection
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import grpc
 from pydantic import TypeAdapter, ValidationError
 
-from warmlane.internal.v1 import warming_pb2, warming_pb2_grpc
+from warmlane.internal.v1 import warming_pb2
+from warmlane.internal.v1 import warming_pb2_grpc as stubs
 from warmlane.v1 import admin_pb2 as admin
-from warmlane.v1.admin_pb2 import ForgetTenantResponse
 from warmlane.v1.admin_pb2_grpc import AdminServiceServicer
 from warmlane_common.config import keys
 from warmlane_common.config.schema import Name
@@ -25,6 +25,9 @@ from warmlane_router.engines.pool import Pool
 from warmlane_router.engines.selection import EngineSelector
 from warmlane_router.live_config import LiveConfig
 from warmlane_router.warming.client import WarmerClient
+
+_ENGINE_SECONDS = 15.0
+_LISTED_FAULTS = 8
 
 
 class AdminService(AdminServiceServicer):
@@ -125,29 +128,22 @@ def _engine(link: Link) -> admin.EngineStatus:
     )
 
 
-if TYPE_CHECKING:
-    from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceAsyncStub
-
-_ENGINE_SECONDS = 15.0
-_LISTED_FAULTS = 8
-
-
 async def forget_everywhere(
     tenant: str, pool: Pool, warmer: WarmerClient | None
-) -> ForgetTenantResponse:
+) -> admin.ForgetTenantResponse:
     """Deletes a tenant's prompts from every engine and warmer that answers, even if some do not.
 
     Engines and the warmer refill each other. So the engines are cleared first, which leaves the
     warmer nothing to learn again, and once more at the end, for what it gave them in between.
     """
-    cleared, stored_prefixes = _addresses(pool), 0
+    cleared, stored_prefixes = {link.address for link in pool.links}, 0
     faults = await _clear_engines(tenant, cleared)
     if warmer:
         try:
             stored_prefixes = await warmer.erase(tenant)
         except grpc.aio.AioRpcError as error:
             faults = {"the warmer": _cause(error)} | faults
-        cleared |= (addresses := _addresses(pool))
+        cleared |= (addresses := {link.address for link in pool.links})
         faults |= await _clear_engines(tenant, addresses)
     if faults:
         parts = [f"{part} ({cause})" for part, cause in faults.items()]
@@ -157,11 +153,7 @@ async def forget_everywhere(
             f'prompts of tenant "{tenant}" may be left in {", ".join(parts[:_LISTED_FAULTS])}'
             f"{more}. Retry.",
         )
-    return ForgetTenantResponse(engines=len(cleared), stored_prefixes=stored_prefixes)
-
-
-def _addresses(pool: Pool) -> set[str]:
-    return {link.address for link in pool.links}
+    return admin.ForgetTenantResponse(engines=len(cleared), stored_prefixes=stored_prefixes)
 
 
 async def _clear_engines(tenant: str, addresses: Collection[str]) -> dict[str, str]:
@@ -173,7 +165,7 @@ async def _clear_engines(tenant: str, addresses: Collection[str]) -> dict[str, s
 async def _clear_engine(tenant: str, address: str) -> str:
     # Not on its link's channel, which closes as soon as a retired engine has no stream left.
     async with internal_channel(address) as channel:
-        stub = cast("WarmingServiceAsyncStub", warming_pb2_grpc.WarmingServiceStub(channel))
+        stub = cast("stubs.WarmingServiceAsyncStub", stubs.WarmingServiceStub(channel))
         request = warming_pb2.ForgetRequest(tenant=tenant)
         try:
             await stub.Forget(request, timeout=_ENGINE_SECONDS)

@@ -110,9 +110,7 @@ class InferenceService(InferenceServiceServicer):
             try:
                 yield rpc, ticket
             except RequestError as error:
-                if (
-                    error.reason is Reason.NO_ENGINE
-                ):  # Our fault, so it costs the tenant no request.
+                if error.reason is Reason.NO_ENGINE:  # Our fault, so it costs no request.
                     ticket.refund()
                 raise
 

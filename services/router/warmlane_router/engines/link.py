@@ -3,22 +3,19 @@
 import asyncio
 import contextlib
 import itertools
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import Protocol, cast
 
 import grpc
 import structlog
 
 from warmlane.internal.v1 import engine_pb2 as wire
-from warmlane.internal.v1 import engine_pb2_grpc
+from warmlane.internal.v1 import engine_pb2_grpc as stubs
 from warmlane.v1 import admin_pb2 as admin
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import Reason, RequestError
 from warmlane_common.rpc import engine_key
 from warmlane_common.rpc.grpc_channel import redial
 from warmlane_router.jobs.job import Job, refusal_error
-
-if TYPE_CHECKING:
-    from warmlane.internal.v1.engine_pb2_grpc import EngineServiceAsyncStub
 
 _Stream = grpc.aio.StreamStreamCall[wire.LinkRequest, wire.LinkResponse]
 log = structlog.get_logger()
@@ -43,7 +40,7 @@ class Link:
         self.load = wire.Load()
         self.retired = False
         self._listener = listener
-        self._stub: EngineServiceAsyncStub  # Set by `run`, before the link first serves.
+        self._stub: stubs.EngineServiceAsyncStub  # Set by `run`, before the link first serves.
         self._ids = itertools.count(1)
         self._open: dict[int, Job] = {}
         self._queued_ids: set[int] = set()  # Those that the engine has said are only waiting.
@@ -69,8 +66,8 @@ class Link:
         """Keeps the link up until it is cancelled, or is retired and has no stream left."""
         async with contextlib.aclosing(redial(self.address)) as channels:
             while not self.retired:
-                stub = engine_pb2_grpc.EngineServiceStub(await anext(channels))
-                self._stub = cast("EngineServiceAsyncStub", stub)
+                stub = stubs.EngineServiceStub(await anext(channels))
+                self._stub = cast("stubs.EngineServiceAsyncStub", stub)
                 try:
                     await self._exchange(self._stub.Link())
                 except grpc.aio.AioRpcError as error:

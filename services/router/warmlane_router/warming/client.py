@@ -4,19 +4,16 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import grpc
 import structlog
 
 from warmlane.internal.v1 import warmer_pb2 as wire
-from warmlane.internal.v1 import warmer_pb2_grpc
+from warmlane.internal.v1 import warmer_pb2_grpc as stubs
 from warmlane.v1.admin_pb2 import WarmerStatus
 from warmlane_common.rpc.grpc_channel import internal_channel, redial
 from warmlane_router.warming.sample_queue import SampleQueue
-
-if TYPE_CHECKING:
-    from warmlane.internal.v1.warmer_pb2_grpc import WarmerServiceAsyncStub
 
 log = structlog.get_logger()
 
@@ -58,12 +55,10 @@ class WarmerClient:
 
     async def prepare(self, moves: Sequence[wire.Move], timeout_seconds: float) -> str:
         """Returns the name of the status that it ended with."""
-        request = wire.PrepareRequest(moves=moves)
         try:
-            async with asyncio.timeout(timeout_seconds), internal_channel(self._address) as channel:
-                await _stub(channel).Prepare(request)
-        except TimeoutError:
-            return grpc.StatusCode.DEADLINE_EXCEEDED.name
+            async with internal_channel(self._address) as channel:
+                request = wire.PrepareRequest(moves=moves)
+                await _stub(channel).Prepare(request, timeout=timeout_seconds)
         except grpc.aio.AioRpcError as error:
             return error.code().name
         return grpc.StatusCode.OK.name
@@ -86,5 +81,5 @@ class WarmerClient:
         return response.prefixes
 
 
-def _stub(channel: grpc.aio.Channel) -> "WarmerServiceAsyncStub":
-    return cast("WarmerServiceAsyncStub", warmer_pb2_grpc.WarmerServiceStub(channel))
+def _stub(channel: grpc.aio.Channel) -> "stubs.WarmerServiceAsyncStub":
+    return cast("stubs.WarmerServiceAsyncStub", stubs.WarmerServiceStub(channel))

@@ -1,54 +1,49 @@
-"""The warmer's calls to one run of one engine."""
+"""The warmer's RPCs to one engine process. Each may raise AioRpcError."""
 
 import asyncio
 import contextlib
 from collections import deque
 from collections.abc import AsyncIterator, Mapping
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import grpc
 from opentelemetry import trace
 from opentelemetry.context import Context
 
 from warmlane.internal.v1 import warming_pb2 as wire
-from warmlane.internal.v1 import warming_pb2_grpc
+from warmlane.internal.v1 import warming_pb2_grpc as stubs
 from warmlane.internal.v1.warmer_pb2 import Sample
 from warmlane_common.telemetry import tracing
-from warmlane_warmer.storage.prefixes import UseMeter
+from warmlane_warmer.storage.prefixes import Key, UseMeter
 
-if TYPE_CHECKING:
-    from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceAsyncStub
-
-_CALL_SECONDS = 30.0  # An engine answers between steps, which take about half a second.
+_RPC_SECONDS = 30.0  # An engine answers between steps, which take about half a second.
 _FORGET_SECONDS = 5.0
 _QUEUED_SHADOWS = 16
 
 
 class Connection:
-    """Its calls raise AioRpcError."""
-
     def __init__(self, address: str, channel: grpc.aio.Channel) -> None:
         self.address = address
-        self.state = wire.WatchResponse()
+        self.status = wire.WatchResponse()
         self.meter = UseMeter()
-        self.own_replays = 0  # While there are any, a rise in heat may be our own doing.
-        self.token_bytes = 0.0  # The size of its snapshots, once it has sent a piece.
+        self.own_replays = 0  # While above 0, a rise in heat may come from our own replays.
+        self.token_bytes = 0.0  # Snapshot bytes per token, known after the first piece.
         self.shadows: deque[Sample] = deque(maxlen=_QUEUED_SHADOWS)
         self.has_shadows = asyncio.Event()
-        self._stub = cast("WarmingServiceAsyncStub", warming_pb2_grpc.WarmingServiceStub(channel))
+        self._stub = cast("stubs.WarmingServiceAsyncStub", stubs.WarmingServiceStub(channel))
 
     @property
     def model(self) -> str:
-        return self.state.model.name
+        return self.status.model.name
 
     @property
     def serving(self) -> bool:
-        return not (self.state.warming or self.state.draining)
+        return not (self.status.warming or self.status.draining)
 
     def traced(
         self, name: str, purpose: str, cause: Mapping[str, str] | None = None
     ) -> contextlib.AbstractContextManager[trace.Span]:
-        """A trace of its own for our work on this engine, linked to the trace of its `cause`."""
+        """Starts a new trace for work on this engine, linked to the trace of its `cause`."""
         attributes = {
             "warmlane.purpose": purpose,
             "warmlane.engine": self.address,
@@ -60,14 +55,14 @@ class Connection:
 
     @contextlib.asynccontextmanager
     async def watch(self) -> AsyncIterator[AsyncIterator[wire.WatchResponse]]:
-        call = self._stub.Watch(wire.WatchRequest())
+        rpc = self._stub.Watch(wire.WatchRequest())
         try:
-            yield aiter(call)
+            yield aiter(rpc)
         finally:
-            call.cancel()
+            rpc.cancel()
 
     async def open(self) -> None:
-        await self._stub.Open(wire.OpenRequest(), timeout=_CALL_SECONDS)
+        await self._stub.Open(wire.OpenRequest(), timeout=_RPC_SECONDS)
 
     async def replay(self, replay: wire.ReplayRequest, seconds: float) -> bool:
         """False if the model refuses the prompt."""
@@ -80,23 +75,26 @@ class Connection:
             raise
         return True
 
-    async def list_prefixes(self) -> list[wire.Prefix]:
-        request = wire.ListPrefixesRequest()
-        listing = await self._stub.ListPrefixes(request, timeout=_CALL_SECONDS)
-        return list(listing.prefixes)
+    async def hot_set(self) -> dict[Key, wire.Prefix]:
+        listing = await self._stub.ListPrefixes(wire.ListPrefixesRequest(), timeout=_RPC_SECONDS)
+        listed: dict[Key, wire.Prefix] = {}
+        for prefix in listing.prefixes:
+            text = prefix.request.SerializeToString(deterministic=True)
+            listed.setdefault(Key(prefix.tenant, self.model, text), prefix)
+        return listed
 
     async def save_piece(self, prefix: wire.Prefix, start: int) -> wire.Piece:
         request = wire.SavePieceRequest(
             tenant=prefix.tenant, token_ids=prefix.token_ids, start=start
         )
-        saved = await self._stub.SavePiece(request, timeout=_CALL_SECONDS)
+        saved = await self._stub.SavePiece(request, timeout=_RPC_SECONDS)
         return saved.piece
 
     async def load_piece(self, request: wire.LoadPieceRequest) -> None:
-        await self._stub.LoadPiece(request, timeout=_CALL_SECONDS)
+        await self._stub.LoadPiece(request, timeout=_RPC_SECONDS)
 
     async def forget(self, tenant: str) -> None:
-        """Drops its queued shadows too, even if the call fails."""
+        """Drops its queued shadows too, even if the RPC fails."""
         request = wire.ForgetRequest(tenant=tenant)
         try:
             await self._stub.Forget(request, timeout=_FORGET_SECONDS)

@@ -10,7 +10,7 @@ import structlog
 
 from warmlane.internal.v1 import warming_pb2 as wire
 from warmlane_warmer.engines.connection import Connection
-from warmlane_warmer.engines.state import State
+from warmlane_warmer.engines.warmer_state import WarmerState
 from warmlane_warmer.storage.prefixes import Key, Use
 from warmlane_warmer.storage.retention import Snapshot
 from warmlane_warmer.storage.snapshot_file import UnfinishedFile, layout_tag, tokens_tag
@@ -18,14 +18,14 @@ from warmlane_warmer.storage.store import on_disk_thread
 
 log = structlog.get_logger()
 
-# One text can have other tokens tomorrow, if the template writes the date, or on another engine.
+# The least time between snapshots of one text whose tokens vary, as when a template adds the date.
 _REPLACE_SECONDS = 600.0
 _RETRY_SECONDS = 30.0
 
 
-async def learn(state: State, engine: Connection) -> dict[Key, wire.Prefix]:
+async def learn(state: WarmerState, engine: Connection) -> dict[Key, wire.Prefix]:
     """Records what real requests have used, and returns the engine's hot set."""
-    listed = await _hot_set(engine)
+    listed = await engine.hot_set()
     if engine.own_replays or not state.config_accepted:
         return listed
     now = time.time()
@@ -35,14 +35,14 @@ async def learn(state: State, engine: Connection) -> dict[Key, wire.Prefix]:
         for key, at in used.items()
     ]
     if uses:
-        # The meter has moved on, so a cancelled call must not lose them.
+        # The meter reports each use only once, so a cancellation must not lose them.
         await asyncio.shield(on_disk_thread(state.store.update, state.config, now, uses))
     return listed
 
 
 @contextlib.asynccontextmanager
-async def unlearned(engine: Connection) -> AsyncIterator[None]:
-    """The heat that is added within it is no use, or every restart would renew every prefix."""
+async def not_counted_as_use(engine: Connection) -> AsyncIterator[None]:
+    """Ignores the heat that our replays add, or every restart would renew every prefix."""
     engine.own_replays += 1
     try:
         yield
@@ -50,36 +50,25 @@ async def unlearned(engine: Connection) -> AsyncIterator[None]:
         try:
             with contextlib.suppress(grpc.aio.AioRpcError, TimeoutError):
                 async with asyncio.timeout(2):
-                    listed = await _hot_set(engine)
+                    listed = await engine.hot_set()
                 engine.meter.read({key: p.heat for key, p in listed.items()}, time.time())
         finally:
             engine.own_replays -= 1
 
 
-async def learn_and_save(state: State, engine: Connection) -> None:
+async def learn_and_save(state: WarmerState, engine: Connection) -> None:
+    store = state.store
     for key, listed in (await learn(state, engine)).items():
         async with state.saving:  # One at a time, so that each counts against the budget.
-            if (prefix := state.store.prefixes.get(key)) and _may_save(state, prefix.id):
+            prefix = store.prefixes.get(key)
+            if prefix and prefix.id in store.ranks and time.monotonic() >= state.save_again_at:
                 await _save_if_new(state, engine, prefix.id, listed)
 
 
-async def _hot_set(engine: Connection) -> dict[Key, wire.Prefix]:
-    listed: dict[Key, wire.Prefix] = {}
-    for prefix in await engine.list_prefixes():
-        text = prefix.request.SerializeToString(deterministic=True)
-        listed.setdefault(Key(prefix.tenant, engine.model, text), prefix)
-    return listed
-
-
-def _may_save(state: State, prefix_id: str) -> bool:
-    store = state.store
-    return store.writable and prefix_id in store.ranks and time.monotonic() >= state.save_again_at
-
-
 async def _save_if_new(
-    state: State, engine: Connection, prefix_id: str, listed: wire.Prefix
+    state: WarmerState, engine: Connection, prefix_id: str, listed: wire.Prefix
 ) -> None:
-    tags = layout_tag(engine.state.layout), tokens_tag(listed.token_ids)
+    tags = layout_tag(engine.status.layout), tokens_tag(listed.token_ids)
     new = Snapshot(prefix_id, *tags, size_bytes=0, saved_at=time.time())
     for old in state.store.snapshots:
         if old[:2] == new[:2] and (
@@ -97,9 +86,9 @@ async def _save_if_new(
         state.report("saving", [f"cannot save a snapshot in {folder}: {error.strerror}."])
 
 
-async def _save(state: State, engine: Connection, listed: wire.Prefix, new: Snapshot) -> None:
+async def _save(state: WarmerState, engine: Connection, listed: wire.Prefix, new: Snapshot) -> None:
     store, tokens = state.store, len(listed.token_ids)
-    served = {layout_tag(other.state.layout) for other in state.connections.values()}
+    served = {layout_tag(other.status.layout) for other in state.connections.values()}
 
     async def make_room() -> bool:
         sized = new._replace(size_bytes=int(tokens * engine.token_bytes))
@@ -107,11 +96,11 @@ async def _save(state: State, engine: Connection, listed: wire.Prefix, new: Snap
             store.make_room, sized, served, state.config.warming.disk_budget
         )
 
-    # Asked before any piece too, or what cannot fit would be fetched again at every poll.
+    # Check before the first piece too, or a snapshot that cannot fit is fetched at every poll.
     if not await make_room():
         return
     piece = await engine.save_piece(listed, start=0)
-    engine.token_bytes = piece.ByteSize() / piece.end + 5  # Its id and its part of the framing.
+    engine.token_bytes = piece.ByteSize() / piece.end + 5  # 5 for a token's id and framing.
     if not await make_room():
         return
     unfinished = UnfinishedFile(store.folder.unfinished_path())

@@ -7,14 +7,14 @@ import grpc
 from warmlane.internal.v1.warmer_pb2 import Sample
 from warmlane.internal.v1.warming_pb2 import ReplayRequest
 from warmlane_warmer.engines.connection import Connection
-from warmlane_warmer.engines.state import State
+from warmlane_warmer.engines.warmer_state import WarmerState
 from warmlane_warmer.tenants import cache_of
 
-_REPLAY_SECONDS = 30.0  # On cores that are never idle, a newer sample then gets its turn.
+_REPLAY_SECONDS = 30.0  # On a busy engine, a shadow then gives way to a newer one.
 
 
-def offer(state: State, sample: Sample) -> None:
-    """A full queue loses its oldest."""
+def offer(state: WarmerState, sample: Sample) -> None:
+    """Queues the sample for each engine that lacks it. A full queue drops its oldest."""
     if cache_of(state.config, sample.tenant) == "off":
         return
     for engine in state.connections.values():
@@ -25,7 +25,7 @@ def offer(state: State, sample: Sample) -> None:
             engine.has_shadows.set()
 
 
-async def replay_forever(state: State, engine: Connection) -> None:
+async def replay_forever(state: WarmerState, engine: Connection) -> None:
     while True:
         while not engine.shadows:
             engine.has_shadows.clear()
@@ -34,7 +34,7 @@ async def replay_forever(state: State, engine: Connection) -> None:
             await _replay(state, engine, engine.shadows.pop())
 
 
-async def _replay(state: State, engine: Connection, sample: Sample) -> None:
+async def _replay(state: WarmerState, engine: Connection, sample: Sample) -> None:
     replay = ReplayRequest(tenant=sample.tenant, request=sample.request, shadow=True)
     with engine.traced("shadow", purpose="shadow", cause=sample.trace_context):
         if await engine.replay(replay, _REPLAY_SECONDS):

@@ -31,7 +31,7 @@ class CorruptError(Exception):
 
 
 class Database:
-    """Its journal is a rollback journal, which is gone after each commit. A WAL would linger."""
+    """Uses a rollback journal, since a write-ahead log would keep deleted text on disk."""
 
     def __init__(self, path: Path) -> None:
         if not path.exists():

@@ -2,7 +2,6 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterable
 from pathlib import Path
 
 import filelock
@@ -18,7 +17,7 @@ log = structlog.get_logger()
 class Folder:
     def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / "warmer"
-        self.set_aside = self.path / "prefixes.db.corrupt"
+        self.corrupt_database = self.path / "prefixes.db.corrupt"
         self._snapshots = self.path / "snapshots"
 
     def open(self, scope: contextlib.ExitStack) -> Database:
@@ -34,9 +33,9 @@ class Folder:
         try:
             database = Database(path)
         except CorruptError:
-            log.error("database corrupt", moved_to=str(self.set_aside))
-            path.replace(self.set_aside)
-            self.set_aside.touch()  # Its retention starts now.
+            log.error("database corrupt", moved_to=str(self.corrupt_database))
+            path.replace(self.corrupt_database)
+            self.corrupt_database.touch()  # Its retention starts now.
             path.with_name("prefixes.db-journal").unlink(missing_ok=True)
             database = Database(path)
         scope.callback(database.close)
@@ -57,7 +56,3 @@ class Folder:
 
     def unfinished_path(self) -> Path:
         return self._snapshots / f"{secrets.token_hex(8)}.unfinished"
-
-    def delete(self, snapshots: Iterable[Snapshot]) -> None:
-        for snapshot in snapshots:
-            self.path_of(snapshot).unlink(missing_ok=True)

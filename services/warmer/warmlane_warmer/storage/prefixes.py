@@ -9,7 +9,7 @@ HALF_LIFE_SECONDS = 600.0  # As engines count heat.
 
 
 class Key(NamedTuple):
-    """It holds no token ids, so a prefix outlives a change of the model behind the name."""
+    """Identifies a prefix by its text, so that it survives a change of the model's source."""
 
     tenant: str
     model: str
@@ -58,11 +58,11 @@ class UseMeter:
         self._read_at = 0.0
 
     def read(self, heats: Mapping[Key, float], now: float) -> dict[Key, float]:
-        """Those used since the last reading, each with the latest time that can have been."""
+        """The prefixes used since the last reading, each with the latest possible time of use."""
         used = {}
         for key, heat in heats.items():
             if key in self._heats:
-                # The margin is for the time that a reading spends on its way.
+                # The margin allows for the latency of the RPC.
                 if heat > decayed(self._heats[key], now - self._read_at) * 1.001 + 0.01:
                     used[key] = now
             elif heat > 0:  # A use leaves a heat of 1 or more, so less than that tells its age.

@@ -21,7 +21,7 @@ class Snapshot(NamedTuple):
 
 
 def kept(prefixes: Iterable[Prefix], config: Config, now: float) -> list[Prefix]:
-    """Hottest first."""
+    """The prefixes that `config` allows and that have not expired, hottest first."""
     counts: Counter[tuple[str, str]] = Counter()
     survivors = []
     for prefix in sorted(prefixes, key=lambda prefix: -prefix.rank):
@@ -36,7 +36,7 @@ def kept(prefixes: Iterable[Prefix], config: Config, now: float) -> list[Prefix]
 def over_budget(
     snapshots: Iterable[Snapshot], ranks: Mapping[str, float], budget_bytes: int
 ) -> list[Snapshot]:
-    """The coldest, until the rest fit. Those whose prefix has no rank go in any case."""
+    """The snapshots to delete: those without a ranked prefix, then the coldest until all fit."""
     ordered = sorted(snapshots, key=lambda s: (ranks.get(s.prefix_id, -math.inf), s.saved_at))
     excess_bytes = sum(snapshot.size_bytes for snapshot in ordered) - budget_bytes
     victims = []
@@ -54,7 +54,7 @@ def room_for(
     served_layout_tags: Set[str],
     budget_bytes: int,
 ) -> list[Snapshot] | None:
-    """What has to go for `new` to fit, or None if that is worth more than it is."""
+    """The snapshots to delete so that `new` fits, or None if they are worth more than `new`."""
     snapshots = list(snapshots)
     victims = [s for s in snapshots if s[:2] == new[:2]]  # It replaces this one.
     others = [s for s in snapshots if s not in victims]
@@ -64,7 +64,7 @@ def room_for(
         return ranks[snapshot.prefix_id] if snapshot.layout_tag in served_layout_tags else -math.inf
 
     for snapshot in sorted(others, key=lambda s: (worth(s), ranks[s.prefix_id])):
-        # It takes twice the heat, or two prefixes of about the same would keep trading places.
+        # `new` needs twice the heat, or two similar prefixes would keep evicting each other.
         if excess_bytes <= 0 or worth(snapshot) > ranks[new.prefix_id] - 1:
             break
         victims.append(snapshot)

@@ -69,7 +69,7 @@ class UnfinishedFile:
 def read(
     path: Path, tenant: str, expected_tokens_tag: str
 ) -> Generator[LoadPieceRequest, None, None]:
-    """Its pieces, or DamagedError. Their checksums are for the engine to verify."""
+    """Yields the file's pieces, or raises DamagedError. The engine verifies their checksums."""
     try:
         with path.open("rb") as file:
             size_bytes = os.fstat(file.fileno()).st_size

@@ -1,4 +1,4 @@
-"""All that the warmer has learned. When the disk fails it goes on from memory, and says so."""
+"""Stores what the warmer has learned. If the disk fails, it reports that and uses memory."""
 
 import asyncio
 import contextlib
@@ -33,12 +33,12 @@ _disk_thread = ThreadPoolExecutor(1, "disk")
 def on_disk_thread(
     work: Callable[[*Arguments], Result], *arguments: *Arguments
 ) -> "asyncio.Future[Result]":
-    """Runs `work` after all that came before it, even what was cancelled while it ran."""
+    """Runs `work` after all earlier work has ended, even if that was cancelled while running."""
     return asyncio.wrap_future(_disk_thread.submit(work, *arguments))
 
 
 class Store:
-    """One thread calls its methods. Any may read its attributes: they are replaced, not changed."""
+    """Only the disk thread runs its methods. Attributes are replaced whole, so any may read."""
 
     def __init__(self, state_dir: Path) -> None:
         self.folder = Folder(state_dir)
@@ -49,10 +49,6 @@ class Store:
         self._scope = contextlib.ExitStack()
         self._database: Database | None = None
         self._reopen_at = 0.0
-
-    @property
-    def writable(self) -> bool:
-        return self._database is not None
 
     def try_open(self) -> None:
         if not self._database and time.monotonic() >= self._reopen_at:
@@ -87,7 +83,9 @@ class Store:
                 others = [p for p in database.prefixes.values() if p.key.tenant != tenant]
                 ids = {prefix.id for prefix in others}
                 self.delete([s for s in self.snapshots if s.prefix_id not in ids])
-                self.folder.set_aside.unlink(missing_ok=True)  # Nobody can say whose text it has.
+                self.folder.corrupt_database.unlink(
+                    missing_ok=True
+                )  # It may hold this tenant's text.
                 database.replace(others)
                 database.scrub()
         return len(erased)
@@ -110,7 +108,8 @@ class Store:
         return True
 
     def delete(self, snapshots: list[Snapshot]) -> None:
-        self.folder.delete(snapshots)
+        for snapshot in snapshots:
+            self.folder.path_of(snapshot).unlink(missing_ok=True)
         self.snapshots = [snapshot for snapshot in self.snapshots if snapshot not in snapshots]
 
     def close(self) -> None:
@@ -131,7 +130,7 @@ class Store:
 
     def _expire_corrupt(self, before: float) -> str:
         """Returns the problem, for as long as the file is there."""
-        path = self.folder.set_aside
+        path = self.folder.corrupt_database
         if path.exists() and path.stat().st_mtime < before:
             path.unlink()
         return f"the database was corrupt. It is now {path}, which you may delete." * path.exists()

@@ -7,7 +7,7 @@ import structlog
 
 from warmlane_common.config.schema import Config
 from warmlane_warmer.engines.connection import Connection
-from warmlane_warmer.interruptions import Interruptions
+from warmlane_warmer.pausable_work import PausableWork
 from warmlane_warmer.router_configs import RouterConfigs
 from warmlane_warmer.storage.store import Store
 
@@ -15,24 +15,24 @@ log = structlog.get_logger()
 
 
 @dataclass
-class State:
+class WarmerState:
     config: Config
     config_accepted: bool  # Until `up` or the routers accept it, the store is only read.
     store: Store
     routers: RouterConfigs
     connections: dict[str, Connection] = field(default_factory=dict)  # By address.
     loading: set[str] = field(default_factory=set)  # Addresses that have never answered.
-    interruptions: Interruptions = field(default_factory=Interruptions)
+    work: PausableWork = field(default_factory=PausableWork)
     saving: asyncio.Lock = field(default_factory=asyncio.Lock)
     save_again_at: float = 0.0
-    problems: dict[str, list[str]] = field(default_factory=dict)  # By what they are about.
+    problems: dict[str, list[str]] = field(default_factory=dict)  # By subject.
     shadowed_requests: int = 0
 
-    def engines_of(self, model: str) -> list[Connection]:
-        return [engine for engine in self.connections.values() if engine.model == model]
+    def engines_of(self, models: set[str]) -> list[Connection]:
+        return [engine for engine in self.connections.values() if engine.model in models]
 
     async def clear_engines(self, tenant: str) -> None:
-        """Of what our loads and replays have put there. An engine that fails is passed over."""
+        """Removes a tenant's prefixes from every engine, ignoring engines that fail."""
         forgets = [engine.forget(tenant) for engine in self.connections.values()]
         await asyncio.gather(*forgets, return_exceptions=True)
 

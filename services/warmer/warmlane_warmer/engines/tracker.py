@@ -1,4 +1,4 @@
-"""Follows the engine at one address through its warm-up, its service and its drain."""
+"""Tracks the engine at one address: warms it up, learns from it, and saves when it drains."""
 
 import asyncio
 import contextlib
@@ -15,8 +15,8 @@ from warmlane_warmer import LAST_SAVE_SECONDS
 from warmlane_warmer.engines import shadowing
 from warmlane_warmer.engines.connection import Connection
 from warmlane_warmer.engines.learning import learn_and_save
-from warmlane_warmer.engines.state import State
 from warmlane_warmer.engines.warm_up import warm_up
+from warmlane_warmer.engines.warmer_state import WarmerState
 
 log = structlog.get_logger()
 
@@ -24,8 +24,8 @@ _POLL_SECONDS = 2.0
 _WARM_UP_ATTEMPTS = 2
 
 
-class Attendant:
-    def __init__(self, state: State, address: str) -> None:
+class EngineTracker:
+    def __init__(self, state: WarmerState, address: str) -> None:
         self._state = state
         self._address = address
         self._drained = False
@@ -38,15 +38,15 @@ class Attendant:
             while True:
                 # A new channel each time, since gRPC's backoff would add to an engine's start.
                 async with internal_channel(address) as channel:
-                    if await self._attend(Connection(address, channel)):
+                    if await self._track(Connection(address, channel)):
                         away_since = time.monotonic()
                 await asyncio.sleep(min(max(0.05, (time.monotonic() - away_since) / 100), 1))
         finally:
             state.loading.discard(address)
             state.problems.pop(address, None)
 
-    async def _attend(self, engine: Connection) -> bool:
-        """Returns once the engine has gone or drained, with whether there was one to attend."""
+    async def _track(self, engine: Connection) -> bool:
+        """Returns once the engine has gone or drained, with whether it had answered at all."""
         state, address = self._state, self._address
         try:
             async with engine.watch() as changes:
@@ -56,7 +56,7 @@ class Attendant:
                 state.report(address, [])
                 if first.draining and self._drained:
                     return False
-                engine.state, state.connections[address] = first, engine
+                engine.status, state.connections[address] = first, engine
                 await self._follow(engine, changes)
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.UNAUTHENTICATED:
@@ -74,27 +74,27 @@ class Attendant:
         async with asyncio.TaskGroup() as tasks:
             work: asyncio.Task[None] | None = None
             with contextlib.suppress(grpc.aio.AioRpcError):
-                while not engine.state.draining:
-                    phase = self._warm if engine.state.warming else self._serve
+                while not engine.status.draining:
+                    phase = self._warm if engine.status.warming else self._serve
                     work = tasks.create_task(phase(engine))
                     if not (change := await anext(changes, None)):
                         break
-                    engine.state = change
+                    engine.status = change
                     work.cancel()
                     if not change.warming:
                         self._unfinished_warm_ups = 0
             if work:
                 work.cancel()
-        self._drained = engine.state.draining
+        self._drained = engine.status.draining
         if self._drained:
             await save_last(self._state, engine)
 
     async def _warm(self, engine: Connection) -> None:
         self._unfinished_warm_ups += 1
         try:
-            # Our prompts may be what keeps killing it, and a cold engine is better than none.
+            # Warm-up may be what crashes the engine, so after repeated failures it opens cold.
             if self._unfinished_warm_ups <= _WARM_UP_ATTEMPTS:
-                await self._state.interruptions.run(lambda: warm_up(self._state, engine))
+                await self._state.work.run(lambda: warm_up(self._state, engine))
         except grpc.aio.AioRpcError as error:
             log.warning("warm-up failed", model=engine.model, status=error.code().name)
         with contextlib.suppress(grpc.aio.AioRpcError):
@@ -103,22 +103,20 @@ class Attendant:
     async def _serve(self, engine: Connection) -> None:
         state = self._state
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(
-                state.interruptions.run(lambda: shadowing.replay_forever(state, engine))
-            )
+            tasks.create_task(state.work.run(lambda: shadowing.replay_forever(state, engine)))
             while True:
                 await _save(state, engine)
                 await asyncio.sleep(_POLL_SECONDS)
 
 
-async def save_last(state: State, engine: Connection) -> None:
+async def save_last(state: WarmerState, engine: Connection) -> None:
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(_save(state, engine), LAST_SAVE_SECONDS)
 
 
-async def _save(state: State, engine: Connection) -> None:
+async def _save(state: WarmerState, engine: Connection) -> None:
     try:
-        await state.interruptions.run(lambda: learn_and_save(state, engine))
+        await state.work.run(lambda: learn_and_save(state, engine))
     except grpc.aio.AioRpcError as error:
-        if error.code() is not grpc.StatusCode.UNAVAILABLE:  # The watch sees that too.
+        if error.code() is not grpc.StatusCode.UNAVAILABLE:  # The Watch RPC handles a lost engine.
             log.warning("learning failed", model=engine.model, status=error.code().name)

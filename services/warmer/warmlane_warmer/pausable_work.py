@@ -1,4 +1,4 @@
-"""Keeps work that is under way from bringing back the prompts that are being deleted."""
+"""Pauses the warmer's work during a deletion, so that it cannot bring deleted prompts back."""
 
 import asyncio
 import contextlib
@@ -6,15 +6,15 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 
-class Interruptions:
+class PausableWork:
     def __init__(self) -> None:
-        self._gate = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._running: set[asyncio.Task[None]] = set()
 
     async def run(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Runs `work` to its end. After each pause it starts over, and so reads its data again."""
         while True:
-            async with self._gate:
+            async with self._lock:
                 task = asyncio.create_task(work())
                 self._running.add(task)
                 task.add_done_callback(self._running.discard)
@@ -29,8 +29,8 @@ class Interruptions:
 
     @contextlib.asynccontextmanager
     async def pause(self) -> AsyncIterator[None]:
-        """Within it, no work runs and none holds anything."""
-        async with self._gate:
+        """Cancels all work and waits for it to end. It restarts when the scope is left."""
+        async with self._lock:
             for task in self._running:
                 task.cancel()
             if self._running:

@@ -2,11 +2,11 @@ import asyncio
 
 import pytest
 
-from warmlane_warmer.interruptions import Interruptions
+from warmlane_warmer.pausable_work import PausableWork
 
 
 async def test_work_that_is_paused_cleans_up_and_then_starts_over_on_what_is_left():
-    interruptions, prompts, disk = Interruptions(), ["erased", "kept"], []
+    work, prompts, disk = PausableWork(), ["erased", "kept"], []
     begun, finish = asyncio.Event(), asyncio.Event()
 
     async def save():
@@ -19,16 +19,16 @@ async def test_work_that_is_paused_cleans_up_and_then_starts_over_on_what_is_lef
             disk.clear()
             raise
 
-    work = asyncio.create_task(interruptions.run(save))
+    saving = asyncio.create_task(work.run(save))
     await begun.wait()
-    async with interruptions.pause():
+    async with work.pause():
         assert not disk
         finish.set()
         for _ in range(10):
             await asyncio.sleep(0)
         assert not disk
         prompts.remove("erased")
-    await work
+    await saving
     assert disk == ["kept"]
 
 
@@ -42,7 +42,7 @@ async def test_cancelling_the_caller_ends_the_work_for_good():
         finally:
             ends.append("ended")
 
-    work = asyncio.create_task(Interruptions().run(endless))
+    work = asyncio.create_task(PausableWork().run(endless))
     await begun.wait()
     work.cancel()
     with pytest.raises(asyncio.CancelledError):
