@@ -85,3 +85,20 @@ def test_a_separate_warmer_waits_until_every_router_has_accepted(tmp_path, snaps
 
         old_router.__exit__()
         warmer.wait_for(lambda: not snapshot.exists())
+
+
+def test_a_refused_edit_does_not_hide_the_accepted_one_before_it(tmp_path, snapshot):
+    path, address = tmp_path / "warmlane.toml", free_address()
+    path.write_text(config(address, "web"))
+    (tmp_path / "warm.jsonl").touch()
+    env = patching(tmp_path / "patches", router=QUICK_ROUTER, warmer=QUICK_WARMER)
+    flags = f"--config={path}", f"--engine=unix:{tmp_path}/none"
+    socket, state = f"unix:{tmp_path}/w", f"--state-dir={tmp_path / 'state'}"
+    with Service(tmp_path / "warmer", "warmer", state, *flags, env=env, address=socket) as warmer:
+        warmer.wait_for(lambda: warmer.logs("warmer listening"))
+        edit(tmp_path, accepted := config(address, "other"), warmer)
+        edit(tmp_path, config(free_address(), "third"), warmer)
+        (own := tmp_path / "router.toml").write_text(accepted)
+        flags = f"--config={own}", flags[1], f"--warmer={socket}"
+        with Service(tmp_path / "router", "router", *flags, env=env, listen_flag=False):
+            warmer.wait_for(lambda: not snapshot.exists())

@@ -8,11 +8,11 @@ from warmlane_common.errors import RequestError, internal_error
 log = structlog.get_logger()
 
 
-def refusal_for(error: Exception, job: str = "") -> Refusal:
-    """Any exception but a RequestError is a bug, and is logged. `job` names work on an input."""
+def refusal_for(error: Exception, stage: str = "") -> Refusal:
+    """Any exception but a RequestError is a bug, and is logged. `stage` is what failed."""
     if not isinstance(error, RequestError):
-        if job:
-            log.exception("intake failed", job=job, exc_info=error)
+        if stage:
+            log.exception("intake failed", job=stage, exc_info=error)
         else:
             log.exception("request failed", exc_info=error)
         error = internal_error()

@@ -26,7 +26,7 @@ from warmlane_warmer.tenants import cache_of
 log = structlog.get_logger()
 
 _SWEEP_SECONDS = 2.0
-_OTHER_CONFIG = "a router has another config, so the warmer learns and deletes nothing for now."
+_OTHER_CONFIG = "a router has another config, so the warmer waits for its file to match it."
 
 
 async def serve(
@@ -42,9 +42,8 @@ async def serve(
     (config,) = inherited or [source.load()]
     state = WarmerState(config, bool(inherited), Store(state_dir), RouterConfigs(time.monotonic()))
     stop = lifecycle.stop_on_signal()
-    name = warmer_pb2.DESCRIPTOR.services_by_name["WarmerService"].full_name
     server = Server(
-        name,
+        warmer_pb2.DESCRIPTOR.services_by_name["WarmerService"].full_name,
         listen,
         max_message_bytes=-1,
         certificates=tls.certificates_for(listen),
@@ -86,26 +85,27 @@ async def serve(
 
 
 async def _follow_routers(source: ConfigSource, state: WarmerState) -> None:
-    """Applies the file's latest valid config once the routers have accepted it."""
-    proposed = state.config
+    """Applies whichever version of the file the routers have all accepted."""
+    routers, versions = state.routers, {following.fingerprint(state.config): state.config}
 
     async def read_file() -> None:
-        nonlocal proposed
         async for _ in watch.changes(source.path):
-            with contextlib.suppress(UserError):  # The routers report an invalid file.
-                proposed = source.load()
+            with contextlib.suppress(UserError):  # If the routers accept it, that is reported.
+                versions.pop(key := following.fingerprint(config := source.load()), None)
+                versions[key] = config
             await check_requests_file(state)
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(read_file())
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
-            now = time.monotonic()
-            state.config_accepted |= state.routers.accept(state.config, state.config, now)
-            if proposed is not state.config and state.routers.accept(state.config, proposed, now):
-                await _follow(state, proposed)
-            stuck = not state.config_accepted and state.routers.differ_from(state.config)
-            state.report("config", [_OTHER_CONFIG] * stuck)
+            now, newest_first = time.monotonic(), reversed(versions.values())
+            valid = next((c for c in newest_first if routers.may_apply(state.config, c, now)), None)
+            if valid and not (valid is state.config and state.config_accepted):
+                while next(iter(versions.values())) is not valid:  # Older ones are obsolete.
+                    del versions[next(iter(versions))]
+                await _follow(state, valid)
+            state.report("config", [_OTHER_CONFIG] * bool(routers.fingerprints - {"", *versions}))
 
 
 async def _follow(state: WarmerState, decision: Config | UserError) -> None:

@@ -6,26 +6,25 @@ from warmlane_common.errors import UserError
 
 _RECENT_SECONDS = 10.0  # A router reports every 2 seconds.
 _NO_ROUTER_SECONDS = 60.0
-_NOT_HEARD_YET = ""  # Stands for the routers that have not had time to report.
 
 
 class RouterConfigs:
     def __init__(self, now: float) -> None:
         self._started_at = now
-        self._reported_at: dict[str, float] = {}  # By fingerprint.
+        self._reports: dict[str, tuple[str, float]] = {}  # By router: its fingerprint, and when.
+        self.fingerprints: set[str] = set()
 
-    def record(self, reported: str, now: float) -> None:
-        """Only a report expires others, so losing contact with every router accepts nothing."""
-        recent = {key: at for key, at in self._reported_at.items() if now - at < _RECENT_SECONDS}
-        self._reported_at = (recent or {_NOT_HEARD_YET: now}) | {reported: now}
+    def record(self, router: str, reported: str, now: float) -> None:
+        """Reports expire only when a new one arrives, so silent routers change no config."""
+        recent = {key: r for key, r in self._reports.items() if now - r[1] < _RECENT_SECONDS}
+        # After a silence, an empty report holds the decision until every router can have reported.
+        self._reports = (recent or {"": ("", now)}) | {router: (reported, now)}
+        self.fingerprints = {each for each, _ in self._reports.values()}
 
-    def differ_from(self, config: Config) -> bool:
-        return bool(self._reported_at.keys() - {_NOT_HEARD_YET, fingerprint(config)})
-
-    def accept(self, old: Config, new: Config, now: float) -> bool:
+    def may_apply(self, old: Config, new: Config, now: float) -> bool:
         """A warmer that no router has ever reported to decides by the routers' own rule."""
-        if self._reported_at:
-            return self._reported_at.keys() == {fingerprint(new)}
+        if self._reports:
+            return self.fingerprints == {fingerprint(new)}
         try:
             check_replacement(old, new)
         except UserError:

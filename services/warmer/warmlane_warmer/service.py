@@ -31,8 +31,8 @@ class WarmerService(WarmerServiceServicer):
         self._state = state
 
     async def Shadow(self, request: wire.ShadowRequest, context: Context) -> wire.ShadowResponse:
-        if request.config_fingerprint:
-            self._state.routers.record(request.config_fingerprint, time.monotonic())
+        if reported := request.config_fingerprint:
+            self._state.routers.record(request.router_id, reported, time.monotonic())
         for sample in request.samples:
             shadowing.offer(self._state, sample)
         return wire.ShadowResponse()

@@ -183,7 +183,7 @@ def test_a_tenant_that_stays_off_the_disk_is_still_learned(tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["header", "truncated", "row"])
-def test_a_corrupt_database_is_corrupt_database_until_a_tenant_is_erased(tmp_path, damage):
+def test_a_corrupt_database_is_set_aside_until_a_tenant_is_erased(tmp_path, damage):
     with opened(tmp_path, WEB):
         path = tmp_path / "warmer/prefixes.db"
     data = path.read_bytes()
@@ -194,7 +194,7 @@ def test_a_corrupt_database_is_corrupt_database_until_a_tenant_is_erased(tmp_pat
         path.write_bytes(b"garbage" + data[7:] if damage == "header" else data[:-5000])
     data = path.read_bytes()
     with opened(tmp_path, BOT) as store:
-        assert list(store.prefixes) == [BOT.key] and store.writable
+        assert list(store.prefixes) == [BOT.key] and save(store, BOT.key).exists()
         assert "prefixes.db.corrupt" in store.problem
         assert store.folder.corrupt_database.read_bytes() == data
         store.erase("web")

@@ -26,7 +26,7 @@ from warmlane.v1 import admin_pb2 as warmlane_dot_v1_dot_admin__pb2
 from warmlane.v1 import inference_pb2 as warmlane_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!warmlane/internal/v1/warmer.proto\x12\x14warmlane.internal.v1\x1a\x17warmlane/v1/admin.proto\x1a\x1bwarmlane/v1/inference.proto\"Z\n\rShadowRequest\x12-\n\x07samples\x18\x01 \x03(\x0b\x32\x1c.warmlane.internal.v1.Sample\x12\x1a\n\x12\x63onfig_fingerprint\x18\x02 \x01(\t\"\xe3\x01\n\x06Sample\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12-\n\x07request\x18\x02 \x01(\x0b\x32\x1c.warmlane.v1.GenerateRequest\x12\x0e\n\x06models\x18\x03 \x03(\t\x12\x0e\n\x06\x65ngine\x18\x04 \x01(\t\x12\x45\n\rtrace_context\x18\x05 \x03(\x0b\x32..warmlane.internal.v1.Sample.TraceContextEntry\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x10\n\x0eShadowResponse\";\n\x0ePrepareRequest\x12)\n\x05moves\x18\x01 \x03(\x0b\x32\x1a.warmlane.internal.v1.Move\"T\n\x04Move\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x15\n\rsystem_prompt\x18\x03 \x01(\t\x12\x16\n\x0e\x65\x61rlier_models\x18\x04 \x03(\t\"\x11\n\x0fPrepareResponse\"\x11\n\x0f\x44\x65scribeRequest\"=\n\x10\x44\x65scribeResponse\x12)\n\x06status\x18\x01 \x01(\x0b\x32\x19.warmlane.v1.WarmerStatus\"\x1e\n\x0c\x45raseRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"!\n\rEraseResponse\x12\x10\n\x08prefixes\x18\x01 \x01(\x05\x32\xe9\x02\n\rWarmerService\x12S\n\x06Shadow\x12#.warmlane.internal.v1.ShadowRequest\x1a$.warmlane.internal.v1.ShadowResponse\x12V\n\x07Prepare\x12$.warmlane.internal.v1.PrepareRequest\x1a%.warmlane.internal.v1.PrepareResponse\x12Y\n\x08\x44\x65scribe\x12%.warmlane.internal.v1.DescribeRequest\x1a&.warmlane.internal.v1.DescribeResponse\x12P\n\x05\x45rase\x12\".warmlane.internal.v1.EraseRequest\x1a#.warmlane.internal.v1.EraseResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!warmlane/internal/v1/warmer.proto\x12\x14warmlane.internal.v1\x1a\x17warmlane/v1/admin.proto\x1a\x1bwarmlane/v1/inference.proto\"m\n\rShadowRequest\x12-\n\x07samples\x18\x01 \x03(\x0b\x32\x1c.warmlane.internal.v1.Sample\x12\x1a\n\x12\x63onfig_fingerprint\x18\x02 \x01(\t\x12\x11\n\trouter_id\x18\x03 \x01(\t\"\xe3\x01\n\x06Sample\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12-\n\x07request\x18\x02 \x01(\x0b\x32\x1c.warmlane.v1.GenerateRequest\x12\x0e\n\x06models\x18\x03 \x03(\t\x12\x0e\n\x06\x65ngine\x18\x04 \x01(\t\x12\x45\n\rtrace_context\x18\x05 \x03(\x0b\x32..warmlane.internal.v1.Sample.TraceContextEntry\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x10\n\x0eShadowResponse\";\n\x0ePrepareRequest\x12)\n\x05moves\x18\x01 \x03(\x0b\x32\x1a.warmlane.internal.v1.Move\"T\n\x04Move\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x15\n\rsystem_prompt\x18\x03 \x01(\t\x12\x16\n\x0e\x65\x61rlier_models\x18\x04 \x03(\t\"\x11\n\x0fPrepareResponse\"\x11\n\x0f\x44\x65scribeRequest\"=\n\x10\x44\x65scribeResponse\x12)\n\x06status\x18\x01 \x01(\x0b\x32\x19.warmlane.v1.WarmerStatus\"\x1e\n\x0c\x45raseRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"!\n\rEraseResponse\x12\x10\n\x08prefixes\x18\x01 \x01(\x05\x32\xe9\x02\n\rWarmerService\x12S\n\x06Shadow\x12#.warmlane.internal.v1.ShadowRequest\x1a$.warmlane.internal.v1.ShadowResponse\x12V\n\x07Prepare\x12$.warmlane.internal.v1.PrepareRequest\x1a%.warmlane.internal.v1.PrepareResponse\x12Y\n\x08\x44\x65scribe\x12%.warmlane.internal.v1.DescribeRequest\x1a&.warmlane.internal.v1.DescribeResponse\x12P\n\x05\x45rase\x12\".warmlane.internal.v1.EraseRequest\x1a#.warmlane.internal.v1.EraseResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,27 +36,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLE_TRACECONTEXTENTRY']._loaded_options = None
   _globals['_SAMPLE_TRACECONTEXTENTRY']._serialized_options = b'8\001'
   _globals['_SHADOWREQUEST']._serialized_start=113
-  _globals['_SHADOWREQUEST']._serialized_end=203
-  _globals['_SAMPLE']._serialized_start=206
-  _globals['_SAMPLE']._serialized_end=433
-  _globals['_SAMPLE_TRACECONTEXTENTRY']._serialized_start=382
-  _globals['_SAMPLE_TRACECONTEXTENTRY']._serialized_end=433
-  _globals['_SHADOWRESPONSE']._serialized_start=435
-  _globals['_SHADOWRESPONSE']._serialized_end=451
-  _globals['_PREPAREREQUEST']._serialized_start=453
-  _globals['_PREPAREREQUEST']._serialized_end=512
-  _globals['_MOVE']._serialized_start=514
-  _globals['_MOVE']._serialized_end=598
-  _globals['_PREPARERESPONSE']._serialized_start=600
-  _globals['_PREPARERESPONSE']._serialized_end=617
-  _globals['_DESCRIBEREQUEST']._serialized_start=619
-  _globals['_DESCRIBEREQUEST']._serialized_end=636
-  _globals['_DESCRIBERESPONSE']._serialized_start=638
-  _globals['_DESCRIBERESPONSE']._serialized_end=699
-  _globals['_ERASEREQUEST']._serialized_start=701
-  _globals['_ERASEREQUEST']._serialized_end=731
-  _globals['_ERASERESPONSE']._serialized_start=733
-  _globals['_ERASERESPONSE']._serialized_end=766
-  _globals['_WARMERSERVICE']._serialized_start=769
-  _globals['_WARMERSERVICE']._serialized_end=1130
+  _globals['_SHADOWREQUEST']._serialized_end=222
+  _globals['_SAMPLE']._serialized_start=225
+  _globals['_SAMPLE']._serialized_end=452
+  _globals['_SAMPLE_TRACECONTEXTENTRY']._serialized_start=401
+  _globals['_SAMPLE_TRACECONTEXTENTRY']._serialized_end=452
+  _globals['_SHADOWRESPONSE']._serialized_start=454
+  _globals['_SHADOWRESPONSE']._serialized_end=470
+  _globals['_PREPAREREQUEST']._serialized_start=472
+  _globals['_PREPAREREQUEST']._serialized_end=531
+  _globals['_MOVE']._serialized_start=533
+  _globals['_MOVE']._serialized_end=617
+  _globals['_PREPARERESPONSE']._serialized_start=619
+  _globals['_PREPARERESPONSE']._serialized_end=636
+  _globals['_DESCRIBEREQUEST']._serialized_start=638
+  _globals['_DESCRIBEREQUEST']._serialized_end=655
+  _globals['_DESCRIBERESPONSE']._serialized_start=657
+  _globals['_DESCRIBERESPONSE']._serialized_end=718
+  _globals['_ERASEREQUEST']._serialized_start=720
+  _globals['_ERASEREQUEST']._serialized_end=750
+  _globals['_ERASERESPONSE']._serialized_start=752
+  _globals['_ERASERESPONSE']._serialized_end=785
+  _globals['_WARMERSERVICE']._serialized_start=788
+  _globals['_WARMERSERVICE']._serialized_end=1149
 # @@protoc_insertion_point(module_scope)

@@ -22,10 +22,13 @@ class ShadowRequest(google.protobuf.message.Message):
 
     SAMPLES_FIELD_NUMBER: builtins.int
     CONFIG_FINGERPRINT_FIELD_NUMBER: builtins.int
+    ROUTER_ID_FIELD_NUMBER: builtins.int
     config_fingerprint: builtins.str
     """Identifies the config that the router has accepted, so that the warmer can follow it. A router
     sends it every 2 seconds, even with no samples. Older routers leave it empty.
     """
+    router_id: builtins.str
+    """A random id of the router process, so that its new fingerprint replaces its old one."""
     @property
     def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Sample]:
         """Oldest first."""
@@ -35,8 +38,9 @@ class ShadowRequest(google.protobuf.message.Message):
         *,
         samples: collections.abc.Iterable[global___Sample] | None = ...,
         config_fingerprint: builtins.str = ...,
+        router_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["config_fingerprint", b"config_fingerprint", "samples", b"samples"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config_fingerprint", b"config_fingerprint", "router_id", b"router_id", "samples", b"samples"]) -> None: ...
 
 global___ShadowRequest = ShadowRequest
 

@@ -33,7 +33,7 @@ class Holding:
 class Policy:
     """Chooses a parked holding to evict. With `spare_hot` it chooses a cold one, if any is."""
 
-    recompute_seconds: Callable[[int], float]  # For a fixed number of tokens, by position.
+    recompute_seconds: Callable[[int], float]  # Of a tile of tokens that starts at a position.
     weight: Callable[[str], float]  # By tenant.
 
     def for_a_slot(self, parked: list[Holding], now: float, spare_hot: bool) -> Holding:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from warmlane_engine.data.origins import Origin, common_length
 
 _HALF_LIFE_SECONDS = 600
-SEVERAL = 3  # A prefix that this many different requests share is private to none of them.
+SEVERAL = 3  # A prefix that this many different requests share counts as common text.
 
 
 @dataclass(eq=False, repr=False)

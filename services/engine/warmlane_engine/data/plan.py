@@ -17,7 +17,7 @@ class Chunk(NamedTuple):
     slot: int
     start: int
     tokens: list[int]
-    logits: int  # How many trailing tokens need logits: 0 in mid-prompt, else 1 plus the draft's.
+    logits: int  # Trailing tokens that need logits: 0 in mid-prompt, else 1 + the draft's length.
     shared_cells: int = 0  # Cells that it is known to share with the first chunk of its pass.
     input_lengths: tuple[int, ...] = ()  # If its tokens are whole inputs to embed.
 

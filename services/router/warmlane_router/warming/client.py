@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import secrets
 from collections.abc import Sequence
 from typing import cast
 
@@ -17,6 +18,7 @@ from warmlane_router.warming.sample_queue import SampleQueue
 
 log = structlog.get_logger()
 
+_ROUTER_ID = secrets.token_hex(8)
 _BATCH_SECONDS = 0.25
 _BATCHES_PER_PROBE = 8
 _SHADOW_SECONDS = 5.0
@@ -41,9 +43,8 @@ class WarmerClient:
                 try:
                     async with self._sending:
                         if (samples := sample_queue.take()) or not batch % _BATCHES_PER_PROBE:
-                            request = wire.ShadowRequest(
-                                samples=samples, config_fingerprint=self.config_fingerprint
-                            )
+                            request = wire.ShadowRequest(samples=samples, router_id=_ROUTER_ID)
+                            request.config_fingerprint = self.config_fingerprint
                             await _stub(channel).Shadow(request, timeout=_SHADOW_SECONDS)
                             self.answers, logged = True, False
                 except grpc.aio.AioRpcError as error:
