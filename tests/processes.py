@@ -77,7 +77,14 @@ class Service:
     """A `warmlane` command that listens. Its output is kept in `folder`."""
 
     def __init__(
-        self, folder, *arguments, address=None, listen_flag=True, executable=WARMLANE, env=None
+        self,
+        folder,
+        *arguments,
+        address=None,
+        listen_flag=True,
+        executable=WARMLANE,
+        env=None,
+        log_to=None,
     ):
         """Without `listen_flag`, its config must name `address`."""
         folder.mkdir(parents=True, exist_ok=True)
@@ -87,7 +94,7 @@ class Service:
             self.process = subprocess.Popen(
                 [executable, *map(str, arguments), *["--listen", self.address] * listen_flag],
                 stdout=stdout,
-                stderr=stderr,
+                stderr=log_to or stderr,
                 cwd=folder,
                 env=os.environ | (env or {}),
             )

@@ -11,7 +11,8 @@ from google.rpc import error_details_pb2, status_pb2
 class WarmlaneError(Exception):
     """A failed RPC. `reason` is stable, and empty if the RPC never reached a router.
 
-    `retry_after_seconds` is set when a budget was full, and says when to try again.
+    `retry_after_seconds` is set when a budget was full, and says when to try again. `limit` is
+    then the number of requests that it can ever admit at once, or 0 if it does not count requests.
     """
 
     def __init__(
@@ -21,13 +22,15 @@ class WarmlaneError(Exception):
         reason: str = "",
         request_id: str = "",
         retry_after_seconds: float | None = None,
+        limit: int = 0,
     ) -> None:
-        super().__init__(message, code, reason, request_id, retry_after_seconds)
+        super().__init__(message, code, reason, request_id, retry_after_seconds, limit)
         self.message = message
         self.code = code
         self.reason = reason
         self.request_id = request_id
         self.retry_after_seconds = retry_after_seconds
+        self.limit = limit
 
     def __str__(self) -> str:
         return f"{self.code.name}: {self.message}"
@@ -43,7 +46,8 @@ class WarmlaneError(Exception):
                     detail.Unpack(retry)
         request_id = info.metadata.get("request_id", "")
         delay = retry.retry_delay.ToNanoseconds() / 1e9 if retry.HasField("retry_delay") else None
-        return cls(error.details() or "", error.code(), info.reason, request_id, delay)
+        limit = int(info.metadata.get("limit", 0))
+        return cls(error.details() or "", error.code(), info.reason, request_id, delay, limit)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """Starting, failing to start, and stopping."""
 
+import shutil
+
 import grpc
 import psutil
 import pytest
@@ -119,3 +121,10 @@ def test_a_router_waits_for_its_engine_and_finds_it_again(tmp_path, model_path):
                     engine.process.terminate()
                     assert text_of([first, *stream]) == counted(30)
                     assert engine.process.wait(60) == 0
+
+
+def test_a_stack_whose_state_folder_disappears_stops_and_says_so(tmp_path, model_table):
+    with Stack(tmp_path, config=f"[models.default]\n{model_table}") as stack:
+        shutil.rmtree(stack.state_dir)
+        assert stack.process.wait(60) == 1
+    assert "disappeared" in stack.stderr.splitlines()[-1] and "Traceback" not in stack.stderr

@@ -5,6 +5,8 @@ import pytest
 
 from warmlane.internal.v1.engine_pb2 import Submission
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.side_work import SideWork
+from warmlane_engine.bills import Bill
 from warmlane_engine.input.prepare import Preparer
 from warmlane_engine.input.prompts import Prompts
 from warmlane_engine.input.template import ChatTemplate
@@ -21,9 +23,13 @@ def preparer_of(vocabulary, template=None):
     return Preparer(Prompts(Tokenizer(vocabulary), chat, model), vocabulary, model)
 
 
-async def prepare(preparer, request, **submission):
+def bill_for():
+    return Bill(SideWork(), "lane")
+
+
+async def prepare(preparer, request, bill=None, **submission):
     request = request if "messages" in request else {"prompt": "a"} | request
-    return await preparer.prepare(Submission(request=request, **submission))
+    return await preparer.prepare(Submission(request=request, **submission), bill or bill_for())
 
 
 def run(answer, steps=1200, script=()):

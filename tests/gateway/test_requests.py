@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warmlane_gateway import bodies
+from warmlane_gateway import bodies, codec
 from warmlane_gateway.errors import HttpError
 from warmlane_gateway.openai.chat_request import ChatRequest
 from warmlane_gateway.openai.completion import CompletionRequest
@@ -18,7 +18,7 @@ SCHEMA = {"type": "object", "properties": {"b": {}, "a": {}}}
 
 def parse(kind, body):
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return bodies.check(kind, bodies.decode(data))
+    return bodies.check(kind, codec.decode(data))
 
 
 def tgi(**parameters):

@@ -16,6 +16,8 @@ from tests.conftest import MODEL
 from tests.observability import Jaeger
 from tests.soak.callers import SECRET, TENANTS, Callers
 from tests.soak.faults import Faults
+from tests.soak.heavy_callers import TENANT, HeavyCallers
+from tests.web import Gateway
 from warmlane_engine.models.pull import pull
 
 WARM_UP_PART = 0.2
@@ -29,7 +31,10 @@ def main(minutes: float = 20, seed: int = 1):
     with Jaeger(folder / "jaeger") as jaeger:
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": jaeger.otlp_http}
         env["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/protobuf"
-        with Cluster(folder, pull(MODEL), TENANTS, cells=2048, env=env) as cluster:
+        with Cluster(folder, pull(MODEL), TENANTS + TENANT, cells=2048, env=env) as cluster:
+            gateway = Gateway(folder / "gateway", f"--router={cluster.addresses[ROUTERS[0]]}")
+            cluster.services["gateway"] = cluster.enter_context(gateway)
+            cluster.history.append(gateway)
             problems = asyncio.run(soak(cluster, jaeger, 60 * minutes, random.Random(seed)))
     for problem, count in Counter(problems).items():
         print(f"FAILED {count}x: {problem}")
@@ -40,21 +45,25 @@ async def soak(cluster, jaeger, seconds, draws):
     faults = Faults(cluster, jaeger, random.Random(draws.random()))
     callers = Callers([cluster.addresses[router] for router in ROUTERS], draws)
     end = time.monotonic() + seconds
-    calling = asyncio.create_task(callers.run_until(end))
+    addresses = cluster.addresses[ROUTERS[0]], cluster.services["gateway"].address
+    heavy = HeavyCallers(*addresses, random.Random(draws.random()))
+    calling = asyncio.gather(callers.run_until(end), heavy.run_until(end))
     samples = []
     for part in WARM_UP_PART, KILLING_PART, KILLING_PART + WARM_UP_PART / 2:
         await asyncio.to_thread(faults.run_until, end - (1 - part) * seconds, part <= KILLING_PART)
         samples.append(resident_bytes(cluster))
     await asyncio.to_thread(faults.run_until, end - 30, False)
     await calling
-    await asyncio.sleep(2)  # For the engines' next report of their load.
+    await asyncio.sleep(3)  # For the engines' next report, and for freed memory to be returned.
 
     print_counts("Requests", Counter(f"{r.kind}: {r.outcome}" for r in callers.requests))
+    print_counts("Heavy callers", heavy.outcomes)
     print_counts("Faults", faults.counts)
     ends = [end for name in ROUTERS for end in cluster.services[name].logs("request finished")]
     print(f"Requests that failed over: {sum('failovers' in end for end in ends):,}")
     return [
         *faults.problems,
+        *heavy.problems,
         *(problem for request in callers.requests for problem in request.problems),
         *check_ends(callers.requests, Counter(end.get("trace_id") for end in ends)),
         *check_budgets(cluster),

@@ -583,8 +583,8 @@ class Usage(google.protobuf.message.Message):
     generated_tokens: builtins.int
     """Tokens generated, including the one that ended the answer."""
     thread_seconds: builtins.float
-    """The request's share of the engine's compute, in threads times seconds. Work that was repeated
-    after a preemption or a failover is not counted.
+    """The request's share of the compute, in threads times seconds, from validating and tokenizing
+    to sampling. Steps that were repeated after a preemption or a failover are not counted.
     """
     cached_prompt_tokens: builtins.int
     """The leading prompt tokens that came from the cache, and so cost no thread-seconds."""

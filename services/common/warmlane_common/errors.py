@@ -11,6 +11,8 @@ class Reason(StrEnum):
     """The `ErrorInfo.reason` of a failed request. Callers match on these, so never rename one."""
 
     INVALID_FIELD = "INVALID_FIELD"
+    MALFORMED_REQUEST = "MALFORMED_REQUEST"
+    SLOW_REQUEST = "SLOW_REQUEST"
     REQUEST_TOO_LARGE = "REQUEST_TOO_LARGE"
     PROMPT_TOO_LONG = "PROMPT_TOO_LONG"
     TEMPLATE_REFUSED = "TEMPLATE_REFUSED"
@@ -35,10 +37,14 @@ class Reason(StrEnum):
 class RequestError(Exception):
     """Ends one request. The router maps its reason to a gRPC status."""
 
-    def __init__(self, reason: Reason, message: str, retry_seconds: float | None = None) -> None:
+    def __init__(
+        self, reason: Reason, message: str, retry_seconds: float | None = None, limit: int = 0
+    ) -> None:
+        """`limit` is how many requests a budget that is full can ever admit at once."""
         super().__init__(message)
         self.reason = reason
         self.retry_seconds = retry_seconds
+        self.limit = limit
 
 
 def invalid(message: str) -> RequestError:
@@ -48,6 +54,13 @@ def invalid(message: str) -> RequestError:
 def internal_error() -> RequestError:
     """For an exception that no code expected. It omits that one's text, which may hold a prompt."""
     return RequestError(Reason.INTERNAL_ERROR, "a bug in warmlane failed this request.")
+
+
+def drop_frames(error: BaseException | None) -> None:
+    """Frees the request that a handled exception's frames hold, without the cycle collector."""
+    while error is not None:
+        error.__traceback__ = error.__cause__ = None
+        error = error.__context__
 
 
 def quote(text: str, limit: int = 80) -> str:

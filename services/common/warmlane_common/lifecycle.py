@@ -42,7 +42,8 @@ def _read_messages() -> Iterator[Any]:
 
 
 _messages = _read_messages()
-_orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+_orders: queue.SimpleQueue[Order | str] = queue.SimpleQueue()
+_loop_answers = threading.Event()
 
 
 def stop_on_signal() -> asyncio.Event:
@@ -65,12 +66,12 @@ def peek_first_order() -> Order:
 
 
 def exit_with_supervisor() -> None:
-    """Reads `up`'s messages in a thread, so that a process that is loading answers pings too."""
+    """Reads `up`'s messages in a thread, which answers pings while the process is loading."""
 
     def watch() -> None:
         with contextlib.suppress(OSError):
             for message in _messages:
-                if message == PING:
+                if message == PING and not _loop_answers.is_set():
                     tell_supervisor(ALIVE)
                 else:
                     _orders.put(message)
@@ -81,14 +82,24 @@ def exit_with_supervisor() -> None:
 
 
 def follow_orders(obey: Callable[[Order], None]) -> None:
-    """Calls `obey` on the running loop with every order, including any that came earlier."""
+    """Calls `obey` on the running loop with every order, including any that came earlier.
+
+    From now on that loop answers the pings too, so that `up` notices if it hangs.
+    """
     loop = asyncio.get_running_loop()
+
+    def take(message: Order | str) -> None:
+        if isinstance(message, str):
+            tell_supervisor(ALIVE)
+        else:
+            obey(message)
 
     def relay() -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             while True:
-                loop.call_soon_threadsafe(obey, _orders.get())
+                loop.call_soon_threadsafe(take, _orders.get())
 
+    _loop_answers.set()
     threading.Thread(target=relay, name="supervisor-orders", daemon=True).start()
 
 

@@ -1,8 +1,10 @@
 """The cores and memory that this process really has, which in a container is not the host's."""
 
+import contextlib
 import os
 import platform
 import re
+import resource
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path("/")
+_OPEN_FILES = 65_536
 
 Core = frozenset[int]  # The logical CPUs of one physical core.
 
@@ -118,3 +121,12 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def allow_many_connections() -> None:
+    """Each caller holds a file descriptor, and the usual soft limit is 256 or 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

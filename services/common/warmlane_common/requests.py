@@ -11,6 +11,8 @@ from warmlane_common.errors import Reason, RequestError, invalid, quote
 MAX_REQUEST_BYTES = 2**20
 MAX_MESSAGES = 1024
 MAX_TOOLS = 128
+MAX_TOOL_CALLS = 4096  # In all of a chat's messages.
+MAX_JSON_VALUES = 100_000  # In all of a request's JSON.
 MAX_CONSTRAINT_BYTES = 2**16
 MAX_JSON_DEPTH = 64
 MAX_LOGPROBS = 20
@@ -37,21 +39,55 @@ def add_system_prompt(request: GenerateRequest | TokenizeRequest, system_prompt:
 
 
 def check_input(request: GenerateRequest | TokenizeRequest, show: Show = quote) -> None:
+    """Call `check_items` first."""
     if bool(request.prompt) == bool(request.messages):
         state = "set" if request.prompt else "empty"
         raise invalid(f"prompt and messages are both {state}. Set either prompt or messages.")
     if request.tools and request.prompt:
         raise invalid("tools need messages, since no template is applied to a prompt.")
+    texts = [call.arguments for message in request.messages for call in message.tool_calls]
+    if has_too_many_values("".join([*texts, *(tool.parameters for tool in request.tools)])):
+        raise invalid(
+            f"the arguments of tool_calls and the parameters of tools have over "
+            f"{MAX_JSON_VALUES:,} JSON values in all."
+        )
     _check_messages(request.messages, show)
     _check_tools(request.tools, show)
 
 
-def check_request_size(request: Request, limit_bytes: int = MAX_REQUEST_BYTES) -> None:
-    if (size := request.ByteSize()) > (limit := min(MAX_REQUEST_BYTES, limit_bytes)):
+def check_size(size_bytes: int, limit_bytes: int = MAX_REQUEST_BYTES) -> None:
+    if size_bytes > (limit := min(MAX_REQUEST_BYTES, limit_bytes)):
         raise RequestError(
             Reason.REQUEST_TOO_LARGE,
-            f"the request has {size:,} bytes; the limit is {limit:,}. Shorten it.",
+            f"the request has {size_bytes:,} bytes; the limit is {limit:,}. Shorten it.",
         )
+
+
+def check_items(request: GenerateRequest | TokenizeRequest) -> int:
+    """Bounds the messages, calls and tools without looking into them, and returns their number."""
+    check_count("messages", len(request.messages), MAX_MESSAGES)
+    check_count("tools", len(request.tools), MAX_TOOLS)
+    if (calls := sum(len(message.tool_calls) for message in request.messages)) > MAX_TOOL_CALLS:
+        raise invalid(f"messages has {calls:,} tool_calls in all; the limit is {MAX_TOOL_CALLS:,}.")
+    return len(request.messages) + len(request.tools) + calls
+
+
+def check_count(field: str, count: int, limit: int) -> int:
+    if count > limit:
+        raise invalid(f"{field} has {count:,} entries; the limit is {limit:,}.")
+    return count
+
+
+def has_too_many_values(text: str) -> bool:
+    """Whether JSON has over MAX_JSON_VALUES values. It is far quicker than parsing them."""
+    if len(text) <= MAX_JSON_VALUES:
+        return False
+    # A value has at most four quotes: its own, and those of its name.
+    most_quotes = 4 * MAX_JSON_VALUES
+    parts = text.replace("\\\\", "").replace('\\"', "").split('"', most_quotes + 1)
+    outside_strings = "".join(parts[::2])
+    values = sum(map(outside_strings.count, ",[{"))
+    return values > MAX_JSON_VALUES or len(parts) > most_quotes + 1
 
 
 def check_constraints(request: GenerateRequest, show: Show = quote) -> None:
@@ -70,14 +106,12 @@ def check_constraints(request: GenerateRequest, show: Show = quote) -> None:
     if fields and request.tools and choice != "none":
         raise invalid(f'{fields[0]} leaves no way to call tools. Set tool_choice to "none".')
     for name in fields:
-        _check_size(name, getattr(request, name))
+        _check_constraint_size(name, getattr(request, name))
     if request.json_schema:
         _json_object("json_schema", request.json_schema)
 
 
 def _check_messages(messages: Sequence[Message], show: Show) -> None:
-    if len(messages) > MAX_MESSAGES:
-        raise invalid(f"messages has {len(messages):,} entries; the limit is {MAX_MESSAGES:,}.")
     open_calls: set[str] = set()
     for index, message in enumerate(messages):
         field, role = f"messages[{index}]", message.role
@@ -87,8 +121,7 @@ def _check_messages(messages: Sequence[Message], show: Show) -> None:
             raise invalid(f"{field} has tool_calls, which only an assistant's turn may have.")
         if message.tool_call_id and role != "tool":
             raise invalid(f"{field} has a tool_call_id, which only a tool's turn may have.")
-        if (count := len(message.tool_calls)) > MAX_TOOLS:
-            raise invalid(f"{field}.tool_calls has {count:,} entries; the limit is {MAX_TOOLS}.")
+        check_count(f"{field}.tool_calls", len(message.tool_calls), MAX_TOOLS)
         # With no other turn between a call and its result, truncation keeps both or neither.
         if role != "tool":
             open_calls = {call.id for call in message.tool_calls}
@@ -105,14 +138,12 @@ def _check_messages(messages: Sequence[Message], show: Show) -> None:
 
 
 def _check_tools(tools: Sequence[Tool], show: Show) -> None:
-    if len(tools) > MAX_TOOLS:
-        raise invalid(f"tools has {len(tools):,} entries; the limit is {MAX_TOOLS}.")
     names = [tool.name for tool in tools]
     for index, tool in enumerate(tools):
         _check_name(f"tools[{index}].name", tool.name, show)
         if (first := names.index(tool.name)) < index:
             raise invalid(f"tools[{first}] and tools[{index}] have the same name.")
-        _check_size(field := f"tools[{index}].parameters", tool.parameters)
+        _check_constraint_size(field := f"tools[{index}].parameters", tool.parameters)
         if _json_object(field, tool.parameters or "{}").get("type", "object") != "object":
             raise invalid(f'{field} must have the type "object", since arguments have names.')
 
@@ -125,7 +156,7 @@ def _check_name(field: str, name: str, show: Show) -> None:
         )
 
 
-def _check_size(field: str, text: str) -> None:
+def _check_constraint_size(field: str, text: str) -> None:
     if (size := len(text.encode())) > MAX_CONSTRAINT_BYTES:
         raise invalid(f"{field} has {size:,} bytes; the limit is {MAX_CONSTRAINT_BYTES:,}.")
 

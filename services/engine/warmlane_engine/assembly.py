@@ -22,6 +22,7 @@ from warmlane_engine.input.prompts import Prompts
 from warmlane_engine.input.template import ChatTemplate
 from warmlane_engine.input.tokenizer import Tokenizer
 from warmlane_engine.limits import Limits
+from warmlane_engine.loop.billing import Billing
 from warmlane_engine.loop.runner import GenerationRunner
 from warmlane_engine.loop.step_loop import StepLoop
 from warmlane_engine.rpc import link
@@ -39,6 +40,7 @@ class Parts(NamedTuple):
     preparer: link.Preparer
     readiness: Readiness
     warming: WarmingServiceServicer
+    billing: Billing
 
 
 @contextlib.asynccontextmanager
@@ -55,24 +57,24 @@ async def generating(
         readiness = Readiness(warming=settings.warming_timeout is not None)
         layout = f"{served.digest}, {LAYOUT}"
         snapshots = Snapshots(scheduler, context, layout, model.shape().cell_bytes)
-        warming = WarmingService(step_loop, preparer, readiness, scheduler, snapshots)
-        yield Parts(step_loop, context, preparer, readiness, warming)
+        with contextlib.closing(Billing(step_loop)) as billing:
+            warming = WarmingService(step_loop, preparer, readiness, scheduler, snapshots, billing)
+            yield Parts(step_loop, context, preparer, readiness, warming, billing)
 
 
 @contextlib.asynccontextmanager
 async def embedding(
     settings: EngineSettings, model: Model, served: api.Model, limits: Limits, steps: Executor
 ) -> AsyncIterator[Parts]:
-    with (
-        Encoder(model, limits, settings.threads) as encoder,
-        contextlib.closing(EmbeddingPreparer(input_tokenizer(model), served)) as preparer,
-    ):
+    with Encoder(model, limits, settings.threads) as encoder:
+        preparer = EmbeddingPreparer(input_tokenizer(model), served)
         token_cost = await asyncio.wrap_future(steps.submit(encoder.calibrate))
         packer = Packer(limits, token_cost, settings.threads)
         step_loop = StepLoop(packer, EmbeddingRunner(packer, encoder))
         readiness = Readiness(warming=False)  # Calibration was all the warm-up that it needs.
         warming = CachelessWarmingService(served, readiness)
-        yield Parts(step_loop, encoder, preparer, readiness, warming)
+        with contextlib.closing(Billing(step_loop)) as billing:
+            yield Parts(step_loop, encoder, preparer, readiness, warming, billing)
 
 
 BY_TASK = {"generate": generating, "embed": embedding}

@@ -69,9 +69,9 @@ async def _serve(settings: EngineSettings) -> None:
             embedding_dimensions=shape.embedding_dimensions,
         )
         async with assemble(settings, model, served, limits, step_thread) as parts:
-            loop, backend, preparer, readiness, warming = parts
+            loop, backend, preparer, readiness, warming, billing = parts
             engine_pb2_grpc.add_EngineServiceServicer_to_server(
-                EngineService(loop, preparer, readiness, kernels.name), server.grpc
+                EngineService(loop, preparer, readiness, billing, kernels.name), server.grpc
             )
             warming_pb2_grpc.add_WarmingServiceServicer_to_server(warming, server.grpc)
             log.info(

@@ -1,20 +1,26 @@
 """The routes. However a request ends, it gets exactly one status and one span."""
 
+import asyncio
 import functools
 from http import HTTPStatus
+from typing import cast
 
 import grpc
 import structlog
 from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler as WebHandler
 from opentelemetry.trace import Span, SpanKind
 
 from warmlane.client import WarmlaneError
-from warmlane_common.errors import internal_error, quote
+from warmlane_common.config import keys
+from warmlane_common.errors import Reason, drop_frames, internal_error, quote
 from warmlane_common.telemetry import tracing
 from warmlane_gateway import errors
 from warmlane_gateway.access import Access
+from warmlane_gateway.allowances import Allowances
+from warmlane_gateway.connections import Connection
 from warmlane_gateway.errors import HttpError
-from warmlane_gateway.exchange import MAX_BODY_BYTES, Exchange, Handler
+from warmlane_gateway.exchange import Exchange, Handler
 from warmlane_gateway.openai import routes as openai
 from warmlane_gateway.router import Router, Rpcs
 from warmlane_gateway.tgi import routes as tgi
@@ -39,7 +45,7 @@ _LONGEST_METADATA = 1024  # gRPC drops RPCs at random once their metadata passes
 
 def create_app(router: Router, access: Access) -> web.Application:
     gateway = _Gateway(router, access)
-    app = web.Application(client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[_tell_connection])
     app.router.add_route(hdrs.METH_ANY, "/health", gateway.health)
     for path, (method, handler) in _ROUTES.items():
         app.router.add_route(hdrs.METH_ANY, path, functools.partial(gateway.serve, method, handler))
@@ -47,10 +53,20 @@ def create_app(router: Router, access: Access) -> web.Application:
     return app
 
 
+@web.middleware
+async def _tell_connection(request: web.Request, handler: WebHandler) -> web.StreamResponse:
+    (connection := cast(Connection, request.protocol)).begin(request)
+    try:
+        return await handler(request)
+    finally:
+        connection.end()
+
+
 class _Gateway:
     def __init__(self, router: Router, access: Access) -> None:
         self._router = router
         self._access = access
+        self._allowances = Allowances()
 
     async def health(self, _: web.Request) -> web.Response:
         if await self._router.is_serving():
@@ -61,15 +77,22 @@ class _Gateway:
     async def serve(
         self, method: str, handler: Handler, request: web.Request
     ) -> web.StreamResponse:
-        with tracing.scope(_start_span(request)) as span:
-            exchange = Exchange(request, Rpcs(self._router, _metadata(request, span)))
+        key = _key_digest(request)
+        with tracing.scope(_start_span(request)) as span, self._allowances.open(key) as allowance:
+            rpcs = Rpcs(self._router, _metadata(request, span), allowance)
+            exchange = Exchange(request, rpcs, allowance)
             try:
                 response = await self._answer(method, handler, exchange)
-            except ConnectionError:  # The caller disconnected, so nobody reads this response.
+            except asyncio.CancelledError as cancel:
+                drop_frames(cancel)
+                raise
+            except ConnectionError as error:  # The caller has gone, so nobody reads this response.
+                drop_frames(error)
                 span.set_attribute("error.type", tracing.CANCELLED)
                 return web.Response(status=HTTPStatus.BAD_REQUEST)
             except Exception as error:
                 response = await self._fail(exchange, span, error, method)
+                drop_frames(error)
             finally:
                 span.set_attribute("warmlane.request_id", exchange.request_id)
             span.set_attribute("http.response.status_code", response.status)
@@ -84,7 +107,13 @@ class _Gateway:
         if method and method != exchange.request.method:
             message = f"this path takes only {method}."
             raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, "WRONG_METHOD", message)
-        return await handler(exchange)
+        connection = cast(Connection, exchange.request.protocol)
+        if method == "POST":  # The key comes before the body. A GET's own RPC checks it.
+            await self._router.check_key(_key_digest(exchange.request), exchange.rpcs.metadata)
+            connection.trust()
+        response = await handler(exchange)
+        connection.trust()
+        return response
 
     async def _fail(
         self, exchange: Exchange, span: Span, cause: Exception, method: str
@@ -93,7 +122,10 @@ class _Gateway:
         if isinstance(cause, HttpError):
             error = cause
         elif isinstance(cause, grpc.RpcError):
-            error = errors.from_router(failure := WarmlaneError.from_rpc_error(cause))
+            failure = WarmlaneError.from_rpc_error(cause)
+            error = errors.from_router(failure, exchange.rpcs.most_at_once)
+            if failure.reason == Reason.INVALID_KEY:
+                self._router.forget_key(_key_digest(exchange.request))
             if not failure.reason:
                 fields["cause"] = str(self._router.address.explain(failure))
         else:
@@ -139,6 +171,12 @@ def _metadata(request: web.Request, span: Span) -> list[tuple[str, str]]:
         # A header that gRPC cannot carry is no valid key, so send another invalid one instead.
         metadata.append(("authorization", key if _is_sendable(key) else "Bearer not a key"))
     return metadata
+
+
+def _key_digest(request: web.Request) -> str:
+    """The same for every spelling of a key's header that the router takes."""
+    scheme, _, key = request.headers.get("Authorization", "").strip().partition(" ")
+    return keys.digest(f"{scheme.lower()} {key.strip()}")
 
 
 def _is_sendable(value: str) -> bool:

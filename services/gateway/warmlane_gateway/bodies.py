@@ -6,13 +6,11 @@ Only types and what protobuf can hold are checked here. The limits are the route
 import difflib
 import json
 from collections.abc import Collection, Mapping
-from http import HTTPStatus
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from warmlane_common import files
 from warmlane_common.errors import quote
 from warmlane_gateway.errors import HttpError, invalid
 
@@ -79,15 +77,6 @@ def _as_json_text(value: Any) -> Any:
 
 Texts = Annotated[Items[str], BeforeValidator(_as_texts)]
 JsonText = Annotated[str, BeforeValidator(_as_json_text), Field(min_length=1)]
-
-
-def decode(body: bytes) -> Any:
-    # Unlike json.loads, this refuses lone surrogates, and nesting too deep for our validators.
-    try:
-        return pydantic_core.from_json(files.decode(body), allow_inf_nan=False)
-    except ValueError as error:
-        message = f"the body is not valid JSON in UTF-8: {error}."
-        raise HttpError(HTTPStatus.BAD_REQUEST, "INVALID_JSON", message) from None
 
 
 def check(kind: type[Parsed], value: Any) -> Parsed:

@@ -23,6 +23,7 @@ _STATUSES = {
     grpc.StatusCode.ABORTED: HTTPStatus.BAD_GATEWAY,
     grpc.StatusCode.DEADLINE_EXCEEDED: HTTPStatus.GATEWAY_TIMEOUT,
 }
+_WORTH_RETRYING = 408, 429, 502, 503, 504
 _TGI_TYPES = {
     401: "authentication",
     403: "permission",
@@ -49,11 +50,14 @@ class HttpError(Exception):
     parameter: str | None = None
     retry_seconds: float | None = None
     request_id: str = ""  # Set if the router has seen the request, and so has logged it.
+    never_fits: bool = False  # It asks for more at once than its budget can ever admit.
 
     @property
     def headers(self) -> dict[str, str]:
-        if self.status == HTTPStatus.UNAUTHORIZED:
-            return {"WWW-Authenticate": "Bearer"}
+        if self.never_fits or self.status not in _WORTH_RETRYING:
+            # OpenAI's and Anthropic's SDKs obey this. Without it, they repeat a 429 or a 500 twice.
+            challenge = {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
+            return {"x-should-retry": "false", **challenge}
         if self.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
             return {"Retry-After": str(math.ceil(self.retry_seconds or 1))}
         return {}
@@ -70,7 +74,8 @@ def too_large(message: str) -> HttpError:
     return HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, Reason.REQUEST_TOO_LARGE, message)
 
 
-def from_router(error: WarmlaneError) -> HttpError:
+def from_router(error: WarmlaneError, rpcs: int = 1) -> HttpError:
+    """`rpcs` is how many the HTTP request made at once."""
     if is_oversized(error):
         return too_large(OVERSIZED)
     if not error.reason:  # gRPC's own message would tell the caller our addresses.
@@ -83,6 +88,7 @@ def from_router(error: WarmlaneError) -> HttpError:
         error.message.replace("ListModels", "GET /v1/models"),
         retry_seconds=error.retry_after_seconds,
         request_id=error.request_id,
+        never_fits=0 < error.limit < rpcs,
     )
 
 

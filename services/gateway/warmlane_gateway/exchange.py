@@ -2,27 +2,30 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from http import HTTPStatus
+from typing import TypeVar
 
-import pydantic_core
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common.config.units import format_bytes
-from warmlane_gateway import bodies
-from warmlane_gateway.errors import HttpError, Json, too_large
+from warmlane_common.requests import MAX_JSON_VALUES
+from warmlane_gateway import bodies, codec
+from warmlane_gateway.allowances import Allowance
+from warmlane_gateway.errors import HttpError, Json
 from warmlane_gateway.router import Rpcs
 
+Built = TypeVar("Built")
 Translate = Callable[[int, api.GenerateStreamResponse], Iterable[Json]]
 Handler = Callable[["Exchange"], Awaitable[web.StreamResponse]]
 
-# JSON's escapes can triple the size of the router's largest request.
-MAX_BODY_BYTES = 4 * 2**20
 BODY_SECONDS = 30.0
+# What a request holds: aiohttp's state, copies of its parsed text, and a model of each JSON object.
+_REQUEST_BYTES, _TEXT_COPIES, _OBJECT_BYTES = 2**15, 4, 500
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
@@ -34,41 +37,53 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Exchange:
-    def __init__(self, request: web.Request, rpcs: Rpcs) -> None:
+    def __init__(self, request: web.Request, rpcs: Rpcs, allowance: Allowance) -> None:
         self.request = request
         self.rpcs = rpcs
+        self._allowance = allowance
         self._own_id = uuid.uuid4().hex
-        self._events: web.StreamResponse | None = None
+        self._begun: web.StreamResponse | None = None
 
     @property
     def request_id(self) -> str:
         return self.rpcs.request_id or self._own_id
 
-    async def read(self, kind: type[bodies.Parsed]) -> bodies.Parsed:
-        try:
-            if (size := self.request.content_length or 0) > MAX_BODY_BYTES:
-                raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, size)
-            async with asyncio.timeout(BODY_SECONDS):
-                body = await self.request.read()
-        except web.HTTPRequestEntityTooLarge:
-            raise too_large(f"the body is over {format_bytes(MAX_BODY_BYTES)}.") from None
-        except TimeoutError:
-            message = f"the body took over {BODY_SECONDS:g} s to arrive."
-            raise HttpError(HTTPStatus.REQUEST_TIMEOUT, "SLOW_BODY", message) from None
-        except (web.RequestPayloadError, HttpProcessingError):
-            message = "the body does not match its Content-Encoding or Transfer-Encoding."
-            raise HttpError(HTTPStatus.BAD_REQUEST, "BROKEN_BODY", message) from None
-        return bodies.check(kind, bodies.decode(body))
+    async def read(
+        self, kind: type[bodies.Parsed], build: Callable[[bodies.Parsed], Built]
+    ) -> tuple[bodies.Parsed, Built]:
+        """Reads the body, and translates it with `build`."""
+        body = await self._receive()
+        compression = self.request.headers.get("Content-Encoding", "").lower()
+        compressed = compression in codec.COMPRESSIONS
 
-    def reply(
-        self, body: object, headers: Mapping[str, str] | None = None, status: int = HTTPStatus.OK
-    ) -> web.Response:
-        return web.Response(
-            body=pydantic_core.to_json(body, inf_nan_mode="null"),
-            status=status,
-            headers={"x-request-id": self.request_id, **(headers or {})},
-            content_type="application/json",
-        )
+        def parse() -> tuple[bodies.Parsed, Built, int]:
+            text = codec.inflate(body, compression) if compressed else body
+            asked = bodies.check(kind, codec.decode(text))
+            objects = min(text.count(b"{"), MAX_JSON_VALUES)
+            return asked, build(asked), _TEXT_COPIES * len(text) + _OBJECT_BYTES * objects
+
+        size_bytes = codec.MAX_BODY_BYTES if compressed else len(body)
+        asked, built, held_bytes = await self._allowance.work(parse, size_bytes)
+        self._allowance.hold(held_bytes)
+        return asked, built
+
+    async def reply(
+        self, build: Callable[[], object], headers: Mapping[str, str] | None = None
+    ) -> web.StreamResponse:
+        """Sends `build()` as JSON. A large response goes in pieces, as the caller reads them."""
+        encode = functools.partial(next, codec.encode(build), b"")
+        piece = await self._allowance.work(encode, self.rpcs.received_bytes)
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        response = web.StreamResponse(headers={"x-request-id": self.request_id, **headers})
+        if len(piece) < codec.PIECE_BYTES:
+            response.content_length = len(piece)
+        await response.prepare(self.request)
+        self._begun = response
+        while len(piece) >= codec.PIECE_BYTES:
+            await response.write(piece)
+            piece = await self._allowance.work(encode, codec.PIECE_BYTES)
+        await response.write_eof(piece)
+        return response
 
     async def stream(
         self, requests: Sequence[api.GenerateRequest], translate: Translate, ending: bytes = b""
@@ -77,21 +92,48 @@ class Exchange:
         events = web.StreamResponse(headers=_STREAM_HEADERS)
         async with contextlib.aclosing(self.rpcs.stream(requests)) as chunks:
             async for index, chunk in chunks:
-                if self._events is None:
-                    self._events = events
+                if self._begun is None:
+                    self._begun = events
                     events.headers["x-request-id"] = self.request_id
                     await events.prepare(self.request)
-                if data := _frame(translate(index, chunk)):
+                frame = functools.partial(_translated, translate, index, chunk)
+                if data := await self._allowance.work(frame, chunk.ByteSize()):
                     await events.write(data)
         await events.write_eof(ending)
         return events
 
     async def fail(self, status: int, body: Json, headers: Mapping[str, str]) -> web.StreamResponse:
-        if self._events is None:
-            return self.reply(body, headers, status)
+        if self._begun is None:
+            return web.Response(
+                body=b"".join(codec.encode(lambda: body)),
+                status=status,
+                headers={"x-request-id": self.request_id, **headers},
+                content_type="application/json",
+            )
         with contextlib.suppress(ConnectionError):
-            await self._events.write_eof(_frame([body]))
-        return self._events
+            await self._begun.write_eof(_frame([body]))
+        return self._begun
+
+    async def _receive(self) -> bytes:
+        codec.check_size(self.request.content_length or 0)
+        self._allowance.hold(_REQUEST_BYTES)
+        body = bytearray()
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for data in self.request.content.iter_any():
+                    codec.check_size(len(body) + len(data))
+                    self._allowance.hold(len(data))
+                    body += data
+        except TimeoutError:
+            message = f"the body took over {BODY_SECONDS:g} s to arrive."
+            raise HttpError(HTTPStatus.REQUEST_TIMEOUT, "SLOW_BODY", message) from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise codec.broken_body() from None
+        return bytes(body)
+
+
+def _translated(translate: Translate, index: int, chunk: api.GenerateStreamResponse) -> bytes:
+    return _frame(translate(index, chunk))
 
 
 def _frame(events: Iterable[Json]) -> bytes:

@@ -4,28 +4,25 @@ import asyncio
 import contextlib
 import logging
 import os
-import resource
 import ssl
 
 import grpc
 import structlog
 from aiohttp import web
 
-from warmlane_common import lifecycle
+from warmlane_common import lifecycle, machine
 from warmlane_common.config.schema import Config
 from warmlane_common.errors import UserError
 from warmlane_common.rpc.addresses import split_address
 from warmlane_common.rpc.router_address import RouterAddress
 from warmlane_gateway.access import Access
 from warmlane_gateway.app import create_app
+from warmlane_gateway.connections import Connections
 from warmlane_gateway.https import Https
 from warmlane_gateway.router import Router, connect
 
 log = structlog.get_logger()
 
-_BACKLOG = 4096  # A router's whole pool of callers may connect at once.
-_IDLE_SECONDS = 620.0  # Above a load balancer's idle timeout, so that it closes first.
-_OPEN_FILES = 65_536
 _LAST_EVENT_SECONDS = 2.0  # Time to send an error to streams that outlast the router's drain.
 _NEVER_SECONDS = 365 * 86_400.0
 
@@ -35,27 +32,27 @@ async def serve(address: RouterAddress, listen: str, config: Config) -> None:
     https = Https(config.tls) if config.tls else None
     access = Access(listen, config.allow_anonymous)
     stop = lifecycle.stop_on_signal()
-    _allow_many_connections()
+    machine.allow_many_connections()
     # aiohttp would log a traceback for each malformed request. Our own bugs are logged in app.py.
     logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
     async with connect(address) as router:
         await _check_exposure(router, access)
         runner = web.AppRunner(
             create_app(router, access),
-            access_log=None,
             handler_cancellation=True,  # A dropped connection cancels its RPCs.
-            keepalive_timeout=_IDLE_SECONDS,
             shutdown_timeout=_NEVER_SECONDS,
         )
         await runner.setup()
-        bound = await _listen(runner, listen, https.context if https else None)
+        listener, bound = await _listen(runner, listen, https.context if https else None)
         log.info("gateway listening", address=bound, tls=bool(https), router=address.address)
         lifecycle.tell_supervisor(bound)
+        lifecycle.follow_orders(lambda _: None)
         async with asyncio.TaskGroup() as group:
             rotation = group.create_task(https.follow() if https else asyncio.sleep(0))
             await stop.wait()
             rotation.cancel()
         log.info("gateway draining")
+        listener.close()
         # `up` enforces drain_timeout itself, since it may have changed after we started.
         supervised = lifecycle.SUPERVISED in os.environ
         with contextlib.suppress(TimeoutError):
@@ -69,22 +66,16 @@ async def _check_exposure(router: Router, access: Access) -> None:
             raise UserError(access.exposure)
 
 
-async def _listen(runner: web.AppRunner, address: str, tls: ssl.SSLContext | None) -> str:
-    """Returns the address with the port that it got."""
+async def _listen(
+    runner: web.AppRunner, address: str, tls: ssl.SSLContext | None
+) -> tuple[asyncio.Server, str]:
+    """Also returns the address with the port that it got."""
     host, port = split_address(address)
+    assert runner.server
     try:
-        await web.TCPSite(runner, host, port, ssl_context=tls, backlog=_BACKLOG).start()
+        listener = await Connections(runner.server).listen(host, port, tls)
     except (OSError, ValueError) as error:
         number = getattr(error, "errno", None) or 0  # asyncio's message repeats the address.
         cause = os.strerror(number) if number > 0 else getattr(error, "strerror", None) or error
         raise UserError(f"cannot listen on {address}: {cause}.") from error
-    return f"{address.rpartition(':')[0]}:{runner.addresses[0][1]}"
-
-
-def _allow_many_connections() -> None:
-    """Each caller holds a file descriptor, and the usual soft limit is 256 or 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return listener, f"{address.rpartition(':')[0]}:{listener.sockets[0].getsockname()[1]}"

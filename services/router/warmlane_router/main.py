@@ -8,12 +8,11 @@ from pathlib import Path
 
 import structlog
 
-from warmlane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
-from warmlane_common import lifecycle
+from warmlane.v1 import admin_pb2, inference_pb2
+from warmlane_common import lifecycle, machine
 from warmlane_common.config import following, watch
 from warmlane_common.config.load import ConfigSource
 from warmlane_common.config.schema import Config
-from warmlane_common.requests import MAX_REQUEST_BYTES
 from warmlane_common.rpc import discovery
 from warmlane_common.rpc.grpc_server import Server, listen
 from warmlane_common.rpc.tls import Certificates
@@ -21,7 +20,9 @@ from warmlane_router import metrics
 from warmlane_router.admission.shared_limits import SharedLimits
 from warmlane_router.admission.valkey import ValkeyStore
 from warmlane_router.api.admin import AdminService
+from warmlane_router.api.entrance import Entrance
 from warmlane_router.api.inference import InferenceService
+from warmlane_router.api.reading import MAX_MESSAGE_BYTES
 from warmlane_router.api.rpc_scope import RpcScopes
 from warmlane_router.engines.dispatch import Dispatcher
 from warmlane_router.engines.pool import Pool
@@ -32,6 +33,8 @@ from warmlane_router.warming.sample_queue import SampleQueue
 
 log = structlog.get_logger()
 
+_INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"]
+_ADMIN = admin_pb2.DESCRIPTOR.services_by_name["AdminService"]
 # A client holds one connection, so this is how soon it finds a router that has been added, or
 # leaves one that has been taken out of a load balancer.
 _MAX_CONNECTION_AGE_SECONDS = 30.0
@@ -59,12 +62,12 @@ async def serve(source: ConfigSource, inherited: Sequence[Config], network: Netw
         ValkeyStore(network.valkey, network.internal_tls) if network.valkey else None
     )
     stop = lifecycle.stop_on_signal()
+    machine.allow_many_connections()
     server = Server(
-        inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name,
+        _INFERENCE.full_name,
         source.listen or config.listen,
-        # Above our own limit, so that most requests that are too large get our clearer error.
-        max_message_bytes=4 * MAX_REQUEST_BYTES,
-        other_names=[admin_pb2.DESCRIPTOR.services_by_name["AdminService"].full_name],
+        MAX_MESSAGE_BYTES,
+        other_names=[_ADMIN.full_name],
         certificates=public,
         health_address=network.health_listen,
         max_connection_age_seconds=_MAX_CONNECTION_AGE_SECONDS,
@@ -77,12 +80,11 @@ async def serve(source: ConfigSource, inherited: Sequence[Config], network: Netw
         scopes, pool, selector = RpcScopes(), Pool(group), EngineSelector(sample_queue)
         dispatcher = Dispatcher(pool, selector)
         live = LiveConfig(configs, pool, dispatcher, sample_queue, warmer)
-        inference = InferenceService(live, scopes, pool, dispatcher, shared_limits)
+        inference = InferenceService(live, Entrance(live, pool, shared_limits), pool, dispatcher)
+        admin = AdminService(live, pool, selector, warmer, shared_limits)
+        handlers = scopes.handlers(_INFERENCE, inference), scopes.handlers(_ADMIN, admin)
+        server.grpc.add_generic_rpc_handlers(handlers)
         metrics.observe(live, pool, shared_limits, warmer)
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, server.grpc)
-        admin_pb2_grpc.add_AdminServiceServicer_to_server(
-            AdminService(live, scopes, pool, selector, warmer, shared_limits), server.grpc
-        )
         background = [group.create_task(shared_limits.run())]
         if not inherited:
             background.append(group.create_task(_reload(source, live)))

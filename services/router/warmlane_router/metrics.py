@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from opentelemetry.metrics import CallbackOptions, Observation
 
 from warmlane.v1.admin_pb2 import ENGINE_STATE_WARMING
+from warmlane_common.telemetry.log_writer import LogWriter
 from warmlane_router.admission.accounts import Account, Lane
 from warmlane_router.admission.shared_limits import SharedLimits
 from warmlane_router.api.statuses import CODES
@@ -55,6 +56,11 @@ def observe(
         "router.config_problems",
         "Why the config file is not in force; `warmlane status` lists them.",
         lambda: [(len(live.problems()), {})],
+    )
+    _counter(
+        "router.dropped_logs",
+        "Log lines that could not be written.",
+        lambda: [(LogWriter.dropped_lines, {})],
     )
     if shared_limits.shared is not None:
         _gauge(

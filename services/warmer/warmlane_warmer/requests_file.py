@@ -13,7 +13,8 @@ from warmlane_common.requests import (
     add_system_prompt,
     check_constraints,
     check_input,
-    check_request_size,
+    check_items,
+    check_size,
 )
 from warmlane_warmer.tenants import models_behind
 
@@ -79,7 +80,8 @@ def _parse(number: int, source: bytes, config: Config) -> Line:
 
 def _check(request: GenerateRequest) -> None:
     try:
-        check_request_size(request)
+        check_size(request.ByteSize())
+        check_items(request)
         check_input(request, show=lambda _: "wrong")
         check_constraints(request, show=lambda _: "wrong")
     except RequestError as error:

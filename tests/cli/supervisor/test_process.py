@@ -58,3 +58,23 @@ async def test_a_machine_that_slept_has_frozen_nobody(start):
         assert await is_spared(watch)
         watch.cancel()
     await reading
+
+
+@pytest.mark.parametrize("hang", ["time.sleep(600)", "while True: pass"])
+async def test_a_child_whose_loop_hangs_is_frozen(start, hang):
+    program = f"""{ANSWERING}import asyncio, time
+from warmlane_common import lifecycle
+async def serve():
+    told = asyncio.Event()
+    lifecycle.follow_orders(lambda _: told.set())
+    await told.wait()
+    {hang}
+asyncio.run(serve())
+"""
+    async with start(program) as child:
+        reading = asyncio.create_task(read_all(child))
+        watch = asyncio.create_task(until_frozen(child))
+        assert await is_spared(watch)
+        child.send({})
+        await asyncio.wait_for(watch, 60)
+    await reading

@@ -9,6 +9,7 @@ from warmlane_cli.supervisor.state_folder import (
     record_address,
     running_address,
 )
+from warmlane_common.errors import UserError
 
 
 def test_the_admin_key_is_made_once_and_is_its_owners_alone(tmp_path):
@@ -55,3 +56,10 @@ def test_only_the_stack_of_a_folder_is_called_on_its_socket(tmp_path, name):
         assert route("127.0.0.1:7", folder, False, None).address == f"unix:{sockets}/router.sock"
         assert route("127.0.0.1:8", folder, False, None).address == "127.0.0.1:8"
     assert not sockets.exists() and not (folder / "sockets").is_symlink()
+
+
+@pytest.mark.parametrize("content", [b"a\0\0\0b", b"\xff\xfe\xfd", "é".encode(), b"two\nlines"])
+def test_a_damaged_admin_key_is_named(tmp_path, content):
+    (tmp_path / "admin.key").write_bytes(content)
+    with pytest.raises(UserError, match=r"admin\.key"), claim(tmp_path):
+        pass

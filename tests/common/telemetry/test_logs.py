@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -34,3 +35,22 @@ except Exception:
     logged = subprocess.run(command, capture_output=True, text=True).stderr
     assert "ValueError" in logged and "KeyError" in logged and "line 7" in logged
     assert "private" not in logged
+
+
+def test_lines_that_nobody_reads_are_dropped_and_counted():
+    program = """
+import sys, structlog
+from warmlane_common.telemetry.logs import configure_logs
+configure_logs("router")
+for _ in range(12_000):
+    structlog.get_logger().info("request finished")
+print("served", flush=True)
+sys.stdin.read()
+"""
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as child:
+        assert child.stdout.readline() == b"served\n"
+        written = 0
+        while (line := json.loads(child.stderr.readline()))["event"] != "logs dropped":
+            written += 1
+    assert 0 < line["lines"] == 12_000 - written

@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import ssl
 
+import aiohttp
 import pytest
-from aiohttp.test_utils import TestClient, TestServer
+from aiohttp import web
 
 from tests.certificates import Authority
 from tests.processes import warmlane
 from tests.web import Gateway, send
 from warmlane_common.rpc.router_address import RouterAddress
-from warmlane_gateway import exchange
+from warmlane_gateway import connections, exchange
 from warmlane_gateway.access import Access
 from warmlane_gateway.app import create_app
 from warmlane_gateway.router import connect
@@ -24,11 +25,14 @@ ALLOWED = Access("0.0.0.0:8080", allow_anonymous=True)
 @contextlib.asynccontextmanager
 async def caller(stack, access):
     """Of a gateway that believes `access`, but listens on loopback."""
-    async with (
-        connect(RouterAddress(stack.address)) as router,
-        TestClient(TestServer(create_app(router, access))) as client,
-    ):
-        yield client
+    async with connect(RouterAddress(stack.address)) as router:
+        await (runner := web.AppRunner(create_app(router, access))).setup()
+        listener = await connections.Connections(runner.server).listen("127.0.0.1", 0, tls=None)
+        port = listener.sockets[0].getsockname()[1]
+        async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as client:
+            yield client, port
+        listener.close()
+        await runner.cleanup()
 
 
 @pytest.mark.parametrize(
@@ -44,17 +48,44 @@ async def caller(stack, access):
     ],
 )
 async def test_only_programs_on_this_machine_are_served(stack, access, headers, status):
-    async with caller(stack, access) as client:
+    async with caller(stack, access) as (client, _):
         assert (await client.get("/v1/models", headers=headers)).status == status
 
 
 async def test_a_body_that_stalls_is_given_up_on(stack, monkeypatch):
     monkeypatch.setattr(exchange, "BODY_SECONDS", 0.01)
-    async with caller(stack, LOOPBACK) as client:
-        reader, writer = await asyncio.open_connection(client.host, client.port)
+    async with caller(stack, LOOPBACK) as (_, port):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
         with contextlib.closing(writer):
             writer.write(b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
             assert b" 408 " in await reader.readline()
+
+
+async def is_closed(reader):
+    with contextlib.suppress(ConnectionResetError):
+        await asyncio.wait_for(reader.read(), 60)
+    return True
+
+
+async def test_the_oldest_connection_without_a_key_gives_way_to_a_new_one(stack, monkeypatch):
+    monkeypatch.setattr(connections, "MOST_KEYLESS", 4)
+    async with caller(stack, LOOPBACK) as (client, port):
+        silent = [await asyncio.open_connection("127.0.0.1", port) for _ in range(6)]
+        assert (await client.get("/v1/models")).status == 200
+        assert all([await is_closed(reader) for reader, _ in silent[:3]])
+        assert not any(reader.at_eof() for reader, _ in silent[3:])
+        for _, writer in silent:
+            writer.close()
+
+
+@pytest.mark.parametrize("endless", [False, True], ids=["silent", "endless headers"])
+async def test_a_connection_without_a_key_is_bounded(stack, monkeypatch, endless):
+    monkeypatch.setattr(connections, "_KEYLESS_SECONDS", 600 if endless else 0.01)
+    async with caller(stack, LOOPBACK) as (_, port):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        with contextlib.closing(writer):
+            writer.write(b"GET / HTTP/1.1\r\n" + b"a: %b\r\n" % (b"a" * 8000) * 9 * endless)
+            assert await is_closed(reader)
 
 
 def test_it_does_not_start_beyond_loopback(stack):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.web import begin, send
 from warmlane.client import Client
-from warmlane_gateway.exchange import MAX_BODY_BYTES
+from warmlane_gateway.codec import MAX_BODY_BYTES
 
 KEY = {"Authorization": "Bearer team-key"}
 ENDLESS = {"prompt": "1, 2,", "max_tokens": 3000, "ignore_eos": True}
@@ -41,8 +41,8 @@ def test_a_choice_that_is_refused_takes_its_siblings_with_it(served, stream):
 def test_nonsense_gets_one_clear_line_and_stays_out_of_the_logs(served):
     padded = b" " * MAX_BODY_BYTES + b"{}"
     # The schema grows when it is written again, past the size at which gRPC drops a message.
-    swelling = b'{"inputs":"a","parameters":{"grammar":{"type":"json","value":{"enum":[%b1]}}}}'
-    swelling %= b"1e15," * 300_000
+    swelling = b'{"inputs":"%b","parameters":{"grammar":{"type":"json","value":{"enum":[%b1]}}}}'
+    swelling %= b"a" * 3_000_000, b"1e15," * 90_000
     zipped = {"Content-Encoding": "gzip"}
     for path, body, headers, status, words in [
         ("/generate", b'{"inputs": "private', {}, 400, "not valid JSON"),
@@ -54,6 +54,7 @@ def test_nonsense_gets_one_clear_line_and_stays_out_of_the_logs(served):
         ("/generate", b"private", zipped, 400, "Content-Encoding"),
         ("/generate", {"inputs": "private" * 200_000}, {}, 413, "Shorten it"),
         ("/generate", swelling, {}, 413, "Shorten it"),
+        ("/generate", b"[%b]" % (b"0," * 100_001), {}, 413, "over 100,000 JSON values"),
         ("/generate", None, {}, 405, "only POST"),
         ("/private", None, {}, 404, "there is no path"),
         ("/info", None, {"Authorization": "Bearer privat\xe9"}, 401, "not valid"),

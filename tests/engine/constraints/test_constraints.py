@@ -11,10 +11,13 @@ import jsonschema
 import numpy as np
 import pytest
 
-from tests.engine.preparers import END_ID, QUIET, prepare, preparer_of, run
+from benchmarks.heavy_requests import AMBIGUOUS_GRAMMAR
+from tests.engine.preparers import END_ID, QUIET, bill_for, prepare, preparer_of, run
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import RequestError
+from warmlane_common.side_work import SideWork
 from warmlane_engine.backend.model import Model
+from warmlane_engine.bills import Bill
 from warmlane_engine.constraints import grammars, trial
 from warmlane_engine.constraints.sources import Source
 
@@ -29,11 +32,6 @@ SCHEMA = {
     "required": ["name", "tags"],
     "additionalProperties": False,
 }
-# Any split of the text is a parse of it, in each of twelve ways.
-AMBIGUOUS = 'start: /[0-9]/ "-" e0 "!"\n' + "".join(
-    f"e{i}: {' | '.join(f'e{j} e{(i + j) % 12}' for j in range(12))} | /[a-z ]/\n"
-    for i in range(12)
-)
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +71,8 @@ async def test_noise_becomes_valid_json_and_the_same_when_resumed(preparer, seed
     assert before + after == whole
 
 
-async def test_a_draft_is_kept_only_as_far_as_the_grammar_allows(preparer, vocabulary):
+async def test_a_draft_is_kept_only_as_far_as_the_grammar_allows(preparer, vocabulary, monkeypatch):
+    monkeypatch.setattr("warmlane_engine.output.answer._MASK_PATIENCE_SECONDS", 60)
     answer = await prepare(preparer, {"regex": "[0-9]{2}[a-z]+"})
     digit = vocabulary.encode("7")
     rows = np.zeros((5, vocabulary.size), np.float32)
@@ -138,7 +137,7 @@ async def test_a_remote_reference_is_not_fetched(preparer):
     [
         ("regex", "(.*[a-m].{200})+!", "too many expressions"),
         ("grammar", 'start: "a" <|im_end|> "b"', "goes on after"),
-        ("grammar", AMBIGUOUS, "takes too long"),
+        ("grammar", AMBIGUOUS_GRAMMAR, "takes too long"),
     ],
     ids=["lexer", "end", "parser"],
 )
@@ -153,8 +152,9 @@ async def test_a_grammar_that_fails_on_the_way_ends_in_a_refusal(
 async def test_a_grammar_is_compiled_once_for_each_tenant_until_it_is_forgotten(preparer, tried):
     async def compilations(tenant, **submission):
         tried.clear()
+        lane = bill_for()
         await asyncio.gather(
-            *(prepare(preparer, {"regex": "a"}, tenant=tenant, **submission) for _ in "12")
+            *(prepare(preparer, {"regex": "a"}, lane, tenant=tenant, **submission) for _ in "12")
         )
         return len(tried)
 
@@ -167,7 +167,9 @@ async def test_a_grammar_is_compiled_once_for_each_tenant_until_it_is_forgotten(
 async def test_a_flood_of_grammars_pushes_out_only_its_own(preparer, tried):
     await prepare(preparer, {"regex": "kept"}, tenant="quiet")
     for number in [*range(300), 0]:
-        await preparer.grammars.constraint("flood", Source("regex", "regex", str(number)))
+        await preparer.grammars.constraint(
+            "flood", Source("regex", "regex", str(number)), bill_for()
+        )
     await prepare(preparer, {"regex": "kept"}, tenant="quiet")
     assert (tried.count("kept"), tried.count("0")) == (1, 2)
 
@@ -180,9 +182,12 @@ async def test_a_slow_compilation_holds_up_no_other_tenant(preparer, tried, monk
         return try_grammar(syntax, text, size)
 
     monkeypatch.setattr(grammars, "try_grammar", slowly)
-    slow = asyncio.create_task(prepare(preparer, {"regex": "slow"}, tenant="a"))
-    await asyncio.sleep(0)
-    await prepare(preparer, {"regex": "quick"}, tenant="b")
+    side_work = SideWork()
+    slow = prepare(preparer, {"regex": "slow"}, Bill(side_work, "a"), tenant="a")
+    slow = asyncio.create_task(slow)
+    while ("a", "grammar") not in side_work.queues:
+        await asyncio.sleep(0.01)
+    await prepare(preparer, {"regex": "quick"}, Bill(side_work, "b"), tenant="b")
     assert not slow.done()
     release.set()
     await slow

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import pytest
@@ -9,6 +10,7 @@ from tests.chats import ask
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import RequestError
 from warmlane_engine.backend.model import Model
+from warmlane_engine.backend.vocabulary import ControlToken
 from warmlane_engine.input.prompts import Prompts
 from warmlane_engine.input.template import ChatTemplate
 from warmlane_engine.input.tokenizer import Tokenizer
@@ -81,5 +83,23 @@ def test_truncate_refuses_to_cut_into_the_last_turn(vocabulary):
 
 
 def test_a_huge_prompt_is_refused_without_reading_all_of_it(vocabulary):
-    with pytest.raises(RequestError, match=r"has at least 16,384 tokens.*accepts 4,096"):
+    with pytest.raises(RequestError, match=r"has at least 16,381 tokens.*accepts 4,096"):
         fit(vocabulary, messages=ask("7" * 900_000))
+
+
+@pytest.mark.parametrize("system_words", [2, 200_000])
+def test_truncation_tokenizes_no_turn_twice_and_little_that_it_drops(vocabulary, system_words):
+    spy, texts = copy.copy(vocabulary), []
+    spy.encode = lambda text: texts.append(text) or vocabulary.encode(text)
+    turns = [{"role": ("user", "assistant")[n % 2], "content": f"{n} a " * 99} for n in range(1023)]
+    system = {"role": "system", "content": " ".join(map(str, range(system_words)))}
+    with contextlib.nullcontext() if system_words == 2 else pytest.raises(RequestError):
+        assert 3000 < len(fit(spy, messages=[system, *turns], truncate=True)) <= 4096
+    assert len(texts) == len(set(texts)) and sum(map(len, texts)) < 40_000
+
+
+def test_the_longest_control_token_wins(vocabulary):
+    nested = copy.copy(vocabulary)
+    names = ["<a", "<a>", "<a>>", "<b>", "[.]"]
+    nested.control_tokens = {name: ControlToken(n) for n, name in enumerate(names)}
+    assert Tokenizer(nested).encode_raw("<a>><a<a>[.]<b>") == [2, 0, 1, 4, 3]

@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -20,8 +21,9 @@ from warmlane_engine import assembly
 from warmlane_engine.backend.model import Model
 from warmlane_engine.constraints.constraint import Constraint
 from warmlane_engine.constraints.grammars import Grammars
-from warmlane_engine.input.tokenizer_thread import TokenizerThread
+from warmlane_engine.input.prompts import Prompts
 from warmlane_engine.limits import Limits
+from warmlane_engine.loop.billing import Billing
 from warmlane_engine.output.answer import Answer
 from warmlane_engine.output.detokenizer import Detokenizer
 from warmlane_engine.output.sampling import Sampler
@@ -33,7 +35,7 @@ from warmlane_engine.warming.snapshots import Snapshots
 
 pytestmark = [QUIET, pytest.mark.asyncio(loop_scope="module")]
 PATIENCE_SECONDS = 60
-PAUSED = 1e-6  # A max_threads that allows one step, and then none for hours.
+PAUSED = 1e-6  # A max_threads that tokenizing one request spends for minutes.
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -44,11 +46,11 @@ async def channel(model_path, best_kernels):
         model = scope.enter_context(Model(model_path, load="weights"))
         served = api.Model(name="chat", max_input_length=255, max_total_tokens=256)
         limits, thread = Limits(255, 256, 64, 512, 20, 8), ThreadPoolExecutor(1)
-        step_loop, _, preparer, readiness, warming = await scope.enter_async_context(
+        step_loop, _, preparer, readiness, warming, billing = await scope.enter_async_context(
             assembly.generating(settings, model, served, limits, thread)
         )
         server = grpc.aio.server()
-        service = EngineService(step_loop, preparer, readiness, "stock")
+        service = EngineService(step_loop, preparer, readiness, billing, "stock")
         engine_pb2_grpc.add_EngineServiceServicer_to_server(service, server)
         warming_pb2_grpc.add_WarmingServiceServicer_to_server(warming, server)
         server.add_insecure_port(address)
@@ -113,7 +115,7 @@ async def test_a_share_ends_with_its_link(channel):
         with Router(channel) as leaving:
             capped = wire.Share(lane="a", max_threads=PAUSED)
             await leaving.send(shares=[capped], submissions=[submission(1, "a")])
-            await leaving.until(lambda r: any(p.tokens for p in r.progress))
+            await leaving.until(lambda r: r.queued_ids)
         await staying.send(submissions=[submission(2, "a")])
         assert (await staying.end()).finished
 
@@ -165,7 +167,7 @@ async def test_an_exception_while_cancelling_still_ends_the_sequence(channel, mo
     with Router(channel) as router:
         capped = wire.Share(lane="d", max_threads=PAUSED)
         await router.send(shares=[capped], submissions=[submission(1, "d")])
-        await router.until(lambda r: r.progress)
+        await router.until(lambda r: r.queued_ids)
         await router.send(cancellations=[1])
         assert (await router.end()).refused.reason == "INTERNAL_ERROR"
 
@@ -187,7 +189,7 @@ async def test_a_progress_comes_before_the_step_that_begins_to_read_a_prompt(cha
     with Router(channel) as router:
         await router.send(submissions=[submission()])
         (first,) = (await router.until(lambda r: r.progress)).progress
-    assert not first.tokens and not first.usage.thread_seconds
+    assert not first.tokens and not first.usage.generated_tokens
 
 
 async def test_an_id_is_reported_as_queued_once_and_no_later_than_its_first_progress(channel):
@@ -204,14 +206,13 @@ async def test_an_id_is_reported_as_queued_once_and_no_later_than_its_first_prog
     assert queued == [1, 2]
 
 
-async def test_resumed_submissions_are_read_before_those_that_wait(channel):
+async def test_resumed_submissions_are_read_before_those_that_wait(channel, monkeypatch):
+    monkeypatch.setattr(Billing, "_threads", lambda *_: 1)  # The cap is to hold up only steps.
     waiting = [submission(id, "e", prompt=f"{id} " * 50) for id in range(1, 7)]
     waiting[4].resumed = waiting[5].resumed = True
     with Router(channel) as router:
         capped = wire.Share(lane="e", max_threads=PAUSED)
-        await router.send(shares=[capped], submissions=[submission(9, "e", max_new_tokens=1)])
-        await router.end()
-        await router.send(submissions=waiting)
+        await router.send(shares=[capped], submissions=waiting)
         await router.until(lambda r: r.load.running_sequences + r.load.waiting_sequences == 6)
         await router.send(shares=[wire.Share(lane="e")])
         order = {}
@@ -222,7 +223,7 @@ async def test_resumed_submissions_are_read_before_those_that_wait(channel):
 
 
 async def test_an_exception_in_tokenize_is_an_internal_error(channel, monkeypatch):
-    fail_once(monkeypatch, TokenizerThread, "run")
+    fail_once(monkeypatch, Prompts, "tokenize")
     request = wire.TokenizeRequest(request={"prompt": "a"})
     with capture_logs() as logs:
         response = await engine_pb2_grpc.EngineServiceStub(channel).Tokenize(request)
@@ -254,3 +255,61 @@ async def test_an_exception_ends_one_warming_rpc(channel, monkeypatch, rpc, mess
     assert error.value.code() is grpc.StatusCode.INTERNAL and "secret" not in error.value.details()
     assert logged_exceptions(logs) == 1
     assert (await stub.Replay(REPLAY, timeout=PATIENCE_SECONDS)).usage.prompt_tokens
+
+
+@contextlib.contextmanager
+def held_masks(monkeypatch):
+    release, compute = threading.Event(), Constraint._compute_mask
+    monkeypatch.setattr(Constraint, "_compute_mask", lambda c: release.wait(60) and compute(c))
+    try:
+        yield
+    finally:
+        release.set()
+
+
+async def test_a_sequence_whose_mask_is_late_sits_out_and_then_goes_on(channel, monkeypatch):
+    greedy = {"regex": "[0-9]{9}", "sampling": {"temperature": 0}}
+
+    async def tokens_until_an_end():
+        news = []
+        while not any(progress.HasField("end") for progress in news):
+            news += (await router.stream.read()).progress
+        return [(progress.id, token.text) for progress in news for token in progress.tokens]
+
+    with Router(channel) as router:
+        await router.send(submissions=[submission(1, "f", **greedy)])
+        expected = [text for _, text in await tokens_until_an_end()]
+        with held_masks(monkeypatch):
+            await router.send(submissions=[submission(2, "f", **greedy)])
+            await router.until(lambda r: any(p.tokens for p in r.progress))
+            await router.send(submissions=[submission(3, "f", max_new_tokens=9)])
+            assert [id for id, _ in await tokens_until_an_end()] == [3] * 9
+        assert await tokens_until_an_end() == [(2, text) for text in expected[1:]]
+
+
+async def test_a_cancelled_sequence_stays_open_until_its_mask_can_be_billed(channel, monkeypatch):
+    with Router(channel) as router:
+        with held_masks(monkeypatch):
+            await router.send(submissions=[submission(1, "g", regex="[0-9]{9}")])
+            await router.until(lambda r: any(p.tokens for p in r.progress))
+            await router.send(submissions=[submission(2, "g")])
+            assert (await router.end()).id == 2
+            await router.send(cancellations=[1], submissions=[submission(3, "g")])
+            assert (await router.end()).id == 3
+        assert (await router.end()).cancelled
+
+
+async def test_tokenizing_is_billed_and_spends_its_tenants_cap(channel):
+    def tokenize(id, tenant):
+        return wire.Submission(id=id, tenant=tenant, tokenize={"prompt": "a b"})
+
+    with Router(channel) as router:
+        await router.send(shares=[wire.Share(lane="h", max_threads=PAUSED)])
+        await router.send(submissions=[tokenize(1, "h")])
+        end = await router.end()
+        assert api.TokenizeResponse.FromString(end.tokenized).token_texts == ["a", " b"]
+        assert end.usage.thread_seconds > 0
+        await router.send(submissions=[tokenize(2, "h"), tokenize(3, "i")])
+        assert (await router.end()).id == 3
+        await router.send(shares=[wire.Share(lane="h")])
+        assert (await router.end()).id == 2

@@ -33,6 +33,7 @@ class Simulation:
         self.ends = {}  # The length at which each open sequence finishes.
         self.token_times = defaultdict(list)
         self.spent = Counter()  # True thread-seconds, by tenant.
+        self.sampling_seconds = Counter()  # For each step of a sequence, by tenant.
         self._loops = {}
         self.computed_tokens = 0
         self.cores_idle = True
@@ -80,7 +81,11 @@ class Simulation:
         self.now += sum(seconds)
         stepped = {self.scheduler.sequences[chunk.sequence_id]: chunk for chunk in plan.chunks}
         tokens = {s.id: self._sample(s, chunk) for s, chunk in stepped.items() if chunk.logits}
-        self.scheduler.commit(plan, Result(tokens, seconds), self.now)
+        sampling = {s.id: self.sampling_seconds[s.tenant] for s in stepped if s.id in tokens}
+        for sequence in stepped:
+            self.spent[sequence.tenant] += self.machine.threads * sampling.get(sequence.id, 0)
+        self.now += sum(sampling.values())
+        self.scheduler.commit(plan, Result(tokens, seconds, sampling), self.now)
         for sequence in stepped:
             if len(sequence.tokens) == self.ends[sequence]:
                 self.remove(sequence)

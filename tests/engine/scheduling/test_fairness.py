@@ -158,3 +158,41 @@ def test_no_tenant_starves_behind_endless_floods(floods, weight, part_of_share):
     while request in engine.ends:
         engine.step()
         assert engine.now < 60
+
+
+def test_dear_sampling_is_its_own_tenants_time():
+    engine = Simulation(SMALL)
+    engine.sampling_seconds["dear"] = 0.008
+    streams = [engine.add(10, tenant="dear") for _ in range(24)]
+    engine.add(10, tenant="plain")
+    threads = engine.run(20)
+    assert threads["dear"] == pytest.approx(threads["plain"], rel=0.05)
+    billed = sum(stream.thread_seconds for stream in streams)
+    assert billed == pytest.approx(engine.spent["dear"], rel=0.05)
+
+
+@pytest.mark.parametrize("cap", [None, 0.5])
+def test_side_work_takes_the_place_of_its_tenants_steps(cap):
+    engine = Simulation(SMALL)
+    engine.share("a", max_threads=cap)
+    engine.keep_open("a", 8, 60, 48)
+    engine.keep_open("b", 8, 60, 48)
+    for _ in range(40):
+        engine.scheduler.charge_side_work("a", thread_seconds=0.25, now=engine.now)
+        engine.run(1)
+    assert engine.spent["a"] + 10 == pytest.approx(cap * 40 if cap else engine.spent["b"], rel=0.1)
+
+
+def test_cells_that_a_tenants_streams_share_count_once():
+    engine = Simulation(SMALL, cells=8192)
+    prompt = engine.text(2000)
+    sharing = [engine.add([*prompt, n], tenant="sharing") for n in range(16)]
+    while not all(engine.token_times[stream] for stream in sharing):
+        engine.step()
+    hungry = [engine.add(1200, tenant="hungry") for _ in range(4)]
+    while not all(engine.token_times[stream] for stream in hungry[:3]):
+        engine.step()
+    while sum(len(stream.tokens) - 2000 for stream in sharing) < 1800:
+        engine.step()
+        assert all(stream.slot is not None for stream in sharing)
+    assert any(stream.paid and stream.slot is None for stream in hungry)

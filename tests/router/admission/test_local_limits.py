@@ -15,6 +15,12 @@ ENGINE = Load(threads=2, max_sequences=64, token_thread_seconds=0.003)
 SMALL = Estimate(prompt_tokens=30, answer_tokens=20)
 
 
+@contextlib.contextmanager
+def admitted(admission, lane, *request):
+    with admission.hold(lane.account), admission.admit(lane, *request) as ticket:
+        yield ticket
+
+
 class Door(contextlib.ExitStack):
     """Holds every request that it lets in until it is closed."""
 
@@ -24,9 +30,8 @@ class Door(contextlib.ExitStack):
         self.admission = Admission(policy(tenants, **root), self.clock)
 
     def enter(self, tenant, cost=SMALL, **options):
-        return self.enter_context(
-            self.admission.admit(self.admission.lane(tenant, **options), "chat", cost, [ENGINE])
-        )
+        lane = self.admission.lane(tenant, **options)
+        return self.enter_context(admitted(self.admission, lane, "chat", cost, [ENGINE]))
 
     def flood(self, tenant, cost=SMALL, **options):
         """How many get in, and the refusal of the next."""
@@ -155,7 +160,9 @@ def test_every_worker_and_reserved_token_comes_back(actions):
                 held.append(
                     (
                         scope,
-                        scope.enter_context(admission.admit(admission.lane(name), "m", cost, [])),
+                        scope.enter_context(
+                            admitted(admission, admission.lane(name), "m", cost, [])
+                        ),
                     )
                 )
             except RequestError as refusal:
@@ -169,7 +176,7 @@ def test_every_worker_and_reserved_token_comes_back(actions):
             used_tokens[ticket.account.name] += number
         elif held:
             held.pop(number % len(held))[0].close()
-        assert admission.used_workers == len(held) <= 6
+        assert admission.workers.used == len(held) <= 6
     for scope, _ in held:
         scope.close()
     for name, account in admission.accounts.items():
@@ -184,3 +191,25 @@ def test_a_removed_tenant_holds_its_workers_until_its_streams_end():
     assert door.flood("a")[0] == 1023
     door.close()
     assert list(door.admission.accounts) == ["a"]
+
+
+def test_with_more_tenants_than_workers_a_flood_still_leaves_room():
+    door = Door({f"t{n}": {} for n in range(1100)})
+    assert door.flood("t0")[0] == 512
+    assert door.flood("t1")[0] >= 16
+
+
+def test_a_request_holds_workers_for_its_size_and_gives_them_back():
+    admission = Admission(policy({"a": {}, "b": {}}, router_memory="16MiB"), Clock())
+    with admission.hold(admission.accounts["a"]) as hold:
+        hold.fit_request(5 * 2**20)
+        hold.fit_answer(2**19)
+        assert admission.workers.used == 6
+        with (
+            pytest.raises(RequestError, match="may hold 8"),
+            admission.hold(admission.accounts["a"]) as second,
+        ):
+            second.fit_request(3 * 2**20)
+        hold.fit_answer(0)
+        assert admission.workers.used == 5
+    assert admission.workers.used == 0 and admission.accounts["a"].refusals == {"ROUTER_FULL": 1}

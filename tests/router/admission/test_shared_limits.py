@@ -9,6 +9,7 @@ import uuid
 import pytest
 from structlog.testing import capture_logs
 
+from tests.router.admission.test_local_limits import admitted
 from tests.router.configs import policy
 from tests.valkey import Valkey
 from warmlane.v1.inference_pb2 import Usage
@@ -30,9 +31,8 @@ class Router(contextlib.AsyncExitStack):
 
     @contextlib.asynccontextmanager
     async def request(self, tokens=50):
-        with self.admission.admit(
-            self.admission.lane("web"), "chat", Estimate(tokens, 0), []
-        ) as ticket:
+        lane = self.admission.lane("web")
+        with admitted(self.admission, lane, "chat", Estimate(tokens, 0), []) as ticket:
             async with self.shared_limits.hold(ticket, uuid.uuid4().hex):
                 yield ticket
 

@@ -10,7 +10,7 @@ import pytest
 from tests.router.configs import Clock, policy
 from warmlane.internal.v1.engine_pb2 import Load, Progress
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common.errors import RequestError
+from warmlane_common.errors import Reason, RequestError
 from warmlane_router.admission.estimates import Estimate
 from warmlane_router.admission.local_limits import Admission
 from warmlane_router.engines import dispatch
@@ -353,3 +353,16 @@ async def test_through_crashes_and_hang_ups_every_request_ends_and_holds_nothing
     held = {name for part in parts for name, v in vars(part).items() if v and type(v) is dict}
     assert not held and not router.dispatcher._selector._unread_tokens
     assert not any(engine.open for engine in router.engines)
+
+
+async def test_an_answer_that_outgrows_the_routers_memory_ends_alone():
+    def fit_answer(size_bytes):
+        if size_bytes > 1000:
+            raise RequestError(Reason.ROUTER_FULL, "full.")
+
+    router = Router("chat@1")
+    large, small = await router.ask(), await router.ask()
+    router.jobs[large].rpc.fit_answer = fit_answer
+    await router.step(LENGTH + 2)
+    assert large.exception().reason == "ROUTER_FULL" and ids(small) == WHOLE
+    assert not router.engines[0].open

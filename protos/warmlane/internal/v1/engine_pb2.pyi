@@ -122,6 +122,7 @@ class Submission(google.protobuf.message.Message):
     EMBED_FIELD_NUMBER: builtins.int
     EMBEDDED_INPUTS_FIELD_NUMBER: builtins.int
     RESUMED_FIELD_NUMBER: builtins.int
+    TOKENIZE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the link."""
     timeout_seconds: builtins.float
@@ -160,6 +161,10 @@ class Submission(google.protobuf.message.Message):
     def embed(self) -> warmlane.v1.inference_pb2.EmbedRequest:
         """Validated. Set instead of request, for an embedding model."""
 
+    @property
+    def tokenize(self) -> warmlane.v1.inference_pb2.TokenizeRequest:
+        """Validated. Set instead of request, for an input that is only to be tokenized."""
+
     def __init__(
         self,
         *,
@@ -177,9 +182,10 @@ class Submission(google.protobuf.message.Message):
         embed: warmlane.v1.inference_pb2.EmbedRequest | None = ...,
         embedded_inputs: builtins.int = ...,
         resumed: builtins.bool = ...,
+        tokenize: warmlane.v1.inference_pb2.TokenizeRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "embed", b"embed", "request", b"request", "timeout_seconds", b"timeout_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "embed", b"embed", "embedded_inputs", b"embedded_inputs", "generated_ids", b"generated_ids", "id", b"id", "lane", b"lane", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "request_id", b"request_id", "resumed", b"resumed", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "trace_context", b"trace_context", "uncached", b"uncached"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "embed", b"embed", "request", b"request", "timeout_seconds", b"timeout_seconds", "tokenize", b"tokenize"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "embed", b"embed", "embedded_inputs", b"embedded_inputs", "generated_ids", b"generated_ids", "id", b"id", "lane", b"lane", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "request_id", b"request_id", "resumed", b"resumed", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "tokenize", b"tokenize", "trace_context", b"trace_context", "uncached", b"uncached"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_timeout_seconds", b"_timeout_seconds"]) -> typing.Literal["timeout_seconds"] | None: ...
 
 global___Submission = Submission
@@ -358,6 +364,7 @@ class Progress(google.protobuf.message.Message):
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     STOP_FIELD_NUMBER: builtins.int
     EMBEDDINGS_FIELD_NUMBER: builtins.int
+    TOKENIZED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id of its Submission."""
     finished: warmlane.v1.inference_pb2.FinishReason.ValueType
@@ -368,6 +375,8 @@ class Progress(google.protobuf.message.Message):
     """Its timeout passed."""
     stop: builtins.str
     """The stop string that ended the answer. Set only beside finished."""
+    tokenized: builtins.bytes
+    """A warmlane.v1.TokenizeResponse, which the router need not parse. Set only beside finished."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmlane.v1.inference_pb2.Token]:
         """New tokens that are safe to show."""
@@ -401,9 +410,10 @@ class Progress(google.protobuf.message.Message):
         tool_calls: collections.abc.Iterable[warmlane.v1.inference_pb2.ToolCall] | None = ...,
         stop: builtins.str = ...,
         embeddings: collections.abc.Iterable[warmlane.v1.inference_pb2.Embedding] | None = ...,
+        tokenized: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cancelled", b"cancelled", "end", b"end", "finished", b"finished", "refused", b"refused", "timed_out", b"timed_out", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "embeddings", b"embeddings", "end", b"end", "finished", b"finished", "id", b"id", "refused", b"refused", "stop", b"stop", "timed_out", b"timed_out", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "embeddings", b"embeddings", "end", b"end", "finished", b"finished", "id", b"id", "refused", b"refused", "stop", b"stop", "timed_out", b"timed_out", "tokenized", b"tokenized", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["end", b"end"]) -> typing.Literal["finished", "refused", "cancelled", "timed_out"] | None: ...
 
 global___Progress = Progress

@@ -59,7 +59,7 @@ class EngineServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """Tokenizes an input that the router has validated.
+        """Tokenizes for a router of an older release. Newer ones send Submission.tokenize.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -31,7 +31,7 @@ class EngineServiceStub:
         warmlane.internal.v1.engine_pb2.TokenizeRequest,
         warmlane.internal.v1.engine_pb2.TokenizeResponse,
     ]
-    """Tokenizes an input that the router has validated."""
+    """Tokenizes for a router of an older release. Newer ones send Submission.tokenize."""
 
 class EngineServiceAsyncStub:
     """What an engine offers to the other services. Callers use InferenceService instead."""
@@ -46,7 +46,7 @@ class EngineServiceAsyncStub:
         warmlane.internal.v1.engine_pb2.TokenizeRequest,
         warmlane.internal.v1.engine_pb2.TokenizeResponse,
     ]
-    """Tokenizes an input that the router has validated."""
+    """Tokenizes for a router of an older release. Newer ones send Submission.tokenize."""
 
 class EngineServiceServicer(metaclass=abc.ABCMeta):
     """What an engine offers to the other services. Callers use InferenceService instead."""
@@ -65,6 +65,6 @@ class EngineServiceServicer(metaclass=abc.ABCMeta):
         request: warmlane.internal.v1.engine_pb2.TokenizeRequest,
         context: _ServicerContext,
     ) -> typing.Union[warmlane.internal.v1.engine_pb2.TokenizeResponse, collections.abc.Awaitable[warmlane.internal.v1.engine_pb2.TokenizeResponse]]:
-        """Tokenizes an input that the router has validated."""
+        """Tokenizes for a router of an older release. Newer ones send Submission.tokenize."""
 
 def add_EngineServiceServicer_to_server(servicer: EngineServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

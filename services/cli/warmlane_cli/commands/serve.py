@@ -1,6 +1,8 @@
 """`warmlane router` and `warmlane warmer`, and what all commands that run a service share."""
 
+import gc
 import os
+import sys
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Annotated
@@ -149,6 +151,7 @@ def run_service(
     import contextlib
 
     from warmlane_cli.supervisor.process import as_child
+    from warmlane_common.allocator import return_freed_memory
     from warmlane_common.rpc import tls
     from warmlane_common.telemetry.logs import configure_logs
     from warmlane_common.telemetry.setup import telemetry
@@ -157,6 +160,10 @@ def run_service(
         with tls.using(internal_tls):
             await main
 
+    return_freed_memory()
     configure_logs(service)
+    # A loop waits this long for the interpreter after each system call, while side work runs.
+    sys.setswitchinterval(0.0005)
     with contextlib.closing(main), as_child(), telemetry(service):
+        gc.freeze()  # Or each full collection would hold the loop while it walks every module.
         asyncio.run(run())

@@ -105,21 +105,24 @@ async def spawn(
 
 
 _CHECK_SECONDS = 1.0
-_SILENT_CHECKS = 10
+_IDLE_CHECKS, _BUSY_CHECKS = 10, 60
+_BUSY_CORES = 0.05  # The threads of gRPC and of exporters use less, beside a loop that hangs.
 
 
 async def until_frozen(child: Child) -> None:
-    """Returns once the child has neither answered a ping nor used CPU for many checks in a row.
+    """Returns once the child has answered no ping for many checks, or for more if it computes.
 
-    A child that waits for a disk still answers, and one that is too busy to answer uses CPU time.
     Checks are counted, not seconds, so that children do not seem frozen after the machine slept.
     """
-    signs, silent_checks = None, 0
-    while silent_checks < _SILENT_CHECKS:
-        child.send(PING)
-        await asyncio.sleep(_CHECK_SECONDS)
-        earlier, signs = signs, (child.answered_pings, _cpu_seconds(child.process.pid))
-        silent_checks = silent_checks + 1 if signs == earlier else 0
+    while True:
+        answered, cpu_seconds, checks = child.answered_pings, _cpu_seconds(child.process.pid), 0
+        while child.answered_pings == answered:
+            cores = (_cpu_seconds(child.process.pid) - cpu_seconds) / (checks * _CHECK_SECONDS or 1)
+            if checks >= (_BUSY_CHECKS if cores > _BUSY_CORES else _IDLE_CHECKS):
+                return
+            child.send(PING)
+            await asyncio.sleep(_CHECK_SECONDS)
+            checks += 1
 
 
 def _cpu_seconds(pid: int) -> float:

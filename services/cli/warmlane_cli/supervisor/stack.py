@@ -1,6 +1,7 @@
 """`warmlane up`: a router, its engines and their warmer on one machine."""
 
 import asyncio
+import contextlib
 import os
 from pathlib import Path
 
@@ -23,6 +24,8 @@ from warmlane_warmer import LAST_SAVE_SECONDS
 
 log = structlog.get_logger()
 
+_FOLDER_CHECK_SECONDS = 1.0
+
 
 async def run_stack(
     source: ConfigSource, folder: Path | None, engines: int | None, http: str | None, sample: bool
@@ -42,6 +45,8 @@ async def run_stack(
             if isinstance(first := group.exceptions[0], UserError):
                 raise first from None
             raise
+        if not state_folder.is_intact(folder):
+            raise UserError(f"state folder {folder} or its sockets disappeared. Start again.")
 
 
 class _Stack:
@@ -76,7 +81,9 @@ class _Stack:
         serving = [start(frontend.run()) for frontend in self._frontends]
         warming = start(self._warmer.run())
         background = [*map(start, (self._reload(source), self._reconcile(), self._greet(sample)))]
-        await stop.wait()
+        while not stop.is_set() and state_folder.is_intact(self._folder):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), _FOLDER_CHECK_SECONDS)
         for task in background:
             task.cancel()
         # The engines stop last: open streams and the last snapshots need them.

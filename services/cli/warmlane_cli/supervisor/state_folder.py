@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -66,10 +67,18 @@ def claim(folder: Path) -> Iterator[Path]:
         yield sockets
 
 
+def is_intact(folder: Path) -> bool:
+    """Whether a claimed folder still has its sockets, through which restarted services link up."""
+    return os.path.isdir(folder / _SOCKETS)
+
+
 def read_admin_key(folder: Path) -> str | None:
-    """None if no stack has used the folder. A key that we cannot read is a UserError."""
+    """None if no stack has used the folder. A key that we cannot read or send is a UserError."""
     path = folder / _ADMIN_KEY
-    return (read_text(path).strip() or None) if os.path.exists(path) else None
+    key = read_text(path).strip() if os.path.exists(path) else ""
+    if not re.fullmatch(r"[ -~]{0,1000}", key):
+        raise UserError(f"{path} is damaged. Delete it, and `warmlane up` makes a new key.")
+    return key or None
 
 
 def router_socket(folder: Path) -> str | None:

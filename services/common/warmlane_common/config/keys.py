@@ -1,11 +1,9 @@
 """API keys. Only their digests are kept, and no message here quotes a key."""
 
 import hashlib
-import hmac
 import os
 import re
 import secrets
-from collections.abc import Iterable
 from pathlib import Path
 
 from warmlane_common.errors import UserError, quote
@@ -19,12 +17,8 @@ def new_key() -> str:
 
 
 def digest(key: str) -> str:
+    """Compare only digests: the time that this takes tells nothing about a key."""
     return f"sha256:{hashlib.sha256(key.encode(errors='replace')).hexdigest()}"
-
-
-def is_among(offered_digest: str, digests: Iterable[str]) -> bool:
-    """Compares in constant time, whichever digest matches."""
-    return sum(hmac.compare_digest(offered_digest, known) for known in digests) > 0
 
 
 def resolve(entry: str, folder: Path) -> list[str]:

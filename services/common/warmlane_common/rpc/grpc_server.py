@@ -13,27 +13,35 @@ from grpc_reflection.v1alpha import reflection
 
 from warmlane_common.errors import UserError
 from warmlane_common.rpc.addresses import socket_path, split_address
+from warmlane_common.rpc.keyless import KeylessLimits
 from warmlane_common.rpc.tls import Certificates
 
 _OPTIONS = [
     # With gRPC's default, a second server on the port would silently take half of the traffic.
     ("grpc.so_reuseport", 0),
     # Past these, gRPC's core drops RPCs at random. Overload is for our handlers to refuse.
-    ("grpc.server.max_pending_requests", 100_000),
-    ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    ("grpc.server.max_pending_requests", 32_768),
+    ("grpc.server.max_pending_requests_hard_limit", 32_768),
+    # By default it also cancels, with no cause given, an RPC that we take 30 seconds to pick up.
+    ("grpc.server_max_unrequested_time_in_server", 3600),
     # Callers may ping as they like, or a long and silent prefill would cost them the connection.
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_permit_without_calls", 1),
     # Our own pings find callers that vanished without closing their connection.
     ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.server_handshake_timeout_ms", 10_000),
+    ("grpc.max_allowed_incoming_connections", 16_384),
 ]
+# For a port that anyone may call. Without these, gRPC buffers megabytes for an RPC that is unread.
+_PUBLIC_OPTIONS = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 16_384)]
 
 
 class Server:
     """Serves `service_name`, whose state health checks report, and any `other_names`.
 
     Add their servicers to `grpc`, then call `start`. `health_address` offers health alone, and
-    without TLS, which the probes of Kubernetes cannot speak.
+    without TLS, which the probes of Kubernetes cannot speak. An internal service, whose peers are
+    trusted, passes -1 as `max_message_bytes`.
     """
 
     def __init__(
@@ -49,14 +57,17 @@ class Server:
     ) -> None:
         self._service_name = service_name
         options = [*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
+        if max_message_bytes > 0:
+            options += _PUBLIC_OPTIONS
         if max_connection_age_seconds:
             # New RPCs then go to a new connection. The grace for open ones is left infinite.
             options.append(("grpc.max_connection_age_ms", int(max_connection_age_seconds * 1000)))
-        self.grpc = grpc.aio.server(options=options, interceptors=interceptors)
+        self.grpc = grpc.aio.server(options=options, interceptors=[*interceptors, KeylessLimits()])
         self.address = listen(self.grpc, address, certificates)
         self._servers = [self.grpc]
         if health_address:
-            self._servers.append(grpc.aio.server(options=_OPTIONS))
+            options = [*_OPTIONS, *_PUBLIC_OPTIONS, ("grpc.max_connection_idle_ms", 60_000)]
+            self._servers.append(grpc.aio.server(options=options, interceptors=[KeylessLimits()]))
             listen(self._servers[-1], health_address)
         self._health = health.aio.HealthServicer()
         self._stopping = False

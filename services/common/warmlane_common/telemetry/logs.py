@@ -1,21 +1,17 @@
 """Logs go to stderr: readable on a terminal, JSON lines anywhere else."""
 
-import contextlib
 import logging
 import sys
 import traceback
+from typing import TextIO, cast
 
 import structlog
 from opentelemetry import trace
 from structlog.typing import EventDict, ExcInfo, Processor
 
+from warmlane_common.telemetry.log_writer import LogWriter
 
-class _Stderr(structlog.WriteLogger):
-    def msg(self, message: str) -> None:
-        with contextlib.suppress(OSError):  # A full disk must not fail a request.
-            super().msg(message)
-
-    info = warning = error = exception = critical = msg
+log = structlog.get_logger()
 
 
 def _add_trace_id(_logger: object, _method: str, event: EventDict) -> EventDict:
@@ -59,12 +55,13 @@ def configure_logs(service: str) -> None:
         if sys.stderr.isatty()
         else structlog.processors.JSONRenderer(),
     ]
+    stderr = cast(TextIO, LogWriter(lambda lines: log.warning("logs dropped", lines=lines)))
     structlog.configure(
         processors=shared + render,
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=lambda *_: _Stderr(sys.stderr),
+        logger_factory=structlog.WriteLoggerFactory(stderr),
     )
-    libraries = logging.StreamHandler()
+    libraries = logging.StreamHandler(stderr)
     libraries.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             foreign_pre_chain=shared,

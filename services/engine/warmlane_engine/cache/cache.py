@@ -1,5 +1,6 @@
 """The interface through which the scheduler and the warming service use a prefix cache."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -32,6 +33,9 @@ class PrefixCache(Protocol):
 
     def cells_to_pin(self, sequence: Sequence) -> int:
         """How many more cells would be pinned if all of a waiting sequence were computed."""
+
+    def cells_held(self, sequences: Iterable[Sequence]) -> int:
+        """The cells that running sequences hold. A cell that several of them share counts once."""
 
     def has_cold_room(self, sequence: Sequence, now: float) -> bool:
         """Whether a waiting sequence fits without evicting a hot prefix."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from warmlane_engine.cache import eviction
 from warmlane_engine.cache.cache import MIN_HOT_TOKENS, NoRoom, Prefix
@@ -35,6 +35,10 @@ class RadixCache:
 
     def cells_to_pin(self, sequence: Sequence) -> int:
         return len(sequence.tokens) - _pinned_length(*self._match(sequence, self._tree(sequence)))
+
+    def cells_held(self, sequences: Iterable[Sequence]) -> int:
+        nodes = {node for sequence in sequences for node in self._running[sequence].tip.path()}
+        return sum(len(node.tokens) for node in nodes)
 
     def has_cold_room(self, sequence: Sequence, now: float) -> bool:
         _, length = self._match(sequence, self._tree(sequence))

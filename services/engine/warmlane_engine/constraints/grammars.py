@@ -4,54 +4,54 @@ import asyncio
 import functools
 import re
 import threading
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLTokenizer
 
 from warmlane_common.errors import RequestError
+from warmlane_engine.bills import Bill
 from warmlane_engine.constraints.constraint import Constraint, Grammar, check, unusable
 from warmlane_engine.constraints.sources import Source
 from warmlane_engine.constraints.trial import LIMITS, try_grammar
 
 _CACHE_BYTES = 64 * 2**20
 _LEAST_ENTRY_BYTES = 2**18
-_MASK_THREADS = 256  # Started only as needed. No mask should queue behind a slow one.
 
 _Cache = OrderedDict[Source, tuple[Grammar, int]]
 """One tenant's grammars and their bytes, least recently used first."""
 
 
 class Grammars:
-    """Each tenant has its own cache and its own thread, so no other can time or delay it."""
+    """Each tenant has its own cache and mask thread, so no other can time or delay it."""
 
     def __init__(
         self, build_tokenizer: Callable[[], LLTokenizer], cache_bytes: int = _CACHE_BYTES
     ) -> None:
         self._cache_bytes = cache_bytes
-        self._mask_threads = ThreadPoolExecutor(_MASK_THREADS, "masks")
-        self._tokenizer = functools.cache(lambda: self._mask_threads.submit(build_tokenizer))
+        self._builder = ThreadPoolExecutor(1, "grammars")
+        self._tokenizer = functools.cache(lambda: self._builder.submit(build_tokenizer))
         self._lock = threading.Lock()
         self._caches = defaultdict[str, _Cache](OrderedDict)
-        self._runaways = defaultdict[str, set[Future[bytes]]](set)
-        self._compilers = defaultdict[str, ThreadPoolExecutor](
-            lambda: ThreadPoolExecutor(1, "grammars")
-        )
+        # A thread ends with the last of its tenant's constraints.
+        self._mask_threads = weakref.WeakValueDictionary[str, ThreadPoolExecutor]()
 
     def warm_up(self) -> None:
         """Begins to build llguidance's tokenizer, which takes 0.3 s for 50,000 tokens."""
         self._tokenizer()
 
-    async def constraint(self, tenant: str, source: Source, cached: bool = True) -> Constraint:
-        while runaways := list(self._runaways[tenant]):  # Or a tenant could pile up runaways.
-            await asyncio.wrap_future(runaways[0])
+    async def constraint(
+        self, tenant: str, source: Source, bill: Bill, cached: bool = True
+    ) -> Constraint:
         with self._lock:
             cache = self._caches[tenant] if cached else OrderedDict()
         if not (grammar := self._find(cache, source)):
-            job = functools.partial(self._find_or_compile, cache, source, self._tokenizer())
-            grammar = await asyncio.wrap_future(self._compilers[tenant].submit(job))
-        return Constraint(grammar, self._mask_threads, self._runaways[tenant])
+            tokenizer = await asyncio.shield(asyncio.wrap_future(self._tokenizer()))
+            grammar = await bill.compile(lambda: self._find_or_compile(cache, source, tokenizer))
+        thread = self._mask_threads.setdefault(tenant, ThreadPoolExecutor(1, "masks"))
+        return Constraint(grammar, thread, bill)
 
     def forget(self, tenant: str) -> None:
         """A grammar that is being compiled goes into the old cache, which is never read again."""
@@ -59,7 +59,7 @@ class Grammars:
             self._caches.pop(tenant, OrderedDict()).clear()
 
     def close(self) -> None:
-        for threads in (*self._compilers.values(), self._mask_threads):
+        for threads in (self._builder, *self._mask_threads.values()):
             threads.shutdown(cancel_futures=True)
 
     def _find(self, cache: _Cache, source: Source) -> Grammar | None:
@@ -69,12 +69,10 @@ class Grammars:
             cache.move_to_end(source)
             return cache[source][0]
 
-    def _find_or_compile(
-        self, cache: _Cache, source: Source, tokenizer: Future[LLTokenizer]
-    ) -> Grammar:
+    def _find_or_compile(self, cache: _Cache, source: Source, tokenizer: LLTokenizer) -> Grammar:
         if grammar := self._find(cache, source):  # It came with a request just ahead of this one.
             return grammar
-        grammar, size_bytes = _compile(source, tokenizer.result())
+        grammar, size_bytes = _compile(source, tokenizer)
         with self._lock:
             cache[source] = grammar, max(size_bytes, _LEAST_ENTRY_BYTES)
             # The tenant with the most gives way, so that a flood pushes out only its own.

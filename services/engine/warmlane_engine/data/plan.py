@@ -1,5 +1,6 @@
 """One step's plan and result. They name sequences by id, and hold nothing that can change."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -70,5 +71,9 @@ class Output(NamedTuple):
 class Result(NamedTuple):
     """What the scheduler commits."""
 
-    tokens: dict[int, list[int]]  # Sampled, by sequence id. All but the last match its draft.
+    # Sampled, by sequence id. All but the last match its draft. A sequence that is not ready to
+    # sample gets its token in a later result, and sits out the steps until then.
+    tokens: dict[int, list[int]]
     pass_seconds: list[float]
+    sampling_seconds: Mapping[int, float] = {}  # By sequence id, with its mask and logprobs.
+    other_seconds: float = 0  # Planning, cache edits and reports, which all chunks share.

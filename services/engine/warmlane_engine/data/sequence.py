@@ -47,6 +47,7 @@ class Sequence:
     paid: int = 0  # The highest that `computed` has been. Recomputing up to here is not billed.
     thread_seconds: float = 0
     engine_seconds: float = 0  # Its part of the steps' time, billed or not.
+    sampling_seconds: float = 0  # What one of its tokens has lately cost to sample.
     timeline: Timeline | None = None  # Kept only if it is traced.
     slot: int | None = None  # llama.cpp's sequence id, while it holds KV cells.
     last_step: int = 0  # The number of the last step that it was part of.

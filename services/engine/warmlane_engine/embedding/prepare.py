@@ -1,11 +1,11 @@
 """Turns an embedding model's submissions into token ids within its limits."""
 
 from warmlane.internal.v1.engine_pb2 import Submission
-from warmlane.v1.inference_pb2 import Model, TokenizeRequest, TokenizeResponse
+from warmlane.v1.inference_pb2 import Model, TokenizeRequest
 from warmlane_common.errors import Reason, RequestError, invalid
 from warmlane_engine.backend.input_tokenizers import NativeTokenizer, OwnTokenizer
+from warmlane_engine.bills import Bill
 from warmlane_engine.embedding.vectors import Vectors
-from warmlane_engine.input.tokenizer_thread import TokenizerThread
 
 
 class EmbeddingPreparer:
@@ -15,27 +15,25 @@ class EmbeddingPreparer:
         frame, framed = tokenizer.encode(""), tokenizer.encode("a")
         self._closing_ids = frame[-1:] if frame[-1:] == framed[-1:] else []
         self._frame_tokens = len(frame)
-        self._tokenizer_thread = TokenizerThread()
 
-    async def prepare(self, submission: Submission) -> Vectors:
+    async def prepare(self, submission: Submission, bill: Bill) -> Vectors:
         if not submission.HasField("embed"):
             raise invalid(
                 f'model "{self.model.name}" is an embedding model, and cannot generate text. '
                 "Ask it for embeddings, or name another model."
             )
-        return await self._tokenizer_thread.run(self._prepare, submission)
+        return await bill.run(lambda: self._prepare(submission), submission.ByteSize())
 
-    async def tokenize(self, request: TokenizeRequest) -> TokenizeResponse:
+    def tokenize(self, request: TokenizeRequest) -> list[int]:
         if request.messages:
             raise invalid(
                 f'model "{self.model.name}" is an embedding model, and has no chat template. '
                 "Set prompt instead of messages."
             )
-        return await self._tokenizer_thread.run(self._tokenize, request)
+        return self._tokenizer.encode(request.prompt)
 
-    def close(self) -> None:
-        """Waits until no thread uses the vocabulary, so that the model can be freed."""
-        self._tokenizer_thread.close()
+    def token_texts(self, ids: list[int]) -> list[str]:
+        return self._tokenizer.token_texts(ids)
 
     def _prepare(self, submission: Submission) -> Vectors:
         texts = enumerate(submission.embed.inputs)
@@ -56,7 +54,3 @@ class EmbeddingPreparer:
             f"inputs[{index}] has {len(ids):,} tokens; {whose} accepts {limit:,} "
             "(max_input_length). Shorten it or set truncate.",
         )
-
-    def _tokenize(self, request: TokenizeRequest) -> TokenizeResponse:
-        ids = self._tokenizer.encode(request.prompt)
-        return TokenizeResponse(token_ids=ids, token_texts=self._tokenizer.token_texts(ids))

@@ -18,6 +18,9 @@ class Vectors:
         self.id = submission.id
         self._unsent: list[list[float]] = []
 
+    def is_ready(self) -> bool:
+        return True
+
     def consume(self, rows: Rows, draft: list[int]) -> list[int]:
         self._unsent += rows.tolist()
         return []

@@ -1,15 +1,15 @@
 """A request's prompt or messages, as token ids within the model's limits."""
 
 import bisect
+import functools
+import math
 from collections.abc import Sequence
 
 from warmlane.v1.inference_pb2 import GenerateRequest, Message, Model, TokenizeRequest, Tool
 from warmlane_common.errors import Reason, RequestError, invalid
 from warmlane_engine.input.chat import dialect_of
 from warmlane_engine.input.template import ChatTemplate
-from warmlane_engine.input.tokenizer import Tokenizer
-
-_SAMPLE_CHARACTERS = 16_384
+from warmlane_engine.input.tokenizer import Reading, Tokenizer, TooMany
 
 
 class Prompts:
@@ -21,9 +21,7 @@ class Prompts:
         self.call_format = self._dialect.calls
 
     def tokenize(self, request: GenerateRequest | TokenizeRequest) -> list[int]:
-        if request.messages:
-            return self._tokenize_chat(request.messages, request.tools)
-        return self._tokenizer.encode_raw(request.prompt)
+        return self._tokenize(request, self._tokenizer.reading())
 
     def fit(self, request: GenerateRequest, tenant_limit: int = 0) -> list[int]:
         """Tokenizes, then refuses a prompt that is too long, or cuts it if the caller asked."""
@@ -35,12 +33,18 @@ class Prompts:
             )
         limit = min(filter(None, (model.max_input_length, tenant_limit, request.max_input_length)))
         room = min(limit, model.max_total_tokens - request.max_new_tokens)
-        if not request.truncate and (seen := self._count_past(request, 2 * limit)):
-            message = self._explain_excess(request, seen, limit, about="at least ")
-            raise RequestError(Reason.PROMPT_TOO_LONG, message)
-        ids = self.tokenize(request)
-        if len(ids) > room and request.truncate:
-            ids = self._drop_turns(request, room) or self._drop_text(request, ids, room)
+        cuts_text = request.truncate and not request.messages
+        reading = self._tokenizer.reading(math.inf if cuts_text else 2 * limit)
+        try:
+            if request.truncate and request.messages:
+                ids = self._drop_turns(request, room, reading)
+            else:
+                ids = self._tokenize(request, reading)
+        except TooMany as seen:
+            message = self._explain_excess(request, seen.tokens, limit, about="at least ")
+            raise RequestError(Reason.PROMPT_TOO_LONG, message) from None
+        if cuts_text and len(ids) > room > len(leading := self._tokenizer.encode_raw("")):
+            ids = leading + ids[len(leading) - room :]
         if len(ids) > room:
             message = self._explain_excess(request, len(ids), limit)
             raise RequestError(Reason.PROMPT_TOO_LONG, message)
@@ -48,42 +52,38 @@ class Prompts:
             raise invalid("prompt holds nothing that the model can read.")
         return ids
 
-    def _count_past(self, request: GenerateRequest, limit: int) -> int:
-        """Counts a huge input only until it exceeds `limit`, to refuse it quickly. Else 0."""
-        text = request.prompt or "".join(message.content for message in request.messages)
-        count = 0
-        if len(text) > _SAMPLE_CHARACTERS + 4 * limit:
-            for start in range(0, len(text), _SAMPLE_CHARACTERS):
-                count += len(self._tokenizer.encode_raw(text[start : start + _SAMPLE_CHARACTERS]))
-                if count > limit:
-                    return count
-        return 0
+    def _tokenize(self, request: GenerateRequest | TokenizeRequest, reading: Reading) -> list[int]:
+        if request.messages:
+            return self._tokenize_chat(request.messages, request.tools, reading)
+        return self._tokenizer.encode_raw(request.prompt, reading)
 
-    def _tokenize_chat(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
+    def _tokenize_chat(
+        self, messages: Sequence[Message], tools: Sequence[Tool], reading: Reading
+    ) -> list[int]:
         variables = self._dialect.variables(messages, tools)
-        return self._tokenizer.encode_rendered(self._template.render, variables)
+        return self._tokenizer.encode_rendered(self._template.render, variables, reading)
 
-    def _drop_text(self, request: GenerateRequest, ids: list[int], room: int) -> list[int]:
-        leading = self._tokenizer.encode_raw("")
-        if request.messages or room <= len(leading):
-            return ids
-        return leading + ids[len(leading) - room :]
-
-    def _drop_turns(self, request: GenerateRequest, room: int) -> list[int]:
+    def _drop_turns(self, request: GenerateRequest, room: int, reading: Reading) -> list[int]:
         """Keeps the most turns that fit, from a user's turn on, or else the last such turn."""
-        messages = request.messages
+        messages = list(request.messages)
+        starts = sorted({0, *(index for index, m in enumerate(messages) if m.role == "user")})
 
+        @functools.cache
         def keep_from(start: int) -> list[int]:
             system = [message for message in messages[:start] if message.role == "system"]
-            return self._tokenize_chat([*system, *messages[start:]], request.tools)
+            return self._tokenize_chat([*system, *messages[start:]], request.tools, reading)
 
-        starts = [index for index, message in enumerate(messages) if message.role == "user"]
-        if not starts:
-            return []
-        first_fitting = bisect.bisect_left(
-            starts, True, hi=len(starts) - 1, key=lambda start: len(keep_from(start)) <= room
-        )
-        return keep_from(starts[first_fitting])
+        def fits(start: int) -> bool:
+            try:
+                return len(keep_from(start)) <= room
+            except TooMany:
+                return False
+
+        if fits(0):
+            return keep_from(0)
+        if len(least := keep_from(starts[-1])) > room:
+            return least
+        return keep_from(starts[bisect.bisect_left(starts, True, lo=1, key=fits)])
 
     def _explain_excess(
         self, request: GenerateRequest, prompt_tokens: int, limit: int, about: str = ""

@@ -1,5 +1,8 @@
 """Text to token ids, with control tokens matched only where we mean them to be."""
 
+import functools
+import itertools
+import math
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,6 +12,31 @@ from warmlane_engine.backend.vocabulary import Vocabulary
 _ASCII_SPACE = " \t\n\r\v\f"
 # A lone surrogate cannot arrive in a protobuf string, so this mark is never a caller's.
 _MARK = "\ud800"
+_SAMPLE_CHARACTERS = 16_384
+
+
+class TooMany(Exception):
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens  # At least.
+
+
+class Reading:
+    """One request's tokenizing. It reads each text once, and gives up past `most_tokens`."""
+
+    def __init__(self, encode: Callable[[str], list[int]], most_tokens: float) -> None:
+        self._encode = functools.cache(encode)
+        self._most_tokens = most_tokens
+
+    def encode(self, run: str, tokens_so_far: int) -> list[int]:
+        if tokens_so_far > self._most_tokens:
+            raise TooMany(tokens_so_far)
+        if len(run) > _SAMPLE_CHARACTERS + 4 * self._most_tokens:  # Probably far too long.
+            count = 0
+            for start in range(0, len(run), _SAMPLE_CHARACTERS):
+                count += len(self._encode(run[start : start + _SAMPLE_CHARACTERS]))
+                if count > self._most_tokens:
+                    raise TooMany(count)
+        return self._encode(run)
 
 
 class Tokenizer:
@@ -19,18 +47,24 @@ class Tokenizer:
         self._control_starts = {t[:n] for t in self._controls for n in range(1, len(t))}
         self._longest_control = max(map(len, self._controls), default=0)
 
-    def encode_raw(self, text: str) -> list[int]:
+    def reading(self, most_tokens: float = math.inf) -> Reading:
+        return Reading(self._vocabulary.encode, most_tokens)
+
+    def encode_raw(self, text: str, reading: Reading | None = None) -> list[int]:
         """Tokenizes a caller's own template: control tokens count, and BOS is never doubled."""
-        ids = self._encode(text)
+        ids = self._encode(text, reading or self.reading())
         leading = self._vocabulary.leading_ids
         return ids if ids[: len(leading)] == leading else leading + ids
 
-    def encode_rendered(self, render: Callable[..., str], variables: dict[str, Any]) -> list[int]:
+    def encode_rendered(
+        self, render: Callable[..., str], variables: dict[str, Any], reading: Reading
+    ) -> list[int]:
         """Tokenizes `render(**variables)`, where control tokens count only if `render` wrote them.
 
         Text in `variables` that looks like one has a mark put into it until it is rendered.
         """
-        return self._encode(render(**{name: self._break_all(v) for name, v in variables.items()}))
+        text = render(**{name: self._break_all(value) for name, value in variables.items()})
+        return self._encode(text, reading)
 
     def _break_all(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -49,15 +83,17 @@ class Tokenizer:
             return text[:end] + _MARK + text[end:]
         return text
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, reading: Reading) -> list[int]:
         parts = self._control_pattern.split(text)
-        controls = [self._controls[part] for part in parts[1::2]]
-        ids: list[int] = []
+        controls = [None, *(self._controls[part] for part in parts[1::2]), None]
+        backwards: list[int] = []  # From the end, which is the part that truncation keeps.
         # Each run between control tokens is tokenized whole: merges cross any other cut, and
         # SentencePiece starts every text with a space.
-        for before, run, after in zip(
-            [None, *controls], parts[::2], [*controls, None], strict=True
+        for run, (after, before) in zip(
+            parts[::-2], itertools.pairwise(controls[::-1]), strict=True
         ):
+            if after:
+                backwards.append(after.id)
             run = run.replace(_MARK, "")
             if before and before.strips_right:
                 run = run.lstrip(_ASCII_SPACE)
@@ -67,12 +103,18 @@ class Tokenizer:
                 scheme = self._vocabulary.space_scheme
                 if scheme == "always" or (scheme == "first" and not before):
                     run = run if run.startswith(" ") else f" {run}"
-                ids += self._vocabulary.encode(run)
-            if after:
-                ids.append(after.id)
-        return ids
+                backwards += reversed(reading.encode(run, len(backwards)))
+        return backwards[::-1]
 
 
 def _any_of(tokens: Iterable[str]) -> str:
-    longest_first = sorted((t for t in tokens if len(t) > 1), key=len, reverse=True)
-    return "|".join(map(re.escape, longest_first)) or "(?!)"
+    return _as_tree(sorted(token for token in tokens if len(token) > 1)) or "(?!)"
+
+
+def _as_tree(texts: list[str]) -> str:
+    """A pattern for the longest of these sorted texts. It is as quick for thousands as for ten."""
+    branches = [
+        first and re.escape(first) + _as_tree([text[1:] for text in group])
+        for first, group in itertools.groupby(texts, key=lambda text: text[:1])
+    ]
+    return f"(?:{'|'.join(reversed(branches))})" if len(branches) > 1 else "".join(branches)

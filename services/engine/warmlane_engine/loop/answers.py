@@ -24,6 +24,9 @@ class Answer(Protocol):
     id: int  # Of its submission.
     sequence: Sequence
 
+    def is_ready(self) -> bool:
+        """Whether `consume` would return without waiting."""
+
     def consume(self, rows: Rows, draft: list[int]) -> list[int]:
         """Takes a step's logits or vectors, and returns the tokens to add to the sequence."""
 
@@ -51,6 +54,7 @@ class OpenAnswers:
     def __init__(self, scheduler: FairQueue) -> None:
         self._scheduler = scheduler
         self._entries: dict[int, Entry] = {}  # By sequence id.
+        self._held_rows: dict[int, Rows] = {}  # For the answers that were not ready for them.
         self._reports = Reports(time.monotonic)
         self._recorder = Recorder(scheduler, self._boundary)
         self.totals = self._recorder.totals
@@ -76,19 +80,35 @@ class OpenAnswers:
         self._reports.publish(next_step_seconds=0)
 
     def consume(self, plan: Plan, output: Output) -> Result:
-        """Hands each answer its rows. One that raises has no tokens in the result."""
-        tokens = {}
-        for chunk in plan.chunks:
-            if chunk.logits and (entry := self._entries.get(key := chunk.sequence_id)):
-                with self._boundary(entry.answer.sequence):
-                    tokens[key] = entry.answer.consume(output.rows[key], chunk.draft)
-        return Result(tokens, output.pass_seconds)
+        """Hands each answer its rows. One that raises or is not ready has no tokens yet."""
+        held, self._held_rows = self._held_rows, {}
+        # A sequence that has been preempted since will compute its row again.
+        due: dict[int, tuple[Rows, list[int]]] = {
+            key: (rows, [])
+            for key, rows in held.items()
+            if key in self._entries and not self._entries[key].answer.sequence.pending
+        }
+        due |= {
+            c.sequence_id: (output.rows[c.sequence_id], c.draft) for c in plan.chunks if c.logits
+        }
+        tokens, seconds = {}, {}
+        for key, (rows, draft) in due.items():
+            if not (entry := self._entries.get(key)):
+                continue
+            if not entry.answer.is_ready():
+                self._held_rows[key] = rows[:1].copy()
+                continue
+            start = time.monotonic()
+            with self._boundary(entry.answer.sequence):
+                tokens[key] = entry.answer.consume(rows, draft)
+            seconds[key] = time.monotonic() - start
+        return Result(tokens, output.pass_seconds, seconds)
 
     def publish(self, plan: Plan, result: Result, began: float) -> None:
         """Reports on the sequences of a plan that has been committed."""
         self._recorder.committed(plan, began, time.monotonic())
-        for chunk in plan.chunks:
-            if entry := self._entries.get(chunk.sequence_id):
+        for key in dict.fromkeys([*(c.sequence_id for c in plan.chunks), *result.sampling_seconds]):
+            if entry := self._entries.get(key):
                 self._report(entry, entry.answer.progress)
         self._reports.publish(next_step_seconds=sum(result.pass_seconds) if plan.passes else None)
 

@@ -19,14 +19,18 @@ class GenerationRunner:
     def __init__(self, scheduler: Scheduler, context: Context) -> None:
         self._scheduler = scheduler
         self._context = context
+        self._publish_seconds = 0.0  # From the last step's commit on.
 
     def step(self, answers: OpenAnswers, cores_idle: bool) -> bool:
         plan = self._scheduler.plan(began := time.monotonic(), cores_idle)
         answers.announce(plan, began)
         result = answers.consume(plan, self._context.run(plan))
-        self._scheduler.commit(plan, result, time.monotonic())
+        timed_seconds = sum(result.pass_seconds) + sum(result.sampling_seconds.values())
+        other_seconds = (now := time.monotonic()) - began - timed_seconds + self._publish_seconds
+        self._scheduler.commit(plan, result._replace(other_seconds=other_seconds), now)
         answers.publish(plan, result, began)
-        return bool(plan.passes)
+        self._publish_seconds = time.monotonic() - now
+        return bool(plan.passes or result.sampling_seconds)
 
     def set_threads(self, threads: int) -> None:
         self._context.set_threads(threads)

@@ -48,6 +48,11 @@ class StepLoop:
     def drop_shares(self, link: int) -> None:
         self._inbox.put(lambda: self._scheduler.drop_shares(link, time.monotonic()))
 
+    def charge(self, lane: str, thread_seconds: float) -> None:
+        """Charges a lane for side work."""
+        charge = self._scheduler.charge_side_work
+        self._inbox.put(lambda: charge(lane, thread_seconds, time.monotonic()))
+
     def set_threads(self, threads: int) -> None:
         governor = ThreadGovernor(threads, self._scheduler.fewest_threads)
         self._inbox.put(lambda: setattr(self, "_governor", governor))
@@ -105,8 +110,9 @@ class StepLoop:
             self._note_load()
 
     def _note_load(self) -> None:
-        """Replaces both values whole, so that any thread may read them."""
+        """Replaces each value whole, so that any thread may read them."""
         self.load, self.links_by_lane = self._scheduler.load(), self._scheduler.links_by_lane()
+        self.busy_weights = self._scheduler.busy_weights()
 
     def _wait_for_work(self) -> None:
         self._note_load()

@@ -14,6 +14,7 @@ from warmlane_engine.output.sampling import Sampler
 from warmlane_engine.tools.calls import CallReader
 
 _MOST_BYTES_PER_TOKEN = 32
+_MASK_PATIENCE_SECONDS = 0.002  # Within a draft. After that, the rest of the draft is given up.
 
 
 class Answer:
@@ -23,7 +24,6 @@ class Answer:
         prompt_ids: list[int],
         vocabulary: Vocabulary,
         max_total_tokens: int,
-        constraint: Constraint | None = None,
         calls: CallReader | None = None,
     ) -> None:
         request = submission.request
@@ -32,7 +32,7 @@ class Answer:
         self.sequence = Sequence(tokens, submission.tenant, uncached=submission.uncached)
         self.sequence.origin = _origin(request, len(prompt_ids))
         self._vocabulary = vocabulary
-        self._constraint = constraint
+        self._constraint: Constraint | None = None
         self._calls = calls
         self._prompt_tokens = len(prompt_ids)
         self._alternatives = request.logprobs if request.HasField("logprobs") else None
@@ -49,8 +49,15 @@ class Answer:
             self._accept(api.Token(id=token_id))
             self.sequence.paid = len(tokens) - 1
         self._flush()  # The caller has these already.
-        if constraint and submission.generated_ids:
-            constraint.accept(list(submission.generated_ids))
+
+    def constrain(self, constraint: Constraint) -> None:
+        """Must come before the first step. It takes a while if the answer has been resumed."""
+        self._constraint = constraint
+        if generated_ids := self.sequence.tokens[self._prompt_tokens :]:
+            constraint.accept(generated_ids)
+
+    def is_ready(self) -> bool:
+        return not self._constraint or self._constraint.is_ready()
 
     def consume(self, rows: Logits, draft: list[int]) -> list[int]:
         """Samples a token from each row, and stops after the first that differs from the draft."""
@@ -63,6 +70,8 @@ class Answer:
             self._reason = self._reason_to_end(token.id, position)
             if self._reason or token.id != drafted:
                 break
+            if self._constraint and not self._constraint.is_ready(_MASK_PATIENCE_SECONDS):
+                break
         return sampled
 
     def progress(self) -> Progress:
@@ -70,7 +79,6 @@ class Answer:
         progress = Progress(id=self.id, tokens=tokens, usage=self.usage())
         progress.usage.prompt_tokens = self._prompt_tokens  # All are charged while it runs.
         if self._reason:
-            self._settle()
             if self._calls and self._reason != api.FINISH_REASON_MAX_TOKENS:
                 progress.tokens.extend(self._calls.push(self._detokenizer.flush()))
                 progress.tool_calls.extend(self._calls.take_calls())
@@ -82,7 +90,6 @@ class Answer:
         return progress
 
     def cut_short(self) -> Progress:
-        self._settle()
         return Progress(id=self.id, tokens=self._flush(), usage=self.usage())
 
     def usage(self) -> api.Usage:
@@ -127,10 +134,6 @@ class Answer:
         token.control = token.id in vocabulary.control_texts or token.id in vocabulary.end_ids
         tokens = self._detokenizer.push(token, b"" if token.control else vocabulary.piece(token.id))
         return self._calls.push(tokens) if self._calls else tokens
-
-    def _settle(self) -> None:
-        if self._constraint:
-            self._constraint.settle()
 
     def _flush(self) -> list[api.Token]:
         tokens = self._detokenizer.flush()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
@@ -14,8 +15,11 @@ from opentelemetry import trace
 from warmlane.internal.v1 import engine_pb2 as wire
 from warmlane.internal.v1.engine_pb2_grpc import EngineServiceServicer
 from warmlane.v1 import inference_pb2 as api
+from warmlane_engine.bills import Bill
 from warmlane_engine.errors import refusal_for
+from warmlane_engine.input import token_listing
 from warmlane_engine.loop.answers import Answer, mark_stopped
+from warmlane_engine.loop.billing import Billing
 from warmlane_engine.loop.step_loop import StepLoop
 from warmlane_engine.rpc.readiness import Readiness
 from warmlane_engine.rpc.spans import SequenceTrace
@@ -32,8 +36,9 @@ class Preparer(Protocol):
 
     model: api.Model
 
-    async def prepare(self, submission: wire.Submission) -> Answer: ...
-    async def tokenize(self, request: api.TokenizeRequest) -> api.TokenizeResponse: ...
+    async def prepare(self, submission: wire.Submission, bill: Bill) -> Answer: ...
+    def tokenize(self, request: api.TokenizeRequest) -> list[int]: ...
+    def token_texts(self, ids: list[int]) -> list[str]: ...
 
 
 @dataclass
@@ -41,6 +46,7 @@ class EngineService(EngineServiceServicer):
     step_loop: StepLoop
     preparer: Preparer
     readiness: Readiness
+    billing: Billing
     kernels: str
 
     async def Link(  # type: ignore[override]
@@ -53,19 +59,29 @@ class EngineService(EngineServiceServicer):
         self, request: wire.TokenizeRequest, context: Context
     ) -> wire.TokenizeResponse:
         try:
-            return wire.TokenizeResponse(tokens=await self.preparer.tokenize(request.request))
+            tokenized = await self.tokenize(request.request, self.billing.open(lane=""))
+            return wire.TokenizeResponse(tokens=api.TokenizeResponse.FromString(tokenized))
         except Exception as error:
             return wire.TokenizeResponse(refused=refusal_for(error, "tokenize"))
+
+    async def tokenize(self, request: api.TokenizeRequest, bill: Bill) -> bytes:
+        def tokenize() -> bytes:
+            ids = self.preparer.tokenize(request)
+            return token_listing.serialize(ids, self.preparer.token_texts(ids))
+
+        return await bill.run(tokenize, request.ByteSize())
 
 
 @dataclass
 class _Open:
     """A submission that has not had its last `Progress`."""
 
+    bill: Bill
     trace: SequenceTrace | None = None
     timer: asyncio.TimerHandle | None = None
     preparing: asyncio.Task[None] | None = None
     answer: Answer | None = None  # Once the step loop has it.
+    timed_out: bool = False
 
 
 class _Link:
@@ -78,6 +94,7 @@ class _Link:
         self._loop = asyncio.get_running_loop()
         self._outbox: asyncio.Queue[wire.LinkResponse] = asyncio.Queue()
         self._open: dict[int, _Open] = {}
+        self._shares: dict[str, Share] = {}
         self._queued_ids: list[int] = []  # For the next message, so no later than any progress.
 
     async def serve(self, requests: AsyncIterator[wire.LinkRequest], context: Context) -> None:
@@ -85,7 +102,8 @@ class _Link:
         try:
             async for request in requests:
                 for share in request.shares:
-                    self._step_loop.set_share(self._id, share.lane, _share(share))
+                    self._shares[share.lane] = _share(share)
+                    self._step_loop.set_share(self._id, share.lane, self._shares[share.lane])
                 for submission in request.submissions:
                     self._start(submission)
                 for submission_id in request.cancellations:
@@ -93,6 +111,7 @@ class _Link:
         finally:
             for submission_id in list(self._open):
                 self._cancel(submission_id)
+            self._shares.clear()
             self._step_loop.drop_shares(self._id)
             for task in tasks:
                 task.cancel()
@@ -115,7 +134,9 @@ class _Link:
             state = wire.LinkResponse()
 
     def _start(self, submission: wire.Submission) -> None:
-        self._open[submission.id] = opened = _Open()
+        lane = submission.lane or submission.tenant
+        bill = self._service.billing.open(lane, lambda: self._shares.get(lane, Share()))
+        self._open[submission.id] = opened = _Open(bill)
         request_id = structlog.contextvars.bound_contextvars(request_id=submission.request_id)
         with request_id, self._boundary(submission.id):
             if submission.HasField("timeout_seconds"):
@@ -124,11 +145,18 @@ class _Link:
                 )
             opened.trace = SequenceTrace(submission, self._service.preparer.model.name)
             with trace.use_span(opened.trace.span):  # The task's log lines then carry its ids.
-                opened.preparing = asyncio.create_task(self._submit(submission, opened.trace))
+                work = self._submit(submission, bill, opened.trace)
+                opened.preparing = asyncio.create_task(work)
+            opened.preparing.add_done_callback(functools.partial(self._prepared, submission.id))
 
-    async def _submit(self, submission: wire.Submission, traced: SequenceTrace) -> None:
+    async def _submit(self, submission: wire.Submission, bill: Bill, traced: SequenceTrace) -> None:
         with self._boundary(submission.id):
-            answer = await self._service.preparer.prepare(submission)
+            if submission.HasField("tokenize"):
+                tokenized = await self._service.tokenize(submission.tokenize, bill)
+                done = api.FINISH_REASON_END_OF_TEXT
+                self._report([wire.Progress(id=submission.id, tokenized=tokenized, finished=done)])
+                return
+            answer = await self._service.preparer.prepare(submission, bill)
             sequence = answer.sequence
             sequence.link, sequence.live_lane = self._id, submission.lane
             sequence.resumed = submission.resumed
@@ -145,25 +173,43 @@ class _Link:
             self._report([wire.Progress(id=submission_id, refused=refusal_for(error, "prepare"))])
 
     def _cancel(self, submission_id: int, timed_out: bool = False) -> None:
-        opened = self._open.get(submission_id, _Open())
+        if not (opened := self._open.get(submission_id)):
+            return
         if opened.answer:
             self._step_loop.cancel(opened.answer, timed_out)
         elif opened.preparing:
+            opened.timed_out = timed_out
             opened.preparing.cancel()
+
+    def _prepared(self, submission_id: int, task: asyncio.Task[None]) -> None:
+        """A task that is cancelled ends only once its thread has, so its bill is then complete."""
+        if task.cancelled():
+            timed_out = self._open[submission_id].timed_out
             self._report([mark_stopped(wire.Progress(id=submission_id), timed_out)])
 
     def _report_from_step_loop(self, news: list[wire.Progress]) -> None:
         self._loop.call_soon_threadsafe(self._report, news)
 
     def _report(self, news: list[wire.Progress]) -> None:
+        response = wire.LinkResponse()
         for progress in news:
-            if progress.HasField("end"):
-                opened = self._open.pop(progress.id)
+            opened, ends = self._open[progress.id], progress.HasField("end")
+            # A mask cannot be stopped, so its request stays open until it can be billed.
+            if ends and (mask := opened.bill.unfinished()):
+                mask.add_done_callback(functools.partial(self._report_late, progress))
+                continue
+            progress.usage.thread_seconds += opened.bill.thread_seconds
+            if ends:
+                del self._open[progress.id]
                 if opened.timer:
                     opened.timer.cancel()
                 if opened.trace:
                     opened.trace.end(progress)
-        self._outbox.put_nowait(wire.LinkResponse(progress=news))
+            response.progress.append(progress)
+        self._outbox.put_nowait(response)
+
+    def _report_late(self, progress: wire.Progress, _: object) -> None:
+        self._report([progress])
 
 
 def _share(share: wire.Share) -> Share:

@@ -53,6 +53,15 @@ class FairQueue(ABC):
         if lane.links or not lane.shares:  # An idle lane keeps the share that it last ran on.
             self._update(sequence.lane, now)
 
+    def charge_side_work(self, name: str, thread_seconds: float, now: float) -> None:
+        """Counts work that ran beside the steps as if it had been part of one."""
+        if lane := self.lanes.get(name):
+            lane.turn = max(lane.turn, self._turn)
+            lane.charge_turn_and_cap(thread_seconds / self.threads, self.threads, now, now)
+
+    def busy_weights(self) -> dict[str, float]:
+        return {name: lane.share.weight for name, lane in self.lanes.items() if lane.links}
+
     @abstractmethod
     def plan(self, now: float, cores_idle: bool = True) -> Plan:
         """A plan without passes means that nothing can run before `wake_at`."""

@@ -40,7 +40,7 @@ class KvAdmission:
             if sequence.pending > 1:
                 self._cache.catch_up(sequence, now)
         while self.free_cells < 0:
-            self._preempt(max(lanes, key=lambda lane: _cells(lane) / lane.share.weight))
+            self._preempt(max(lanes, key=lambda lane: self._cells(lane) / lane.share.weight))
         self._admit(lanes, now)
 
     def preempt_all(self, lane: Lane) -> None:
@@ -103,20 +103,20 @@ class KvAdmission:
 
     def _usage(self, lane: Lane, *more: Sequence) -> float:
         """Its fraction of the cells or of the slots, whichever is larger, per unit of weight."""
-        cells = _cells(lane) + sum(len(sequence.tokens) for sequence in more)
+        cells = self._cells(lane) + sum(map(self._cache.cells_to_pin, more))
         slots = len(lane.running) + len(more)
         slot_part = slots / self._limits.max_sequences if slots > 1 else 0  # The first is free.
         return max(cells / self._limits.max_batch_total_tokens, slot_part) / lane.share.weight
+
+    def _cells(self, lane: Lane) -> int:
+        reserved = sum(sequence.pending for sequence in lane.running)
+        return self._cache.cells_held(lane.running) + reserved
 
     def _preempt(self, lane: Lane) -> None:
         youngest = lane.running[-1]
         self.release(lane, youngest)
         lane.waiting.appendleft(youngest)
         self._preempted_ids.append(youngest.id)
-
-
-def _cells(lane: Lane) -> int:
-    return sum(len(sequence.tokens) for sequence in lane.running)
 
 
 def _fair_usage(lanes: list[Lane]) -> float:

@@ -38,6 +38,11 @@ class Lane:
     def prompts(self) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.pending > 1]
 
+    @property
+    def can_step(self) -> bool:
+        """A running sequence with nothing pending is waiting for its mask."""
+        return any(sequence.pending for sequence in self.running)
+
     def enqueue(self, sequence: Sequence) -> None:
         """A resumed sequence goes to the front, behind only those that were resumed before it."""
         place = len(self.waiting)
@@ -52,9 +57,12 @@ class Lane:
 
     def charge(self, seconds: float, threads: int, step_start: float, now: float) -> None:
         self.seconds += seconds
+        self.charge_turn_and_cap(seconds, threads, step_start, now)
+
+    def charge_turn_and_cap(self, seconds: float, threads: int, start: float, now: float) -> None:
         self.turn += seconds / self.share.weight
         if cap := self.share.max_threads:
-            since = max(self.capped_until, step_start - _CATCH_UP_SECONDS)
+            since = max(self.capped_until, start - _CATCH_UP_SECONDS)
             self._pause_until(since + seconds * threads / cap, now)
 
     def combine_shares(self, now: float) -> None:

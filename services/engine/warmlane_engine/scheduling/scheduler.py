@@ -55,7 +55,7 @@ class Scheduler(FairQueue):
         else:
             self._admission.preempt_all(self._shadows)
         self._admission.arrange(busy, now)
-        ready = [lane for lane in busy if lane.running and lane.capped_until <= now]
+        ready = [lane for lane in busy if lane.can_step and lane.capped_until <= now]
         if not ready:
             return Plan(self.cache.take_edits(), [], self._admission.take_preempted_ids())
         self._line_up(ready)
@@ -68,12 +68,17 @@ class Scheduler(FairQueue):
     def commit(self, plan: Plan, result: Result, now: float) -> None:
         self._step += 1
         for chunks, seconds in zip(plan.passes, result.pass_seconds, strict=True):
-            self._charge(chunks, seconds, step_start=now - sum(result.pass_seconds), now=now)
+            charged = seconds + result.other_seconds / len(plan.passes)
+            self._charge(chunks, charged, step_start=now - sum(result.pass_seconds), now=now)
             self._costs.learn(chunks, seconds)
+        for sequence_id, seconds in result.sampling_seconds.items():
+            sampled_tokens = len(result.tokens.get(sequence_id, ()))
+            self._charge_sampling(self.sequences[sequence_id], seconds, sampled_tokens, now)
+        for sequence_id, sampled in result.tokens.items():
+            self.sequences[sequence_id].tokens += sampled
         for chunk in plan.chunks:
             sequence = self.sequences[chunk.sequence_id]
             sampled = result.tokens.get(sequence.id, [])
-            sequence.tokens += sampled
             sequence.computed += len(chunk.tokens)
             if drafted := len(chunk.draft):
                 accepted = len(sampled[:-1])
@@ -84,7 +89,7 @@ class Scheduler(FairQueue):
             self.cache.extend(sequence, chunk.start, len(chunk.tokens), now)
 
     def wake_at(self, now: float) -> float | None:
-        times = [lane.capped_until for lane in self.lanes.values() if lane.running]
+        times = [lane.capped_until for lane in self.lanes.values() if lane.can_step]
         if self._shadows.waiting:
             times.append(now + _RETRY_SECONDS)
         return min(times, default=None)
@@ -126,6 +131,13 @@ class Scheduler(FairQueue):
         able = {s.id: s for lane in ready if not lane.prompts for s in lane.running}
         seconds, cells = step.longest_seconds, self.free_cells
         return [speculate(step.chunks, able, self._drafter, self._costs, seconds, cells)]
+
+    def _charge_sampling(self, sequence: Sequence, seconds: float, tokens: int, now: float) -> None:
+        """One thread samples, but the others can do nothing meanwhile, so all are billed."""
+        self.lanes[sequence.lane].charge(seconds, self.threads, now - seconds, now)
+        sequence.engine_seconds += seconds
+        sequence.thread_seconds += seconds * self.threads
+        sequence.sampling_seconds += (seconds / max(1, tokens) - sequence.sampling_seconds) / 2
 
     def _charge(self, chunks: Pass, seconds: float, step_start: float, now: float) -> None:
         """Splits a pass's time by the cost model. Recomputed tokens use turns, but are free."""

@@ -30,7 +30,7 @@ _SLACK = 1.001  # So that rounding never leaves a token out.
 
 
 class StepBuilder:
-    """Builds one step from lanes that each have a running sequence."""
+    """Builds one step from lanes that can each step."""
 
     def __init__(
         self, lanes: list[Lane], costs: CostModel, limits: Limits, threads: int, alone: bool
@@ -49,6 +49,7 @@ class StepBuilder:
         deepest = max(sequence.computed for lane in lanes for sequence in lane.running)
         self._token_seconds = _SLACK * costs.chunk_seconds(deepest, 1)
         row_seconds = costs.profile.row_tokens * self._token_seconds
+        row_seconds += max(s.sampling_seconds for lane in lanes for s in lane.running)
         self._shortest_seconds = max(row_seconds, _LEAST_WORK * costs.seconds.forward_pass)
         self._step_seconds = self._choose_step_seconds(alone)
 
@@ -124,7 +125,7 @@ class StepBuilder:
         reserved = max(_OVERDUE_PART * seconds, self._token_seconds) if overdue else 0
         left = seconds
         for sequence in sorted(lane.decodes, key=lambda s: s.last_step):
-            if self._costs.chunk_seconds(sequence.computed, 1) > left - reserved:
+            if self._chunk_seconds(sequence, 1) > left - reserved:
                 break
             left -= self._add(sequence, 1)
         tile_tokens = sum(len(chunk.tokens) for chunk in tile)
@@ -165,11 +166,15 @@ class StepBuilder:
 
     def _add(self, sequence: Sequence, count: int) -> float:
         self.chunks.append(sequence.next_chunk(count))
-        return self._costs.chunk_seconds(sequence.computed, count)
+        return self._chunk_seconds(sequence, count)
+
+    def _chunk_seconds(self, sequence: Sequence, count: int) -> float:
+        sampling_seconds = sequence.sampling_seconds if sequence.pending == 1 else 0
+        return self._costs.chunk_seconds(sequence.computed, count) + sampling_seconds
 
     def _seconds(self, sequences: list[Sequence]) -> float:
         most = self._limits.max_batch_prefill_tokens
-        return sum(self._costs.chunk_seconds(s.computed, min(s.pending, most)) for s in sequences)
+        return sum(self._chunk_seconds(s, min(s.pending, most)) for s in sequences if s.pending)
 
 
 def _line(prompts: list[Sequence]) -> list[Sequence]:

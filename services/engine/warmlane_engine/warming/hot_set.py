@@ -3,6 +3,7 @@
 from warmlane.internal.v1 import warming_pb2 as wire
 from warmlane.v1.inference_pb2 import GenerateRequest, Message, TokenizeRequest, Tool
 from warmlane_common.errors import RequestError
+from warmlane_engine.bills import Bill
 from warmlane_engine.cache.cache import MIN_HOT_TOKENS, Prefix
 from warmlane_engine.data.origins import Turn, common_length, shared_tools, shared_turns
 from warmlane_engine.input.prepare import Preparer
@@ -11,8 +12,9 @@ from warmlane_engine.input.prepare import Preparer
 class HotSet:
     """Cuts a chat's prefix after its system message and tools, since the rest may be private."""
 
-    def __init__(self, preparer: Preparer) -> None:
+    def __init__(self, preparer: Preparer, bill: Bill) -> None:
         self._preparer = preparer
+        self._bill = bill
         self._lengths: dict[int, int] = {}  # By a hash of the last listing's texts and tokens.
 
     async def describe(self, prefixes: list[Prefix]) -> list[wire.Prefix]:
@@ -41,7 +43,7 @@ class HotSet:
     async def _opening_length(self, request: GenerateRequest, tokens: list[int]) -> int:
         chat = TokenizeRequest(messages=request.messages, tools=request.tools)
         try:
-            opening = await self._preparer.token_ids(chat)
+            opening = await self._bill.run(lambda: self._preparer.tokenize(chat), chat.ByteSize())
         except RequestError:
             return 0
         return common_length(opening, tokens)

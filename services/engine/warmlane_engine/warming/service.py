@@ -18,6 +18,7 @@ from warmlane_engine.cache.cache import NoRoom
 from warmlane_engine.data.sequence import CacheKey, Purpose
 from warmlane_engine.errors import refusal_for
 from warmlane_engine.input.prepare import Preparer
+from warmlane_engine.loop.billing import Billing
 from warmlane_engine.loop.step_loop import StepLoop
 from warmlane_engine.rpc.link import Context
 from warmlane_engine.rpc.readiness import Readiness
@@ -43,10 +44,11 @@ class WarmingService(WarmingServiceServicer):
     readiness: Readiness
     scheduler: Scheduler
     snapshots: Snapshots
+    billing: Billing
 
     def __post_init__(self) -> None:
         self._between_steps = self.step_loop.between_steps
-        self._hot_set = HotSet(self.preparer)
+        self._hot_set = HotSet(self.preparer, self.billing.open(Purpose.WARM_UP.value))
         self.preparer.grammars.warm_up()  # Any earlier, it would disturb calibration.
 
     async def Watch(self, request: wire.WatchRequest, context: Context) -> None:  # type: ignore[override]
@@ -110,7 +112,7 @@ class WarmingService(WarmingServiceServicer):
         purpose = Purpose.SHADOW if request.shadow else Purpose.WARM_UP
         traced = SequenceTrace(submission, self.preparer.model.name, purpose)
         try:
-            answer = await self.preparer.prepare(submission)
+            answer = await self.preparer.prepare(submission, self.billing.open(purpose.value))
         except Exception as error:
             return traced.end(Progress(refused=refusal_for(error, "prepare")))
         sequence, cache, now = answer.sequence, self.scheduler.cache, time.monotonic()

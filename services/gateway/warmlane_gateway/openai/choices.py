@@ -49,7 +49,7 @@ class Choices(ABC):
 
     def whole(self, answers: Sequence[api.GenerateResponse], request_id: str) -> Json:
         return self._head(self.whole_object, request_id, answers[0].model) | {
-            "choices": [self._choice(index, answer) for index, answer in enumerate(answers)],
+            "choices": (self._choice(index, answer) for index, answer in enumerate(answers)),
             "usage": usage([answer.finish.usage for answer in answers], self._options.n),
         }
 

@@ -37,10 +37,10 @@ class EmbeddingRequest(Fields):
         tokens = embedded.usage.prompt_tokens
         return {
             "object": "list",
-            "data": [
+            "data": (
                 {"object": "embedding", "index": index, "embedding": encode(each.values[:])}
                 for index, each in enumerate(embedded.embeddings)
-            ],
+            ),
             "model": embedded.model,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }

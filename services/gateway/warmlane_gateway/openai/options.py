@@ -8,9 +8,11 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.requests import MAX_REQUEST_BYTES
+from warmlane_common.rpc.router_address import OVERSIZED
 from warmlane_gateway.bodies import MAX_INT32, Count, Fields, JsonText, Neutral, Positive, Texts
 from warmlane_gateway.constraints import ANY_TEXT, AnswerFormat
-from warmlane_gateway.errors import invalid
+from warmlane_gateway.errors import invalid, too_large
 
 MAX_CHOICES = 32  # Each is a request of its own to the router.
 UNLIMITED = -1  # llama-server's value for no limit, no top_k or no seed.
@@ -108,6 +110,8 @@ class Options(Fields):
             requests.append(request := api.GenerateRequest())
             request.MergeFrom(shared)
             request.MergeFrom(inputs[choice // self.n])
+            if choices > 1 and request.ByteSize() > MAX_REQUEST_BYTES:  # Before it is copied again.
+                raise too_large(OVERSIZED)
             if self.seed != UNLIMITED:
                 request.sampling.seed = (self.seed + choice % self.n * _SEED_STRIDE) % 2**64
         return requests

@@ -1,5 +1,6 @@
 """OpenAI's endpoints."""
 
+import functools
 import time
 from http import HTTPStatus
 
@@ -14,42 +15,44 @@ from warmlane_gateway.openai.chat_request import ChatRequest
 from warmlane_gateway.openai.choices import Choices
 from warmlane_gateway.openai.completion import CompletionChoices, CompletionRequest
 from warmlane_gateway.openai.embeddings import EmbeddingRequest
+from warmlane_gateway.openai.options import Options
 
 
 async def chat(exchange: Exchange) -> web.StreamResponse:
-    asked = await exchange.read(ChatRequest)
-    return await _answer(exchange, ChatChoices(asked, int(time.time())), asked.stream)
+    build = functools.partial(ChatChoices, created=int(time.time()))
+    return await _answer(exchange, *await exchange.read(ChatRequest, build))
 
 
 async def complete(exchange: Exchange) -> web.StreamResponse:
-    asked = await exchange.read(CompletionRequest)
-    return await _answer(exchange, CompletionChoices(asked, int(time.time())), asked.stream)
+    build = functools.partial(CompletionChoices, created=int(time.time()))
+    return await _answer(exchange, *await exchange.read(CompletionRequest, build))
 
 
 async def embed(exchange: Exchange) -> web.StreamResponse:
-    asked = await exchange.read(EmbeddingRequest)
-    return exchange.reply(asked.response(await exchange.rpcs.embed(asked.request())))
+    asked, request = await exchange.read(EmbeddingRequest, EmbeddingRequest.request)
+    embedded = await exchange.rpcs.embed(request)
+    return await exchange.reply(lambda: asked.response(embedded))
 
 
 async def list_models(exchange: Exchange) -> web.StreamResponse:
     models = await exchange.rpcs.models()
-    return exchange.reply({"object": "list", "data": [_describe(model) for model in models]})
+    return await exchange.reply(lambda: {"object": "list", "data": map(_describe, models)})
 
 
 async def describe_model(exchange: Exchange) -> web.StreamResponse:
     name = exchange.request.match_info["name"]
     for model in await exchange.rpcs.models():
         if model.name == name:
-            return exchange.reply(_describe(model))
+            return await exchange.reply(functools.partial(_describe, model))
     message = f"there is no model {quote(name)}. GET /v1/models names them."
     raise HttpError(HTTPStatus.NOT_FOUND, Reason.MODEL_NOT_FOUND, message, "model")
 
 
-async def _answer(exchange: Exchange, choices: Choices, streamed: bool) -> web.StreamResponse:
-    if streamed:
+async def _answer(exchange: Exchange, asked: Options, choices: Choices) -> web.StreamResponse:
+    if asked.stream:
         return await exchange.stream(choices.requests, choices.events, b"data: [DONE]\n\n")
     answers = await exchange.rpcs.generate(choices.requests)
-    return exchange.reply(choices.whole(answers, exchange.request_id))
+    return await exchange.reply(lambda: choices.whole(answers, exchange.request_id))
 
 
 def _describe(model: api.Model) -> Json:

@@ -20,8 +20,12 @@ class Account:
     name: str
     settings: TenantSettings
     max_streams: int = 0
+    max_workers: int = 0
     reserved_workers: int = 0
-    streams: int = 0
+    workers: int = 0
+    rpcs: int = 0  # That hold workers, whether they have been admitted yet or not.
+    reads: int = 0  # Those of them whose message has not arrived.
+    streams: int = 0  # Those of them that have been admitted.
     queued_since: dict["Ticket", float] = field(default_factory=dict)  # Oldest first.
     # By lane and model. An entry is deleted when its last request ends.
     backlogs: dict[tuple["Lane", str], Backlog] = field(default_factory=dict)
@@ -102,6 +106,11 @@ class Ticket:
         account.cached_prompt_tokens += self._growth("cached", usage.cached_prompt_tokens)
         account.generated_tokens += self._growth("generated", usage.generated_tokens)
         self._charge(max(self._charged_tokens, self.paid_tokens))
+
+    def record_seconds(self, thread_seconds: float) -> None:
+        """Records the total time of a request that ends with no more tokens to count."""
+        self.account.thread_seconds.add(thread_seconds - self.usage.thread_seconds, self._clock())
+        self.usage.thread_seconds = thread_seconds
 
     def release(self) -> None:
         self._leave_queue()

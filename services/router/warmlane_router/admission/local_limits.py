@@ -8,90 +8,79 @@ from warmlane_common.errors import Reason, RequestError
 from warmlane_router.admission import estimates
 from warmlane_router.admission.accounts import Account, Clock, Lane, Ticket
 from warmlane_router.admission.thread_shares import weight
+from warmlane_router.admission.workers import RETRY_SECONDS, Hold, Workers
 from warmlane_router.policy.tenants import Policy
-
-_RESERVED_WORKERS = 16
-_RETRY_SECONDS = 1.0  # A guess, since nobody knows when a stream will end.
 
 
 class Admission:
     def __init__(self, policy: Policy, clock: Clock) -> None:
         self.accounts: dict[str, Account] = {}
+        self.workers = Workers()
         self._clock = clock
         self.configure(policy)
 
     def configure(self, policy: Policy) -> None:
-        self.workers, tenants = policy.config.workers, policy.tenants
-        self._configured = set(tenants)
-        default_streams = self.workers if len(tenants) == 1 else max(1, self.workers // 2)
-        reserve = min(_RESERVED_WORKERS, max(1, self.workers // (2 * len(tenants))))
-        for name, tenant in tenants.items():
+        self._configured = set(policy.tenants)
+        for name, tenant in policy.tenants.items():
             account = self.accounts.setdefault(name, Account(name, tenant.settings))
             account.settings = settings = tenant.settings
-            account.max_streams = min(settings.max_streams or default_streams, self.workers)
-            account.reserved_workers = min(reserve, account.max_streams)
             account.requests.set_limit(settings.requests_per_minute, self._clock())
             account.tokens.set_limit(settings.tokens_per_minute, self._clock())
-        for account in list(self.accounts.values()):
+        config, tenants = policy.config, [self.accounts[name] for name in policy.tenants]
+        removed = [self.accounts[name] for name in self.accounts.keys() - self._configured]
+        self.workers.divide(config.workers, config.request_memory_limit, tenants, removed)
+        for account in removed:
             self._close_if_removed(account)
-
-    @property
-    def used_workers(self) -> int:
-        return sum(account.streams for account in self.accounts.values())
 
     def lane(self, tenant: str, batch_priority: bool = False) -> Lane:
         account = self.accounts[tenant]
         return Lane(account, lowered=batch_priority and account.settings.priority != "batch")
 
     @contextlib.contextmanager
-    def admit(
-        self, lane: Lane, model: str, estimate: estimates.Estimate, engines: Sequence[Load]
-    ) -> Iterator[Ticket]:
-        """Holds a worker for the scope. With no `engines`, no wait is predicted."""
-        account = lane.account
+    def hold(self, account: Account, needs_engine: bool = True) -> Iterator[Hold]:
+        """Holds an RPC's workers for the scope, and counts any refusal within it."""
         try:
-            self._check_workers(lane)
-            self._check_rates(account, estimate)
-            self._check_wait(lane, model, engines)
-            ticket = Ticket(lane, model, estimate, self._clock)
+            if needs_engine and account.rpcs >= account.max_workers:
+                raise too_many_streams(Lane(account), account.rpcs, account.max_streams)
+            hold = Hold(self.workers, account, may_use_spare=not needs_engine)
+            account.rpcs += 1
             try:
-                yield ticket
+                yield hold
             finally:
-                ticket.release()
+                account.rpcs -= 1
+                hold.release()
                 self._close_if_removed(account)
         except RequestError as error:
             if error.retry_seconds is not None:
                 account.refusals[error.reason] += 1
             raise
 
-    def _close_if_removed(self, account: Account) -> None:
-        if account.name not in self._configured:
-            account.reserved_workers = 0
-            if not account.streams:
-                del self.accounts[account.name]
-
-    def _check_workers(self, lane: Lane) -> None:
+    @contextlib.contextmanager
+    def admit(
+        self, lane: Lane, model: str, estimate: estimates.Estimate, engines: Sequence[Load]
+    ) -> Iterator[Ticket]:
+        """Holds a stream for the scope. With no `engines`, no wait is predicted."""
         account = lane.account
         if account.streams >= (limit := lane.stream_limit(account.max_streams)):
             raise too_many_streams(lane, account.streams, limit)
-        if account.streams < account.reserved_workers:
-            taken = self.used_workers
-        else:
-            taken = sum(max(a.streams, a.reserved_workers) for a in self.accounts.values())
-        if taken >= self.workers:
-            raise RequestError(
-                Reason.ROUTER_FULL,
-                f"all {self.workers:,} workers are busy or reserved for other tenants "
-                "(router_memory / request_memory_limit). Retry.",
-                _RETRY_SECONDS,
-            )
+        self.check_rates(account, estimate)
+        self._check_wait(lane, model, engines)
+        ticket = Ticket(lane, model, estimate, self._clock)
+        try:
+            yield ticket
+        finally:
+            ticket.release()
 
-    def _check_rates(self, account: Account, estimate: estimates.Estimate) -> None:
+    def check_rates(self, account: Account, estimate: estimates.Estimate) -> None:
         now = self._clock()
         request_wait = account.requests.wait_seconds(1, now)
         token_wait = account.tokens.wait_seconds(estimate.tokens, now) if estimate.tokens else 0
         if request_wait or token_wait:
             raise too_fast(account, request_wait, token_wait)
+
+    def _close_if_removed(self, account: Account) -> None:
+        if account.name not in self._configured and not account.rpcs:
+            del self.accounts[account.name]
 
     def _check_wait(self, lane: Lane, model: str, engines: Sequence[Load]) -> None:
         account, settings = lane.account, lane.account.settings
@@ -107,7 +96,7 @@ class Admission:
                 Reason.QUEUE_WAIT_LIMIT,
                 f"this request would wait about {wait:,.1f} s behind the others of tenant "
                 f'"{account.name}"; its limit is {limit:g} s ({budget}). Retry later.',
-                max(_RETRY_SECONDS, wait - limit),
+                max(RETRY_SECONDS, wait - limit),
             )
 
 
@@ -117,7 +106,8 @@ def too_many_streams(lane: Lane, streams: int, limit: int) -> RequestError:
         Reason.STREAM_LIMIT,
         f'tenant "{lane.account.name}" has {streams:,} requests open; its limit is {limit:,} '
         f"({budget}). Retry when one ends.",
-        _RETRY_SECONDS,
+        RETRY_SECONDS,
+        limit,
     )
 
 
@@ -134,6 +124,7 @@ def too_fast(account: Account, request_wait: float, token_wait: float) -> Reques
         f'tenant "{account.name}" would pass its {limit:,} {unit} a minute '
         f"({unit}_per_minute). Retry in {wait:.1f} s.",
         wait,
+        settings.requests_per_minute or 0,
     )
 
 
@@ -143,5 +134,5 @@ def waited_too_long(tenant: str, limit_seconds: float) -> RequestError:
         Reason.QUEUE_WAIT_LIMIT,
         f'this request did not start within the {limit_seconds:g} s of tenant "{tenant}" '
         "(max_queue_wait). Retry later.",
-        _RETRY_SECONDS,
+        RETRY_SECONDS,
     )

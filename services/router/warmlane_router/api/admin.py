@@ -12,17 +12,18 @@ from pydantic import TypeAdapter, ValidationError
 from warmlane.internal.v1 import warming_pb2
 from warmlane.internal.v1 import warming_pb2_grpc as stubs
 from warmlane.v1 import admin_pb2 as admin
-from warmlane.v1.admin_pb2_grpc import AdminServiceServicer
 from warmlane_common.config import keys
 from warmlane_common.config.schema import Name
 from warmlane_common.errors import Reason, RequestError, quote
 from warmlane_common.rpc.grpc_channel import internal_channel
 from warmlane_router.admission.accounts import Account
 from warmlane_router.admission.shared_limits import SharedLimits
-from warmlane_router.api.rpc_scope import Context, RpcScopes, bearer_key
+from warmlane_router.api.reading import Context, parse, read
+from warmlane_router.api.rpc_scope import bearer_key
 from warmlane_router.engines.link import Link
 from warmlane_router.engines.pool import Pool
 from warmlane_router.engines.selection import EngineSelector
+from warmlane_router.jobs.rpc import Rpc
 from warmlane_router.live_config import LiveConfig
 from warmlane_router.warming.client import WarmerClient
 
@@ -30,55 +31,51 @@ _ENGINE_SECONDS = 15.0
 _LISTED_FAULTS = 8
 
 
-class AdminService(AdminServiceServicer):
+class AdminService:
     def __init__(
         self,
         live: LiveConfig,
-        scopes: RpcScopes,
         pool: Pool,
         selector: EngineSelector,
         warmer: WarmerClient | None,
         shared_limits: SharedLimits,
     ) -> None:
         self._live = live
-        self._scopes = scopes
         self._pool = pool
         self._selector = selector
         self._warmer = warmer
         self._shared_limits = shared_limits
 
-    async def GetStatus(
-        self, request: admin.GetStatusRequest, context: Context
-    ) -> admin.GetStatusResponse:
-        async with self._scopes.open("GetStatus", context):
-            self._authenticate(bearer_key(context))
-            warmer = await self._warmer.describe() if self._warmer else None
-            admission = self._live.admission
-            links = sorted(self._pool.links, key=lambda link: (link.model.name, link.address))
-            return admin.GetStatusResponse(
-                workers=admission.workers,
-                used_workers=admission.used_workers,
-                tenants=[_tenant(account) for _, account in sorted(admission.accounts.items())],
-                engines=[_engine(link) for link in links],
-                config_problems=self._live.problems(),
-                warmer=warmer,
-                limits_shared=self._shared_limits.shared,
-            )
+    async def GetStatus(self, rpc: Rpc, context: Context) -> None:
+        self._authenticate(bearer_key(context))
+        parse(admin.GetStatusRequest, await read(context))
+        warmer = await self._warmer.describe() if self._warmer else None
+        admission = self._live.admission
+        links = sorted(self._pool.links, key=lambda link: (link.model.name, link.address))
+        status = admin.GetStatusResponse(
+            workers=admission.workers.total,
+            used_workers=admission.workers.used,
+            tenants=[_tenant(account) for _, account in sorted(admission.accounts.items())],
+            engines=[_engine(link) for link in links],
+            config_problems=self._live.problems(),
+            warmer=warmer,
+            limits_shared=self._shared_limits.shared,
+        )
+        await context.write(status.SerializeToString())
 
-    async def ForgetTenant(
-        self, request: admin.ForgetTenantRequest, context: Context
-    ) -> admin.ForgetTenantResponse:
-        async with self._scopes.open("ForgetTenant", context) as rpc:
-            self._authenticate(bearer_key(context))
-            _check_name(request.tenant)
-            rpc.log_fields["tenant"] = request.tenant
-            self._selector.forget(request.tenant)
-            return await forget_everywhere(request.tenant, self._pool, self._warmer)
+    async def ForgetTenant(self, rpc: Rpc, context: Context) -> None:
+        self._authenticate(bearer_key(context))
+        tenant = parse(admin.ForgetTenantRequest, await read(context)).tenant
+        _check_name(tenant)
+        rpc.log_fields["tenant"] = tenant
+        self._selector.forget(tenant)
+        response = await forget_everywhere(tenant, self._pool, self._warmer)
+        await context.write(response.SerializeToString())
 
     def _authenticate(self, key: str) -> None:
         own_key = os.environ.get(keys.ADMIN_VARIABLE, "").strip()
         known = [*self._live.policy.config.admin_keys, keys.digest(own_key)]
-        if not (key and keys.is_among(keys.digest(key), known)):
+        if not (key and keys.digest(key) in known):
             raise RequestError(
                 Reason.INVALID_KEY,
                 f"this RPC needs an admin key: one of admin_keys, or the {keys.ADMIN_VARIABLE} "

@@ -1,32 +1,26 @@
 """The scope of one RPC: however it ends, it gets one status, one log line and one span."""
 
 import asyncio
-import contextlib
+import functools
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 import grpc
 import structlog
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from opentelemetry import trace
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind
 
-from warmlane.v1 import admin_pb2, inference_pb2
-from warmlane_common.errors import Reason, RequestError, internal_error
+from warmlane_common.errors import Reason, RequestError, drop_frames, internal_error
 from warmlane_common.telemetry import tracing
+from warmlane_router.api.reading import Context
 from warmlane_router.api.statuses import CODES, to_status
 from warmlane_router.jobs import metrics
 from warmlane_router.jobs.rpc import Rpc
 
-Context = grpc.aio.ServicerContext[Any, Any]
+Handler = Callable[[Rpc, Context], Awaitable[None]]
 log = structlog.get_logger()
 
-_METHODS = {
-    method.name: f"{service.full_name}/{method.name}"
-    for file in (inference_pb2.DESCRIPTOR, admin_pb2.DESCRIPTOR)
-    for service in file.services_by_name.values()
-    for method in service.methods
-}
 _POLLED = {"GetStatus"}  # Traced only as part of a caller's own trace.
 # OpenTelemetry's conventions count only a server's own faults as errors of its span.
 _OUR_FAULTS = {"ABORTED", "DEADLINE_EXCEEDED", "INTERNAL", "UNAVAILABLE"}
@@ -37,8 +31,25 @@ class RpcScopes:
         self._open = 0
         self._draining = False
 
-    @contextlib.asynccontextmanager
-    async def open(self, method: str, context: Context) -> AsyncIterator[Rpc]:
+    def handlers(self, service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
+        """Serves each method as a stream of bytes, so that no message is read before the key."""
+        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            method.name: grpc.stream_stream_rpc_method_handler(
+                functools.partial(self._serve, method, getattr(servicer, method.name))
+            )
+            for method in service.methods
+        }
+        return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+    async def drain(self) -> None:
+        """Refuses new RPCs, and waits for the open ones."""
+        self._draining = True
+        while self._open:
+            await asyncio.sleep(0.02)
+
+    async def _serve(
+        self, method: MethodDescriptor, handle: Handler, _: object, context: Context
+    ) -> None:
         remaining = context.time_remaining()
         rpc = Rpc(deadline=None if remaining is None else time.monotonic() + remaining)
         rpc.span = _start_span(method, rpc, context)
@@ -51,28 +62,29 @@ class RpcScopes:
             try:
                 if self._draining:
                     raise RequestError(Reason.SHUTTING_DOWN, "this router is shutting down. Retry.")
-                yield rpc
+                await handle(rpc, context)
                 code = grpc.StatusCode.OK
             except RequestError as refusal:
-                error = refusal
-            except Exception:
+                drop_frames(error := refusal)
+            except (asyncio.CancelledError, grpc.aio.InternalError) as hang_up:  # A write can fail.
+                drop_frames(hang_up)
+                raise asyncio.CancelledError from None
+            except Exception as bug:
                 log.exception("request failed")
+                drop_frames(bug)
                 error = internal_error()
             finally:
                 self._open -= 1
-                _end(method, rpc, _status(rpc, code, error), error.reason.value if error else "")
+                reason = error.reason.value if error else ""
+                _end(method.name, rpc, _status(rpc, code, error), reason)
         # A trailer, since gRPC's retry policies give up on an RPC once it has sent headers.
-        trailer = ("x-request-id", rpc.request_id)
+        trailers: list[tuple[str, str | bytes]] = [("x-request-id", rpc.request_id)]
         if error:
             status = to_status(error, rpc.request_id)
-            await context.abort(status.code, status.details, (*status.trailing_metadata, trailer))
-        context.set_trailing_metadata((trailer,))
-
-    async def drain(self) -> None:
-        """Refuses new RPCs, and waits for the open ones."""
-        self._draining = True
-        while self._open:
-            await asyncio.sleep(0.02)
+            code, trailers = status.code, [*status.trailing_metadata, *trailers]
+            context.set_details(status.details)
+        context.set_code(code)
+        context.set_trailing_metadata(tuple(trailers))
 
 
 def bearer_key(context: Context) -> str:
@@ -84,17 +96,18 @@ def bearer_key(context: Context) -> str:
     return ""
 
 
-def _start_span(method: str, rpc: Rpc, context: Context) -> Span:
+def _start_span(method: MethodDescriptor, rpc: Rpc, context: Context) -> Span:
     sent = {name: v for name, v in context.invocation_metadata() or () if isinstance(v, str)}
     parent = tracing.extract(sent)
-    if method in _POLLED and not parent:
+    if method.name in _POLLED and not parent:
         return INVALID_SPAN
+    name = f"{method.containing_service.full_name}/{method.name}"
     attributes = {
         "rpc.system.name": "grpc",
-        "rpc.method": _METHODS[method],
+        "rpc.method": name,
         "warmlane.request_id": rpc.request_id,
     }
-    return tracing.tracer.start_span(_METHODS[method], parent, SpanKind.SERVER, attributes)
+    return tracing.tracer.start_span(name, parent, SpanKind.SERVER, attributes)
 
 
 def _status(rpc: Rpc, code: grpc.StatusCode, error: RequestError | None) -> str:

@@ -12,6 +12,7 @@ ERROR_DOMAIN = "warmlane"
 
 CODES = {
     Reason.INVALID_FIELD: grpc.StatusCode.INVALID_ARGUMENT,
+    Reason.MALFORMED_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.REQUEST_TOO_LARGE: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.PROMPT_TOO_LONG: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.TEMPLATE_REFUSED: grpc.StatusCode.INVALID_ARGUMENT,
@@ -28,6 +29,7 @@ CODES = {
     Reason.FORGET_INCOMPLETE: grpc.StatusCode.UNAVAILABLE,
     Reason.ENGINE_LOST: grpc.StatusCode.ABORTED,
     Reason.DEADLINE_PASSED: grpc.StatusCode.DEADLINE_EXCEEDED,
+    Reason.SLOW_REQUEST: grpc.StatusCode.DEADLINE_EXCEEDED,
     Reason.RUNTIME_LIMIT: grpc.StatusCode.DEADLINE_EXCEEDED,
     Reason.REQUEST_KILLS_ENGINES: grpc.StatusCode.INTERNAL,
     Reason.INTERNAL_ERROR: grpc.StatusCode.INTERNAL,
@@ -36,11 +38,11 @@ CODES = {
 
 def to_status(error: RequestError, request_id: str) -> grpc.Status:
     status = status_pb2.Status(code=CODES[error.reason].value[0], message=str(error))
-    status.details.add().Pack(
-        error_details_pb2.ErrorInfo(
-            reason=error.reason, domain=ERROR_DOMAIN, metadata={"request_id": request_id}
-        )
-    )
+    info = error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN)
+    info.metadata["request_id"] = request_id
+    if error.limit:
+        info.metadata["limit"] = str(error.limit)
+    status.details.add().Pack(info)
     if error.retry_seconds is not None:
         retry = error_details_pb2.RetryInfo()
         retry.retry_delay.FromMilliseconds(math.ceil(error.retry_seconds * 1000))

@@ -9,7 +9,9 @@ from warmlane_common.requests import (
     MAX_LOGPROBS,
     Request,
     check_constraints,
+    check_count,
     check_input,
+    check_items,
 )
 from warmlane_router.policy.tenants import Tenant
 
@@ -32,8 +34,22 @@ _SAMPLING_RANGES = {
 }
 
 
+def count_items(request: Request) -> int:
+    """Bounds every list in a request, since a parsed item is far larger than its bytes."""
+    if isinstance(request, EmbedRequest):
+        if not 1 <= (count := len(request.inputs)) <= MAX_INPUTS:
+            raise invalid(f"inputs has {count:,} texts; it must have 1 to {MAX_INPUTS:,}.")
+        return count
+    count = check_items(request)
+    if isinstance(request, GenerateRequest):
+        if (stops := len(request.stop)) > MAX_STOPS:
+            raise invalid(f"stop has {stops:,} strings; the limit is {MAX_STOPS}.")
+        count += check_count("sampling.logit_bias", len(request.sampling.logit_bias), MAX_BIASES)
+    return count
+
+
 def validate(request: Request, tenant: Tenant) -> None:
-    """The one check of a request's fields, whatever its RPC."""
+    """The one check of a request's fields, whatever its RPC. Call `count_items` first."""
     if (size := len(request.routing_key.encode())) > MAX_ROUTING_KEY_BYTES:
         raise invalid(f"routing_key has {size:,} bytes; the limit is {MAX_ROUTING_KEY_BYTES}.")
     if isinstance(request, EmbedRequest):
@@ -48,16 +64,12 @@ def validate(request: Request, tenant: Tenant) -> None:
 
 
 def _check_inputs(inputs: Sequence[str]) -> None:
-    if not 1 <= len(inputs) <= MAX_INPUTS:
-        raise invalid(f"inputs has {len(inputs):,} texts; it must have 1 to {MAX_INPUTS:,}.")
     for index, text in enumerate(inputs):
         if not text:
             raise invalid(f"inputs[{index}] is empty.")
 
 
 def _check_stops(stops: Sequence[str]) -> None:
-    if len(stops) > MAX_STOPS:
-        raise invalid(f"stop has {len(stops):,} strings; the limit is {MAX_STOPS}.")
     for index, stop in enumerate(stops):
         if not 1 <= (size := len(stop.encode())) <= MAX_STOP_BYTES:
             raise invalid(f"stop[{index}] has {size:,} bytes; it must have 1 to {MAX_STOP_BYTES}.")
@@ -90,8 +102,6 @@ def _check_sampling(sampling: Sampling) -> None:
     for field, value in sampling.ListFields():
         if field.name != "logit_bias":
             _check_range(field.name, value, *_SAMPLING_RANGES[field.name])
-    if (count := len(sampling.logit_bias)) > MAX_BIASES:
-        raise invalid(f"sampling.logit_bias has {count:,} entries; the limit is {MAX_BIASES:,}.")
     for token_id, bias in sampling.logit_bias.items():
         _check_range(f"logit_bias[{token_id}]", bias, -100, 100)
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 import structlog
 
 from warmlane.internal.v1.engine_pb2 import Progress
-from warmlane_common.errors import Reason, RequestError, internal_error
+from warmlane_common.errors import Reason, RequestError, drop_frames, internal_error
 from warmlane_router.admission.accounts import Account, Lane
 from warmlane_router.admission.local_limits import waited_too_long
 from warmlane_router.admission.thread_shares import share
@@ -105,9 +105,14 @@ class Dispatcher:
         """Keeps an exception from reaching the link, which carries other tenants' jobs too."""
         try:
             yield
-        except Exception:
-            log.exception("request failed", request_id=job.rpc.request_id)
-            job.fail(internal_error())
+        except Exception as error:
+            if isinstance(error, RequestError):  # Its answer has outgrown the router's memory.
+                job.spans.end(error.reason.value)
+                job.fail(error)
+            else:
+                log.exception("request failed", request_id=job.rpc.request_id)
+                job.fail(internal_error())
+            drop_frames(error)
             if job in self._placed:
                 link, submission_id = self._placed[job]
                 link.cancel(submission_id)

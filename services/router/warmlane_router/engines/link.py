@@ -12,10 +12,9 @@ from warmlane.internal.v1 import engine_pb2 as wire
 from warmlane.internal.v1 import engine_pb2_grpc as stubs
 from warmlane.v1 import admin_pb2 as admin
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common.errors import Reason, RequestError
 from warmlane_common.rpc import engine_key
 from warmlane_common.rpc.grpc_channel import redial
-from warmlane_router.jobs.job import Job, refusal_error
+from warmlane_router.jobs.job import Job
 
 _Stream = grpc.aio.StreamStreamCall[wire.LinkRequest, wire.LinkResponse]
 log = structlog.get_logger()
@@ -40,7 +39,6 @@ class Link:
         self.load = wire.Load()
         self.retired = False
         self._listener = listener
-        self._stub: stubs.EngineServiceAsyncStub  # Set by `run`, before the link first serves.
         self._ids = itertools.count(1)
         self._open: dict[int, Job] = {}
         self._queued_ids: set[int] = set()  # Those that the engine has said are only waiting.
@@ -67,9 +65,8 @@ class Link:
         async with contextlib.aclosing(redial(self.address)) as channels:
             while not self.retired:
                 stub = stubs.EngineServiceStub(await anext(channels))
-                self._stub = cast("stubs.EngineServiceAsyncStub", stub)
                 try:
-                    await self._exchange(self._stub.Link())
+                    await self._exchange(cast("stubs.EngineServiceAsyncStub", stub).Link())
                 except grpc.aio.AioRpcError as error:
                     if error.code() is grpc.StatusCode.UNAUTHENTICATED:
                         self._note_refused_key()
@@ -98,15 +95,6 @@ class Link:
     def cancel(self, submission_id: int) -> None:
         self._unsent.cancellations.append(submission_id)
         self._has_unsent.set()
-
-    async def tokenize(self, request: api.TokenizeRequest) -> api.TokenizeResponse:
-        try:
-            response = await self._stub.Tokenize(wire.TokenizeRequest(request=request))
-        except grpc.aio.AioRpcError as error:
-            raise RequestError(Reason.NO_ENGINE, "the engine went away. Retry.") from error
-        if response.HasField("refused"):
-            raise refusal_error(response.refused)
-        return response.tokens
 
     async def _exchange(self, stream: _Stream) -> None:
         writer = asyncio.create_task(self._write_all(stream))

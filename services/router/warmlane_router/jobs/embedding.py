@@ -4,13 +4,18 @@ from warmlane.internal.v1.engine_pb2 import Progress, Submission
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.telemetry import tracing
 from warmlane_router.admission.accounts import Ticket
-from warmlane_router.jobs.job import Job
+from warmlane_router.jobs.job import RESPONSE_COPIES, Job
 from warmlane_router.jobs.rpc import Rpc
+
+_FLOAT_BYTES = 4
 
 
 class Embedding(Job):
-    def __init__(self, rpc: Rpc, ticket: Ticket, request: api.EmbedRequest) -> None:
+    def __init__(
+        self, rpc: Rpc, ticket: Ticket, request: api.EmbedRequest, dimensions: int
+    ) -> None:
         super().__init__(rpc, ticket)
+        rpc.fit_answer(RESPONSE_COPIES * len(request.inputs) * dimensions * _FLOAT_BYTES)
         self._request = request
         self._response = api.EmbedResponse(request_id=rpc.request_id, model=self.model)
 
@@ -18,12 +23,10 @@ class Embedding(Job):
     def results(self) -> int:
         return len(self._response.embeddings)
 
-    async def response(self) -> api.EmbedResponse:
-        await self.ended.wait()
-        if self._error:
-            raise self._error
+    async def response(self) -> bytes:
+        await self._outcome()
         self._response.usage.CopyFrom(self.ticket.usage)
-        return self._response
+        return self._response.SerializeToString()
 
     def log_fields(self) -> dict[str, object]:
         return super().log_fields() | {"inputs": len(self._request.inputs)}

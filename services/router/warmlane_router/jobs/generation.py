@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from array import array
+from collections.abc import AsyncIterator
 from datetime import timedelta
 
 from warmlane.internal.v1.engine_pb2 import Progress, Submission
@@ -15,6 +16,8 @@ from warmlane_router.jobs import metrics
 from warmlane_router.jobs.job import Job, OutOfTime
 from warmlane_router.jobs.rpc import Rpc
 from warmlane_router.jobs.spans import request_attributes
+
+_TOKEN_BYTES = 128  # What a token or an alternative takes while we hold it, with its copies.
 
 
 class Generation(Job):
@@ -28,6 +31,7 @@ class Generation(Job):
         self.delivery_seconds = 0.0  # Spent waiting for the caller to take chunks.
         self._streamed = streamed
         self._has_been_read = False
+        self._delivered_tokens = 0
         self._generated_ids = array("i")
         self._unread = api.GenerateStreamResponse(request_id=rpc.request_id, model=self.model)
         self._news = asyncio.Event()
@@ -54,6 +58,14 @@ class Generation(Job):
     def fail(self, cause: Exception) -> None:
         super().fail(cause)
         self._news.set()
+
+    async def chunks(self) -> AsyncIterator[api.GenerateStreamResponse]:
+        """A stream's chunk must have been delivered before the next is asked for."""
+        finished = False
+        while not finished:
+            finished = (chunk := await self.read()).HasField("finish")
+            yield chunk
+            self._delivered_tokens += len(chunk.tokens) * self._streamed
 
     async def read(self) -> api.GenerateStreamResponse:
         """Waits for unread tokens and returns them all. An error is raised once they are read."""
@@ -104,6 +116,8 @@ class Generation(Job):
 
     def _collect(self, progress: Progress) -> None:
         if progress.tokens:
+            held_tokens = self.results + len(progress.tokens) - self._delivered_tokens
+            self.rpc.fit_answer(held_tokens * (1 + self.request.logprobs) * _TOKEN_BYTES)
             self._generated_ids.extend(token.id for token in progress.tokens)
             self._unread.tokens.extend(progress.tokens)
             self._news.set()

@@ -13,6 +13,8 @@ from warmlane_router.jobs import metrics
 from warmlane_router.jobs.rpc import Rpc
 from warmlane_router.jobs.spans import JobSpans
 
+RESPONSE_COPIES = 3  # As the engine sent it, as it is written, and in gRPC's buffer.
+
 
 class EngineLost(Exception):
     """The job's engine went away, and no other took over."""
@@ -22,7 +24,7 @@ class OutOfTime(Exception):
     """The tenant's max_runtime has passed."""
 
 
-def refusal_error(refusal: Refusal) -> RequestError:
+def _refusal_error(refusal: Refusal) -> RequestError:
     """A newer engine may give a reason that this router does not know."""
     return RequestError(
         Reason.__members__.get(refusal.reason, Reason.INTERNAL_ERROR), refusal.message
@@ -69,14 +71,16 @@ class Job(ABC):
         return submission
 
     def receive(self, progress: Progress) -> None:
-        # A sequence that ends in the queue has used nothing, whatever its prompt's length.
-        if progress.usage.thread_seconds or progress.finished or not progress.HasField("end"):
-            self._record(progress.usage)
+        usage = progress.usage
+        if usage.prompt_tokens or progress.finished or not progress.HasField("end"):
+            self._record(usage)
+        else:  # It ended before this engine read any of it.
+            self.ticket.record_seconds(self._earlier_thread_seconds + usage.thread_seconds)
         self._collect(progress)
         if progress.finished:
             self._finish(progress.finished)
         elif progress.HasField("refused"):
-            self.end(refusal_error(progress.refused))
+            self.end(_refusal_error(progress.refused))
         elif progress.timed_out:
             self.end(RequestError(Reason.DEADLINE_PASSED, "the RPC's deadline passed."))
         elif progress.cancelled:
@@ -123,6 +127,11 @@ class Job(ABC):
 
     @abstractmethod
     def _explain_lateness(self) -> str: ...
+
+    async def _outcome(self) -> None:
+        await self.ended.wait()
+        if self._error:
+            raise self._error
 
     def _finish(self, reason: "api.FinishReason.ValueType") -> None:
         self.spans.end()

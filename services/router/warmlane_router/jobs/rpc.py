@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from opentelemetry.trace import INVALID_SPAN, Span
@@ -18,10 +18,19 @@ class Rpc:
     span: Span = INVALID_SPAN
     log_fields: dict[str, object] = field(default_factory=dict)  # Never a caller's own text.
     standbys: Sequence[str] = ()  # The models that its alias keeps warm at weight 0.
+    thread_seconds: float = 0  # That the router has spent on it, as side work.
+    # Takes workers for an answer of so many bytes, or raises RequestError.
+    fit_answer: Callable[[int], None] = lambda size_bytes: None
     # These become metric labels, so they hold only names from the config.
     account: Account | None = None
     model: str = ""
     operation: str = ""  # As the GenAI conventions name it, for an RPC that runs a model.
+
+    def bill(self, seconds: float) -> None:
+        assert self.account
+        self.account.thread_seconds.add(seconds, time.monotonic())
+        self.thread_seconds += seconds
+        self.log_fields["thread_seconds"] = round(self.thread_seconds, 4)
 
     @property
     def gen_ai(self) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Who a caller is, and what it may ask for."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Mapping
@@ -45,12 +46,14 @@ class Policy:
     def authenticate(self, key: str) -> Tenant:
         if not self.config.tenants:
             return self.tenants[ANONYMOUS]
-        offered = keys.digest(key)
-        holders = [t for t in self.tenants.values() if keys.is_among(offered, t.settings.api_keys)]
-        if key and holders:
-            return holders[0]
+        if key and (tenant := self._by_key_digest.get(keys.digest(key))):
+            return tenant
         fault = "this API key is not valid" if key else "no API key was sent"
         raise RequestError(Reason.INVALID_KEY, f'{fault}. Send "authorization: Bearer KEY".')
+
+    @functools.cached_property
+    def _by_key_digest(self) -> dict[str, Tenant]:
+        return {digest: t for t in self.tenants.values() for digest in t.settings.api_keys}
 
     def default_for(self, tenant: Tenant, embeds: bool, kinds: Mapping[str, bool]) -> str:
         """The tenant's first name of the right kind. `kinds` says which known models embed.

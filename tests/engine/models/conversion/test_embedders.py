@@ -1,6 +1,5 @@
 """Sentence-transformers and ready-made embedding files, small enough to convert in a moment."""
 
-import contextlib
 import string
 
 import gguf
@@ -10,6 +9,7 @@ import pytest
 from tests.engine.models import tiny
 from tests.engine.models.stand_in_hub import REPO
 from tests.engine.models.test_hub import pulled
+from tests.engine.preparers import bill_for
 from warmlane.internal.v1.engine_pb2 import Submission
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.config.schema import LimitSettings
@@ -177,14 +177,12 @@ async def test_a_decoder_with_a_pooling_type_embeds_and_forgets_each_input(tmp_p
     alone = np.concatenate([embedded(path, [text])[1] for text in TEXTS])
     assert (together * alone).sum(axis=1) == pytest.approx(1, abs=1e-3)
     assert together[0] @ together[1] < 0.9
-    with (
-        Model(path, load="vocabulary") as model,
-        contextlib.closing(
-            EmbeddingPreparer(input_tokenizer(model), api.Model(max_input_length=2))
-        ) as preparer,
-    ):
+    with Model(path, load="vocabulary") as model:
+        preparer = EmbeddingPreparer(input_tokenizer(model), api.Model(max_input_length=2))
         request = api.EmbedRequest(inputs=TEXTS[:1], truncate=True)
-        assert (await preparer.prepare(Submission(embed=request))).sequence.tokens == ids[0][:2]
+        assert (
+            await preparer.prepare(Submission(embed=request), bill_for())
+        ).sequence.tokens == ids[0][:2]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,24 @@
+"""Gives freed memory back to the system. By itself, glibc keeps most of what a burst took."""
+
+import ctypes
+import platform
+import threading
+import time
+
+_M_ARENA_MAX = -8
+_TRIM_SECONDS = 2.0
+
+
+def return_freed_memory() -> None:
+    """Call it once, before other threads start."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_ARENA_MAX, 1)  # Trimming does not reach the ends of other threads' arenas.
+
+    def trim() -> None:
+        while True:
+            time.sleep(_TRIM_SECONDS)
+            libc.malloc_trim(0)
+
+    threading.Thread(target=trim, name="trim", daemon=True).start()

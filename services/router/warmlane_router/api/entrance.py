@@ -1,0 +1,149 @@
+"""The steps that every request takes before it is dispatched: authenticate, bound, admit, validate.
+
+Each step is dearer than the one before, and the two that can be dear are the tenant's side work.
+"""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
+
+from warmlane.v1 import inference_pb2 as api
+from warmlane_common.errors import Reason, RequestError
+from warmlane_common.requests import Request, add_system_prompt, check_size
+from warmlane_common.side_work import SMALL_BYTES, SideWork
+from warmlane_common.telemetry import tracing
+from warmlane_router.admission.accounts import Account, Ticket
+from warmlane_router.admission.estimates import Estimate, estimate
+from warmlane_router.admission.shared_limits import SharedLimits
+from warmlane_router.admission.workers import Hold
+from warmlane_router.api import reading
+from warmlane_router.api.reading import Context
+from warmlane_router.api.rpc_scope import bearer_key
+from warmlane_router.api.validation import count_items, validate
+from warmlane_router.engines.pool import Pool
+from warmlane_router.jobs.rpc import Rpc
+from warmlane_router.jobs.spans import admission_attributes, operation_name
+from warmlane_router.live_config import LiveConfig
+from warmlane_router.policy.tenants import Tenant
+
+Kind = TypeVar("Kind", api.GenerateRequest, api.TokenizeRequest, api.EmbedRequest)
+Result = TypeVar("Result")
+
+# What an open request holds at most: gRPC's state, its own copies on the way to an engine, and a
+# parsed record for each of its items.
+_RPC_BYTES, _COPIES, _ITEM_BYTES = 2**15, 5, 200
+# A message's size is unknown until it has arrived. Usually that takes no time, so each tenant may
+# await a few on one worker each.
+_TRUSTED_READS = 16
+
+
+class Entrance:
+    def __init__(self, live: LiveConfig, pool: Pool, shared_limits: SharedLimits) -> None:
+        self._live = live
+        self._pool = pool
+        self._shared_limits = shared_limits
+        self._side_work = SideWork[Account]()
+
+    @contextlib.asynccontextmanager
+    async def admitted(
+        self, kind: type[Kind], rpc: Rpc, context: Context
+    ) -> AsyncIterator[tuple[Kind, Ticket]]:
+        """The request holds its budgets within the scope, and is settled on leaving it."""
+        async with contextlib.AsyncExitStack() as held:
+            _, account = self._authenticate(rpc, context)
+            hold = held.enter_context(self._live.admission.hold(account))
+            rpc.fit_answer = hold.fit_answer
+            request, size_bytes = await self._receive(kind, rpc, account, hold, context)
+            tenant, _ = self._authenticate(rpc, context)  # The config may have changed meanwhile.
+            rpc.operation = operation_name(request)
+            self._route(rpc, tenant, request)
+            ticket = await self._admit(rpc, tenant, request, held)
+            await self._work(rpc, account, size_bytes, functools.partial(validate, request, tenant))
+            ticket.usage.thread_seconds = rpc.thread_seconds
+            if not isinstance(request, api.EmbedRequest):
+                add_system_prompt(request, tenant.system_prompt)
+            try:
+                yield request, ticket
+            except RequestError as error:
+                if error.reason is Reason.NO_ENGINE:  # Our fault, so it costs no request.
+                    ticket.refund()
+                raise
+
+    @contextlib.asynccontextmanager
+    async def listing(self, rpc: Rpc, context: Context) -> AsyncIterator[Tenant]:
+        """For ListModels, which counts toward no limit of its tenant but memory."""
+        _, account = self._authenticate(rpc, context)
+        with self._live.admission.hold(account, needs_engine=False) as hold:
+            reading.parse(api.ListModelsRequest, await self._read(account, hold, context))
+            yield self._authenticate(rpc, context)[0]
+
+    def _authenticate(self, rpc: Rpc, context: Context) -> tuple[Tenant, Account]:
+        tenant = self._live.policy.authenticate(bearer_key(context))
+        rpc.log_fields["tenant"] = tenant.name
+        rpc.account = self._live.admission.accounts[tenant.name]
+        return tenant, rpc.account
+
+    async def _read(self, account: Account, hold: Hold, context: Context) -> bytes:
+        if account.reads >= _TRUSTED_READS:
+            hold.fit_request(reading.MAX_MESSAGE_BYTES)
+        account.reads += 1
+        try:
+            data = await reading.read(context)
+        finally:
+            account.reads -= 1
+        check_size(len(data), self._live.policy.config.request_memory_limit)
+        return data
+
+    async def _receive(
+        self, kind: type[Kind], rpc: Rpc, account: Account, hold: Hold, context: Context
+    ) -> tuple[Kind, int]:
+        """Returns the request and its size."""
+        data = await self._read(account, hold, context)
+        if len(data) > SMALL_BYTES:
+            self._live.admission.check_rates(account, Estimate())
+        system_bytes = len(account.settings.system_prompt.encode())
+        hold.fit_request(held_bytes := _RPC_BYTES + _COPIES * (len(data) + system_bytes))
+
+        def bounded() -> tuple[Kind, int]:
+            return (request := reading.parse(kind, data)), count_items(request)
+
+        request, items = await self._work(rpc, account, len(data), bounded)
+        hold.fit_request(held_bytes + _ITEM_BYTES * items)
+        return request, len(data)
+
+    async def _work(
+        self, rpc: Rpc, account: Account, size_bytes: int, job: Callable[[], Result]
+    ) -> Result:
+        if size_bytes <= SMALL_BYTES:
+            return job()
+
+        def threads() -> float:
+            return min(self._side_work.fair_threads(), account.settings.max_threads or 1)
+
+        return await self._side_work.run(account, job, threads, rpc.bill)
+
+    def _route(self, rpc: Rpc, tenant: Tenant, request: Request) -> None:
+        """Chooses the model, from the name or alias in the request or from the tenant's default."""
+        policy, embeds = self._live.policy, isinstance(request, api.EmbedRequest)
+        name = request.model or policy.default_for(tenant, embeds, self._pool.embeds)
+        rpc.model = policy.resolve(tenant, name, request.routing_key or rpc.request_id)
+        rpc.standbys = policy.standbys(tenant, name)
+        rpc.log_fields["model"] = rpc.model
+        rpc.span.set_attribute("gen_ai.request.model", name)
+
+    async def _admit(
+        self, rpc: Rpc, tenant: Tenant, request: Request, held: contextlib.AsyncExitStack
+    ) -> Ticket:
+        admission = self._live.admission
+        if isinstance(request, api.TokenizeRequest):  # It waits for no step.
+            lane, cost, loads = admission.lane(tenant.name), Estimate(), []
+        else:
+            lane = admission.lane(tenant.name, request.batch_priority)
+            model = self._pool.models.get(rpc.model, api.Model())
+            cost = estimate(request, tenant, model, lane.account.usual_answer_tokens)
+            loads = [link.load for link in self._pool.serving(rpc.model)]
+        with tracing.scope(tracing.child(rpc.span, "admission", admission_attributes(lane))):
+            ticket = held.enter_context(admission.admit(lane, rpc.model, cost, loads))
+            await held.enter_async_context(self._shared_limits.hold(ticket, rpc.request_id))
+        return ticket
