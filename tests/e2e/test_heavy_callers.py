@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gzip
 import json
+import shutil
 import socket
 import subprocess
 from collections import Counter
@@ -269,6 +270,17 @@ def test_an_sdk_does_not_repeat_a_request_that_can_never_succeed(crowded):
     assert len(sent) == 1
 
 
+def test_a_revoked_key_gets_one_more_body_parsed(crowded):
+    def status_of(body):
+        return send(crowded.http, "/tokenize", body, {"Authorization": "Bearer t5"}).status
+
+    assert status_of({"inputs": "a"}) == 200
+    reloads = len(crowded.logs("config reloaded"))
+    crowded.rewrite(crowded.config_path.read_text().replace('["t5"]', "[]"))
+    wait_until(lambda: len(crowded.logs("config reloaded")) > reloads)
+    assert [status_of({"wrong": 1}) for _ in range(3)] == [422, 401, 401]
+
+
 def test_a_stack_serves_and_stops_while_nobody_reads_its_logs(tmp_path, model_table):
     config = f"[models.chat]\n{model_table}"
     with Stack(tmp_path, config=config, log_to=subprocess.PIPE) as stack, stack.process.stderr:
@@ -276,5 +288,5 @@ def test_a_stack_serves_and_stops_while_nobody_reads_its_logs(tmp_path, model_ta
             for _ in range(1000):
                 client.list_models(timeout=30)
             assert client.generate(prompt="a", max_new_tokens=1, timeout=30).tokens
-        stack.process.terminate()
-        assert stack.process.wait(60) == 0
+        shutil.rmtree(stack.state_dir)  # Its error line must not hold it either.
+        assert stack.process.wait(60) == 1

@@ -1,6 +1,8 @@
 """The entry point. Commands import what they need when they run, so `--help` answers at once."""
 
+import logging
 import os
+import select
 import sys
 
 import typer
@@ -19,6 +21,8 @@ from warmlane_cli.commands import (
     up,
 )
 from warmlane_common.errors import UserError
+
+_STDERR = 2
 
 app = typer.Typer(
     help="Serve language models on CPUs, over gRPC.",
@@ -60,5 +64,7 @@ def main() -> None:
     try:
         app(prog_name="warmlane")
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
+        logging.shutdown()  # The last log lines go first.
+        if select.select([], [_STDERR], [], 5)[1]:  # A full pipe must not keep us from exiting.
+            print(f"error: {error}", file=sys.stderr)
         sys.exit(1)

@@ -7,12 +7,13 @@ pipes close even if `up` is killed. Each line on stdin is a message in JSON.
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import queue
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypedDict
+from typing import Any, NoReturn, TypedDict
 
 SUPERVISED = "WARMLANE_SUPERVISED"
 READY = "ready"
@@ -32,13 +33,19 @@ class Order(TypedDict, total=False):
     problem: str  # For a router: why the engines do not match the config, or "".
 
 
+def exit_now(code: int) -> NoReturn:
+    """Ends the process from any thread, once its last log lines have had a second to get out."""
+    logging.shutdown()
+    os._exit(code)
+
+
 def _read_messages() -> Iterator[Any]:
     pending = b""
     # Not sys.stdin: Python cannot exit while a thread holds the lock of its buffer.
     while data := os.read(0, 2**16):
         *lines, pending = (pending + data).split(b"\n")
         yield from map(json.loads, lines)
-    os._exit(1)
+    exit_now(1)
 
 
 _messages = _read_messages()
@@ -55,7 +62,7 @@ def stop_on_signal() -> asyncio.Event:
 
 def exit_on_sigterm() -> None:
     """Applies until `stop_on_signal`. A container's first process ignores SIGTERM by default."""
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    signal.signal(signal.SIGTERM, lambda *_: exit_now(0))
 
 
 def peek_first_order() -> Order:
@@ -75,7 +82,7 @@ def exit_with_supervisor() -> None:
                     tell_supervisor(ALIVE)
                 else:
                     _orders.put(message)
-        os._exit(1)
+        exit_now(1)
 
     if SUPERVISED in os.environ:
         threading.Thread(target=watch, name="supervisor-watch", daemon=True).start()

@@ -16,7 +16,7 @@ MEMORY_BYTES = 512 * 2**20
 
 
 class Allowances:
-    """A key may hold as much memory as it leaves free. So there is always room for another key."""
+    """A key may take half of the memory that the other keys leave, so it never takes the last."""
 
     def __init__(self) -> None:
         self.side_work = SideWork[str]()

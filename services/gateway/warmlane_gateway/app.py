@@ -124,14 +124,14 @@ class _Gateway:
         elif isinstance(cause, grpc.RpcError):
             failure = WarmlaneError.from_rpc_error(cause)
             error = errors.from_router(failure, exchange.rpcs.most_at_once)
-            if failure.reason == Reason.INVALID_KEY:
-                self._router.forget_key(_key_digest(exchange.request))
             if not failure.reason:
                 fields["cause"] = str(self._router.address.explain(failure))
         else:
             log.exception("request failed", request_id=exchange.request_id)
             bug = internal_error()
             error = HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, bug.reason, str(bug))
+        if error.reason == Reason.INVALID_KEY or not error.request_id:  # It may have been revoked.
+            self._router.forget_key(_key_digest(exchange.request))
         is_openai = exchange.request.path.startswith("/v1/")
         status, body = (errors.as_openai if is_openai else errors.as_tgi)(error)
         if error.request_id:

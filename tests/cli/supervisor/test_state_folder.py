@@ -61,5 +61,5 @@ def test_only_the_stack_of_a_folder_is_called_on_its_socket(tmp_path, name):
 @pytest.mark.parametrize("content", [b"a\0\0\0b", b"\xff\xfe\xfd", "é".encode(), b"two\nlines"])
 def test_a_damaged_admin_key_is_named(tmp_path, content):
     (tmp_path / "admin.key").write_bytes(content)
-    with pytest.raises(UserError, match=r"admin\.key"), claim(tmp_path):
+    with pytest.raises(UserError, match=r"admin\.key is damaged"), claim(tmp_path):
         pass

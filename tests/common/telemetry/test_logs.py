@@ -54,3 +54,17 @@ sys.stdin.read()
         while (line := json.loads(child.stderr.readline()))["event"] != "logs dropped":
             written += 1
     assert 0 < line["lines"] == 12_000 - written
+
+
+def test_the_last_line_gets_out_before_an_abrupt_exit():
+    program = """
+import structlog
+from warmlane_common.lifecycle import exit_now
+from warmlane_common.telemetry.logs import configure_logs
+configure_logs("engine")
+structlog.get_logger().error("step hung")
+exit_now(1)
+"""
+    assert (
+        b"step hung" in subprocess.run([sys.executable, "-c", program], capture_output=True).stderr
+    )

@@ -206,10 +206,18 @@ def test_a_request_holds_workers_for_its_size_and_gives_them_back():
         hold.fit_answer(2**19)
         assert admission.workers.used == 6
         with (
-            pytest.raises(RequestError, match="may hold 8"),
+            pytest.raises(RequestError, match="may hold 8") as refusal,
             admission.hold(admission.accounts["a"]) as second,
         ):
             second.fit_request(3 * 2**20)
+        assert refusal.value.limit == 2
         hold.fit_answer(0)
         assert admission.workers.used == 5
     assert admission.workers.used == 0 and admission.accounts["a"].refusals == {"ROUTER_FULL": 1}
+
+
+def test_rpcs_that_are_not_admitted_yet_are_bounded_by_max_streams_too():
+    admission = Admission(policy({"a": {"max_streams": 2}, "b": {}}), Clock())
+    with contextlib.ExitStack() as scope, pytest.raises(RequestError, match="max_streams"):
+        for _ in range(19):
+            scope.enter_context(admission.hold(admission.accounts["a"]))

@@ -75,9 +75,13 @@ def is_intact(folder: Path) -> bool:
 def read_admin_key(folder: Path) -> str | None:
     """None if no stack has used the folder. A key that we cannot read or send is a UserError."""
     path = folder / _ADMIN_KEY
-    key = read_text(path).strip() if os.path.exists(path) else ""
+    damaged = UserError(f"{path} is damaged. Delete it, and `warmlane up` makes a new key.")
+    try:
+        key = read_text(path).strip() if os.path.exists(path) else ""
+    except UserError as error:
+        raise (error if isinstance(error.__cause__, OSError) else damaged) from None
     if not re.fullmatch(r"[ -~]{0,1000}", key):
-        raise UserError(f"{path} is damaged. Delete it, and `warmlane up` makes a new key.")
+        raise damaged
     return key or None
 
 

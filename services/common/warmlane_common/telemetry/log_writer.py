@@ -1,6 +1,5 @@
 """Writes log lines to stderr, and drops them if whoever reads it falls too far behind."""
 
-import atexit
 import contextlib
 import os
 import queue
@@ -26,7 +25,6 @@ class LogWriter:
         self._is_file = stat.S_ISREG(os.fstat(_STDERR).st_mode)
         if not self._is_file:
             self._thread.start()
-            atexit.register(self._finish)
 
     def write(self, line: str) -> None:
         if self._is_file:
@@ -46,9 +44,11 @@ class LogWriter:
                 reported += gap
                 self._report_gap(gap)
 
-    def _finish(self) -> None:
-        self._lines.put(None)
-        self._thread.join(_EXIT_SECONDS)
+    def finish(self) -> None:
+        """Waits a little for the lines that are left."""
+        if self._thread.is_alive():
+            self._lines.put(None)
+            self._thread.join(_EXIT_SECONDS)
 
 
 def _write(line: str) -> bool:

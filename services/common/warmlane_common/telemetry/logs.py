@@ -14,6 +14,13 @@ from warmlane_common.telemetry.log_writer import LogWriter
 log = structlog.get_logger()
 
 
+class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+    def close(self) -> None:
+        """`logging.shutdown` calls this, at exit or in `lifecycle.exit_now`."""
+        self.stream.finish()
+        super().close()
+
+
 def _add_trace_id(_logger: object, _method: str, event: EventDict) -> EventDict:
     if (context := trace.get_current_span().get_span_context()).is_valid:
         event["trace_id"] = trace.format_trace_id(context.trace_id)
@@ -55,13 +62,13 @@ def configure_logs(service: str) -> None:
         if sys.stderr.isatty()
         else structlog.processors.JSONRenderer(),
     ]
-    stderr = cast(TextIO, LogWriter(lambda lines: log.warning("logs dropped", lines=lines)))
+    writer = LogWriter(lambda lines: log.warning("logs dropped", lines=lines))
     structlog.configure(
         processors=shared + render,
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.WriteLoggerFactory(stderr),
+        logger_factory=structlog.WriteLoggerFactory(cast(TextIO, writer)),
     )
-    libraries = logging.StreamHandler(stderr)
+    libraries = _Handler(writer)
     libraries.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             foreign_pre_chain=shared,

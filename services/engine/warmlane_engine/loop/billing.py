@@ -1,6 +1,7 @@
 """Opens each request's bill, and paces a lane's side work by its share."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 
 from warmlane_common.side_work import SideWork
@@ -27,8 +28,9 @@ class Billing:
         self._side_work.close()
 
     def _threads(self, lane: str, share: Callable[[], Share]) -> float:
-        """Its part of the engine among the lanes that have work, within its cap."""
-        busy = {name: self._weights[name] for name, _ in list(self._side_work.queues)}
+        """The lane's part of the engine, within its cap, divided among its busy queues."""
+        queues = Counter(name for name, _ in list(self._side_work.queues))
+        busy = {name: self._weights[name] for name in queues}
         busy |= self._step_loop.busy_weights | {lane: share().weight}
         part = self._step_loop.load.threads * busy[lane] / sum(busy.values())
-        return min(part, share().max_threads or part)
+        return min(part, share().max_threads or part) / max(1, queues[lane])

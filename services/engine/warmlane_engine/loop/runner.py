@@ -19,7 +19,7 @@ class GenerationRunner:
     def __init__(self, scheduler: Scheduler, context: Context) -> None:
         self._scheduler = scheduler
         self._context = context
-        self._publish_seconds = 0.0  # From the last step's commit on.
+        self._publish_seconds = 0.0  # The last step's commit and reports. This step bills them.
 
     def step(self, answers: OpenAnswers, cores_idle: bool) -> bool:
         plan = self._scheduler.plan(began := time.monotonic(), cores_idle)

@@ -1,10 +1,10 @@
 """Ends an engine whose step has hung. Its links break, and so its streams fail over."""
 
 import asyncio
-import os
 
 import structlog
 
+from warmlane_common.lifecycle import exit_now
 from warmlane_engine.loop.step_loop import StepLoop
 
 log = structlog.get_logger()
@@ -18,4 +18,4 @@ async def exit_if_hung(step_loop: StepLoop, limit_seconds: float = 60) -> None:
         checks = checks + 1 if began is not None and step_loop.step_began == began else 0
         began = step_loop.step_began
     log.error("step hung", limit_seconds=limit_seconds)
-    os._exit(1)  # The step's thread would never let an orderly exit finish.
+    exit_now(1)  # The step's thread would never let an orderly exit finish.

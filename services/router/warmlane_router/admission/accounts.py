@@ -23,9 +23,9 @@ class Account:
     max_workers: int = 0
     reserved_workers: int = 0
     workers: int = 0
-    rpcs: int = 0  # That hold workers, whether they have been admitted yet or not.
-    reads: int = 0  # Those of them whose message has not arrived.
-    streams: int = 0  # Those of them that have been admitted.
+    rpcs: int = 0  # Open RPCs, whether they have been admitted yet or not.
+    reads: int = 0  # Open RPCs whose message has not arrived.
+    streams: int = 0  # Open RPCs that have been admitted.
     queued_since: dict["Ticket", float] = field(default_factory=dict)  # Oldest first.
     # By lane and model. An entry is deleted when its last request ends.
     backlogs: dict[tuple["Lane", str], Backlog] = field(default_factory=dict)

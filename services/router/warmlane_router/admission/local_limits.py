@@ -11,6 +11,8 @@ from warmlane_router.admission.thread_shares import weight
 from warmlane_router.admission.workers import RETRY_SECONDS, Hold, Workers
 from warmlane_router.policy.tenants import Policy
 
+_EXTRA_RPCS = 16  # Beyond max_streams: those that are still being read, or need no engine.
+
 
 class Admission:
     def __init__(self, policy: Policy, clock: Clock) -> None:
@@ -40,7 +42,8 @@ class Admission:
     def hold(self, account: Account, needs_engine: bool = True) -> Iterator[Hold]:
         """Holds an RPC's workers for the scope, and counts any refusal within it."""
         try:
-            if needs_engine and account.rpcs >= account.max_workers:
+            most_rpcs = min(account.max_streams + _EXTRA_RPCS, account.max_workers)
+            if account.rpcs >= most_rpcs + (0 if needs_engine else _EXTRA_RPCS):
                 raise too_many_streams(Lane(account), account.rpcs, account.max_streams)
             hold = Hold(self.workers, account, may_use_spare=not needs_engine)
             account.rpcs += 1
@@ -70,6 +73,11 @@ class Admission:
             yield ticket
         finally:
             ticket.release()
+
+    def count_refused(self, account: Account) -> None:
+        """For a request that was parsed, but refused before it could be admitted."""
+        if not account.requests.wait_seconds(1, now := self._clock()):
+            account.requests.take(1, now)
 
     def check_rates(self, account: Account, estimate: estimates.Estimate) -> None:
         now = self._clock()

@@ -72,7 +72,11 @@ class Hold:
     def fit_answer(self, size_bytes: int) -> None:
         count = self._workers.count_for(self._request_bytes + size_bytes)
         if count != self._count:
-            self._workers.take(self._account, count - self._count)
+            try:
+                self._workers.take(self._account, count - self._count)
+            except RequestError as error:
+                error.limit = self._account.max_workers // count
+                raise
             self._count = count
 
     def release(self) -> None:

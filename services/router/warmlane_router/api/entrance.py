@@ -108,7 +108,11 @@ class Entrance:
         def bounded() -> tuple[Kind, int]:
             return (request := reading.parse(kind, data)), count_items(request)
 
-        request, items = await self._work(rpc, account, len(data), bounded)
+        try:
+            request, items = await self._work(rpc, account, len(data), bounded)
+        except RequestError:
+            self._live.admission.count_refused(account)
+            raise
         hold.fit_request(held_bytes + _ITEM_BYTES * items)
         return request, len(data)
 

@@ -18,7 +18,7 @@ class Rpc:
     span: Span = INVALID_SPAN
     log_fields: dict[str, object] = field(default_factory=dict)  # Never a caller's own text.
     standbys: Sequence[str] = ()  # The models that its alias keeps warm at weight 0.
-    thread_seconds: float = 0  # That the router has spent on it, as side work.
+    thread_seconds: float = 0  # The router's side work on this request.
     # Takes workers for an answer of so many bytes, or raises RequestError.
     fit_answer: Callable[[int], None] = lambda size_bytes: None
     # These become metric labels, so they hold only names from the config.

@@ -6,10 +6,13 @@ from warmlane_router.admission.accounts import Ticket
 from warmlane_router.jobs.job import RESPONSE_COPIES, Job
 from warmlane_router.jobs.rpc import Rpc
 
+_USUAL_GROWTH = 3  # A response is this many times its request, unless tokens are single bytes.
+
 
 class Tokenization(Job):
     def __init__(self, rpc: Rpc, ticket: Ticket, request: api.TokenizeRequest) -> None:
         super().__init__(rpc, ticket)
+        rpc.fit_answer(RESPONSE_COPIES * _USUAL_GROWTH * request.ByteSize())
         self._request = request
         self._response = b""
 
