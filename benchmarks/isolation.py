@@ -85,7 +85,7 @@ async def _send_all(server: servers.Warmlane, seeds: int, notes: Path) -> None:
         print(f"{title}, worst:")
         for name in sorted(by_name, key=lambda name: -by_name[name])[:3]:
             print(f"  {1000 * by_name[name]:5.0f} ms  {name}")
-    await asyncio.sleep(5)
+    await asyncio.sleep(11)  # Freed memory is returned every 10 seconds.
     for name, size_bytes in _resident_bytes(server).items():
         print(f"{name}: {before[name] / 1e6:.0f} MB before, {size_bytes / 1e6:.0f} MB after")
 

@@ -63,7 +63,9 @@ def test_the_service_answers_and_reports_to_jaeger_and_prometheus(service, tmp_p
         assert wait_until(lambda: jaeger.traces("warmlane-router"))
         (spans,) = wait_until(lambda: jaeger.traces("warmlane-gateway"))
         (root,) = (span for span in spans if span.service == "warmlane-gateway")
-        (call,) = (span for span in spans if span.parent_id == root.span_id)
+        children = sorted((s for s in spans if s.parent_id == root.span_id), key=lambda s: s.name)
+        call, key_check = children
+        assert call.name.endswith("/Generate") and key_check.name.endswith("/ListModels")
         assert (root.name, call.service) == ("POST /generate", "warmlane-router")
         assert root.tags["warmlane.request_id"] == reply.headers["x-request-id"]
         assert "private" not in repr(spans) and "a-key" not in repr(spans)

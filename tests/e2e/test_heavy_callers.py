@@ -41,7 +41,7 @@ requests_per_minute = 1
 api_keys = ["narrow"]
 max_streams = 2
 """ + "".join(f'[tenants.t{n}]\napi_keys = ["t{n}"]\n' for n in range(1100))
-NO_COLLECTOR = "import gc; gc.disable()"
+NO_COLLECTOR = "import gc, warmlane_common.allocator as a; gc.disable(); a._TRIM_SECONDS = 0.5"
 INFERENCE = "/warmlane.v1.InferenceService"
 
 

@@ -135,7 +135,10 @@ def test_a_new_system_prompt_is_warm_under_load_and_a_revoked_key_does_not_wait(
         first = usage(pair, "web")
     assert first.prompt_tokens > len(old) and hit_rate(first) > 0.9
     web = account(pair, "web")
-    assert (web.prompt_tokens, web.thread_seconds) == (first.prompt_tokens, first.thread_seconds)
+    tokenizing = pair.logs("request finished", tenant="web", rpc="Tokenize")
+    billed = first.thread_seconds + sum(line["thread_seconds"] for line in tokenizing)
+    assert web.prompt_tokens == first.prompt_tokens
+    assert web.thread_seconds == pytest.approx(billed, abs=1e-4 * len(tokenizing))
 
 
 def test_shadows_warm_the_other_engine_unbilled_and_forget_leaves_nothing(pair, model_table):

@@ -171,7 +171,7 @@ def test_a_hang_up_ends_every_span(lab, jaeger):
 
 
 def test_a_cap_and_a_refusal_are_shown_as_the_tenants_own(lab, jaeger):
-    served = Caller(lab, "tight", max_new_tokens=12).finish()
+    served = Caller(lab, "tight", max_new_tokens=40).finish()
     (decode,) = named(served.spans(jaeger, "sequence"), "decode")
     assert decode.tags["warmlane.seconds.capped"] > 0
     refused = Caller(lab, "tight").finish()
@@ -255,7 +255,7 @@ def test_prometheus_has_each_tenants_and_engines_figures(lab, jaeger, prometheus
 
 def test_a_refusal_and_a_slow_answer_are_counted(lab, prometheus):
     for _ in range(2):
-        Caller(lab, "tight", max_new_tokens=12).finish()
+        Caller(lab, "tight", max_new_tokens=40).finish()
     refusals = 'warmlane_tenant_refusals_total{tenant="tight", reason="REQUEST_RATE_LIMIT"} > 0'
     wait_until(lambda: prometheus.query(refusals))
     assert prometheus.query('warmlane_tenant_slo_misses_total{tenant="tight"} > 0')

@@ -54,7 +54,7 @@ async def soak(cluster, jaeger, seconds, draws):
         samples.append(resident_bytes(cluster))
     await asyncio.to_thread(faults.run_until, end - 30, False)
     await calling
-    await asyncio.sleep(3)  # For the engines' next report, and for freed memory to be returned.
+    await asyncio.sleep(11)  # For the engines' next report, and for freed memory to be returned.
 
     print_counts("Requests", Counter(f"{r.kind}: {r.outcome}" for r in callers.requests))
     print_counts("Heavy callers", heavy.outcomes)

@@ -6,7 +6,7 @@ import threading
 import time
 
 _M_ARENA_MAX = -8
-_TRIM_SECONDS = 2.0
+_TRIM_SECONDS = 10.0  # Every 2 seconds, it cost a busy engine 1% of its throughput.
 
 
 def return_freed_memory() -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import time
 import weakref
 from collections.abc import Callable, Hashable
@@ -14,6 +15,8 @@ Result = TypeVar("Result")
 # Work on fewer bytes takes a few milliseconds at most, and usually less than a change of thread.
 SMALL_BYTES = 4096
 _MOST_THREADS = 64  # Started only as needed.
+# While a job runs, other threads wait this long for the interpreter after each native call.
+_SWITCH_SECONDS = 0.0005
 _REVIEW_SECONDS = 0.25  # A queue that rests notices this soon that its budget has changed.
 
 
@@ -23,6 +26,8 @@ class SideWork(Generic[Queue]):
     def __init__(self) -> None:
         self.queues = weakref.WeakValueDictionary[Queue, asyncio.Lock]()  # The busy ones.
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "side")
+        self._running = 0
+        self._usual_switch_seconds = sys.getswitchinterval()
 
     def fair_threads(self) -> float:
         """An equal part of half of the interpreter. The other half stays with the event loop."""
@@ -51,6 +56,7 @@ class SideWork(Generic[Queue]):
                 seconds = clock() - start
 
         await (lock := self.queues.setdefault(queue, asyncio.Lock())).acquire()
+        self._count_running(+1)
         outcome = loop.run_in_executor(self._threads, timed)
         try:
             await asyncio.wait([outcome])
@@ -58,6 +64,7 @@ class SideWork(Generic[Queue]):
             while not outcome.done():
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([outcome])
+            self._count_running(-1)
             outcome.exception()  # After a cancel, asyncio would log it as never retrieved.
             _rest(lock, loop.time() - seconds, seconds, threads)
             bill(seconds)
@@ -65,6 +72,10 @@ class SideWork(Generic[Queue]):
 
     def close(self) -> None:
         self._threads.shutdown()
+
+    def _count_running(self, change: int) -> None:
+        self._running += change
+        sys.setswitchinterval(_SWITCH_SECONDS if self._running else self._usual_switch_seconds)
 
 
 def _rest(lock: asyncio.Lock, began: float, seconds: float, threads: Callable[[], float]) -> None:

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Annotated
@@ -162,8 +161,6 @@ def run_service(
 
     return_freed_memory()
     configure_logs(service)
-    # A loop waits this long for the interpreter after each system call, while side work runs.
-    sys.setswitchinterval(0.0005)
     with contextlib.closing(main), as_child(), telemetry(service):
         gc.freeze()  # Or each full collection would hold the loop while it walks every module.
         asyncio.run(run())
