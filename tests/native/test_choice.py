@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import structlog
@@ -51,6 +53,16 @@ def test_where_ours_cannot_run_the_stock_kernels_do_and_the_log_says_why(
     monkeypatch.setenv(choice.VARIABLE, "avx2")
     with pytest.raises(UserError, match=words):
         choose()
+
+
+def test_a_withdrawn_layout_is_offered_no_more_and_amx_never_is():
+    program = """
+from warmlane_engine.backend.kernels import ggml, library
+library.activate(library.STOCK_KERNELS)
+print(*ggml.extra_buffer_types())
+ggml.withdraw_buffer_type("CPU_REPACK")
+print(*ggml.extra_buffer_types())"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"CPU_REPACK\n\n"
 
 
 def test_a_cpu_that_we_have_not_timed_races_once(choose, untimed, tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-import llama_cpp
 import structlog
 
 from warmlane_common.errors import UserError
@@ -11,7 +10,7 @@ from warmlane_engine.backend.kernels import library, race
 from warmlane_engine.backend.kernels.library import STOCK, STOCK_KERNELS, Kernels, Unavailable
 
 VARIABLE = "WARMLANE_KERNELS"
-# We measured these as faster than stock kernels without AMX. Other sets are timed at start.
+# We measured these as faster than stock kernels. Other sets are timed at start.
 _TIMED_SETS = "avx2", "avx512", "avx512-vnni"
 
 log = structlog.get_logger()
@@ -43,6 +42,6 @@ def _best(threads: int, cache_home: Path) -> Kernels:
     except Unavailable as reason:
         log.warning("running on stock kernels", reason=str(reason))
         return STOCK_KERNELS
-    if name in _TIMED_SETS and b"AMX_INT8" not in llama_cpp.llama_print_system_info():
+    if name in _TIMED_SETS:
         return Kernels(name)
     return race.winners(name, threads, cache_home / "kernels")

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import itertools
-from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, Self
 
@@ -36,6 +35,31 @@ def cpu_device() -> c_void_p:
     return device
 
 
+def extra_buffer_types() -> dict[str, c_void_p]:
+    """The CPU's layouts for weights, by name, in the order in which llama.cpp tries them."""
+    offered = _offered_buffer_types()
+    kinds = map(c_void_p, itertools.takewhile(bool, (offered[n] for n in itertools.count())))
+    return {call("backend_buft_name", kind, returns=c_char_p).decode(): kind for kind in kinds}
+
+
+def withdraw_buffer_type(name: str) -> None:
+    """Keeps llama.cpp from storing weights in that layout, and so from running its kernels."""
+    kept = [kind for own_name, kind in extra_buffer_types().items() if own_name != name]
+    for index, kind in enumerate([*kept, None]):
+        _offered_buffer_types()[index] = kind
+
+
+def _offered_buffer_types() -> Any:
+    """ggml's own array, which a null ends."""
+    return _cpu_function("dev_get_extra_bufts", ctypes.POINTER(c_void_p), c_void_p)(cpu_device())
+
+
+def _cpu_function(name: str, *signature: Any) -> Any:
+    registry = call("backend_dev_backend_reg", cpu_device())
+    address = call("backend_reg_get_proc_address", registry, f"ggml_backend_{name}".encode())
+    return ctypes.CFUNCTYPE(*signature)(address.value)
+
+
 class Graph:
     """Owns the tensors that it makes. Shapes are NumPy's: the fastest axis is the last."""
 
@@ -43,12 +67,9 @@ class Graph:
         self._owned = contextlib.ExitStack()
         self._context = self._new_context()
         self._backend = self._own(call("backend_dev_init", cpu_device(), None), "backend_free")
-        registry = call("backend_dev_backend_reg", cpu_device())
-        set_threads = call("backend_reg_get_proc_address", registry, b"ggml_backend_set_n_threads")
-        ctypes.CFUNCTYPE(None, c_void_p, c_int)(set_threads.value)(self._backend, threads)
+        _cpu_function("set_n_threads", None, c_void_p, c_int)(self._backend, threads)
         self._graph = call("new_graph", self._context)
         self._scheduler: c_void_p | None = None
-        self._registry = registry
 
     def __enter__(self) -> Self:
         return self
@@ -79,7 +100,7 @@ class Graph:
         else:
             ids = _describe(scratch, Type.I32, (512, 1))
             probe = call("mul_mat_id", scratch, tensor, inputs, ids)
-        extra_types = self._extra_buffer_types() if repack else ()
+        extra_types = extra_buffer_types().values() if repack else ()
         fitting = (each for each in extra_types if _supports(each, tensor, probe))
         self._fill(context, tensor, next(fitting, call("backend_cpu_buffer_type")), blocks)
         return tensor
@@ -121,12 +142,6 @@ class Graph:
             c_size_t(0),
             c_size_t(data.nbytes),
         )
-
-    def _extra_buffer_types(self) -> Iterator[c_void_p]:
-        name = b"ggml_backend_dev_get_extra_bufts"
-        address = call("backend_reg_get_proc_address", self._registry, name).value
-        types = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address)(cpu_device())
-        return map(c_void_p, itertools.takewhile(bool, (types[n] for n in itertools.count())))
 
 
 def version() -> tuple[str, str]:

@@ -48,6 +48,8 @@ def active() -> Kernels:
 def activate(kernels: Kernels, packing_threads: int = 1) -> None:
     """Selects the kernels for the models and contexts that are created from now on."""
     global _active
+    # GCC 12 drops their tile configuration, so they crash. Built well, they are slower than ours.
+    ggml.withdraw_buffer_type("AMX")
     if kernels == _active == STOCK_KERNELS:  # The library may be unable to load.
         return
     _active = kernels
