@@ -9,7 +9,7 @@ CXX_SOURCES := $(NATIVE_SOURCES) $(wildcard benchmarks/*.cpp tests/native/*.h te
 
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run install test test-fast lint bench dist soak stubs tools
+.PHONY: run install test test-fast test-models lint bench dist soak stubs tools
 
 run: install
 	@exec .venv/bin/warmlane up --model '$(MODEL)' --listen '$(LISTEN)' --sample
@@ -27,6 +27,9 @@ test: install tools
 
 test-fast: install
 	.venv/bin/pytest --fast --quiet -rfE --durations=3
+
+test-models: install
+	.venv/bin/python -m benchmarks.trained_models
 
 lint: install tools
 	.venv/bin/ruff check

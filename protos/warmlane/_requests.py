@@ -6,6 +6,8 @@ from typing import Any, TypedDict
 
 from warmlane.v1 import inference_pb2 as api
 
+_JSON_FIELDS = "json_schema", "parameters", "chat_template_kwargs"
+
 
 class Input(TypedDict, total=False):
     """Give either `prompt` (text to continue) or `messages` (a chat)."""
@@ -15,6 +17,9 @@ class Input(TypedDict, total=False):
     prompt: str
     messages: Sequence[Mapping[str, Any] | api.Message]
     tools: Sequence[Mapping[str, Any] | api.Tool]  # `parameters` may be a dict.
+    reasoning_effort: str
+    chat_template_kwargs: str | Mapping[str, Any]
+    continue_final_message: bool
 
 
 class GenerateOptions(Input, total=False):
@@ -28,6 +33,8 @@ class GenerateOptions(Input, total=False):
     regex: str
     grammar: str
     tool_choice: str
+    allowed_tools: Sequence[str]
+    max_reasoning_tokens: int | None
     logprobs: int | None
     min_new_tokens: int
     max_input_length: int
@@ -78,7 +85,7 @@ def _with_schemas_as_text(fields: Mapping[str, Any]) -> dict[str, Any]:
     def convert(name: str, value: Any) -> Any:
         if name == "tools" and value:
             return [_with_schemas_as_text(t) if isinstance(t, Mapping) else t for t in value]
-        is_schema = name in ("json_schema", "parameters") and isinstance(value, Mapping)
-        return json.dumps(value, ensure_ascii=False) if is_schema else value
+        is_json = name in _JSON_FIELDS and isinstance(value, Mapping)
+        return json.dumps(value, ensure_ascii=False) if is_json else value
 
     return {name: convert(name, value) for name, value in fields.items()}

@@ -7,10 +7,8 @@ from warmlane.internal.v1.engine_pb2 import Submission
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.side_work import SideWork
 from warmlane_engine.bills import Bill
+from warmlane_engine.input.chats import Chats
 from warmlane_engine.input.prepare import Preparer
-from warmlane_engine.input.prompts import Prompts
-from warmlane_engine.input.template import ChatTemplate
-from warmlane_engine.input.tokenizer import Tokenizer
 
 END_ID, VOCABULARY_SIZE = 2, 49_152
 # llguidance calls it for every token.
@@ -18,9 +16,8 @@ QUIET = pytest.mark.filterwarnings("ignore:llama_token_get_attr is deprecated")
 
 
 def preparer_of(vocabulary, template=None):
-    chat = ChatTemplate(template or vocabulary.chat_template, "", "")
     model = api.Model(name="chat", max_input_length=1000, max_total_tokens=1200)
-    return Preparer(Prompts(Tokenizer(vocabulary), chat, model), vocabulary, model)
+    return Preparer(Chats(vocabulary, template), vocabulary, model)
 
 
 def bill_for():

@@ -80,6 +80,12 @@ class GenerateRequest(google.protobuf.message.Message):
     MIN_NEW_TOKENS_FIELD_NUMBER: builtins.int
     MAX_INPUT_LENGTH_FIELD_NUMBER: builtins.int
     BATCH_PRIORITY_FIELD_NUMBER: builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: builtins.int
+    MAX_REASONING_TOKENS_FIELD_NUMBER: builtins.int
+    CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: builtins.int
+    ALLOWED_TOOLS_FIELD_NUMBER: builtins.int
+    DEFAULT_TEMPERATURE_FIELD_NUMBER: builtins.int
     model: builtins.str
     """A name from ListModels. Empty means the tenant's default."""
     prompt: builtins.str
@@ -124,6 +130,22 @@ class GenerateRequest(google.protobuf.message.Message):
     """Runs the request on the compute that interactive requests leave unused. It also gives way to
     the interactive requests of its own tenant.
     """
+    reasoning_effort: builtins.str
+    """How much a model that can reason should do so: "none", "minimal", "low", "medium", "high",
+    "xhigh" or "max". Most models know only "none" from the others. Empty means the model's default.
+    """
+    max_reasoning_tokens: builtins.int
+    """Ends the reasoning after this many tokens, 0 or more. The answer then follows. Unset means the
+    tenant's limit, or none.
+    """
+    chat_template_kwargs: builtins.str
+    """More variables for the chat template, as the text of a JSON object. They override the model's
+    own, and those that reasoning_effort sets.
+    """
+    continue_final_message: builtins.bool
+    """Goes on with the last message, which must be the assistant's, instead of answering it."""
+    default_temperature: builtins.float
+    """The temperature if neither sampling nor the model's config sets one. Unset means 0.7."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """A conversation, oldest turn first, for the model's own chat template. At most 1,024."""
@@ -139,6 +161,12 @@ class GenerateRequest(google.protobuf.message.Message):
     @property
     def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
         """Functions that the model may call instead of answering. Only with messages. At most 128."""
+
+    @property
+    def allowed_tools(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of the tools that the answer may call. The model still sees all of them, so the
+        cached prefix is the same. Empty allows all.
+        """
 
     def __init__(
         self,
@@ -161,13 +189,23 @@ class GenerateRequest(google.protobuf.message.Message):
         min_new_tokens: builtins.int = ...,
         max_input_length: builtins.int = ...,
         batch_priority: builtins.bool = ...,
+        reasoning_effort: builtins.str = ...,
+        max_reasoning_tokens: builtins.int | None = ...,
+        chat_template_kwargs: builtins.str = ...,
+        continue_final_message: builtins.bool = ...,
+        allowed_tools: collections.abc.Iterable[builtins.str] | None = ...,
+        default_temperature: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_new_tokens", b"_max_new_tokens", "logprobs", b"logprobs", "max_new_tokens", b"max_new_tokens", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_new_tokens", b"_max_new_tokens", "batch_priority", b"batch_priority", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "messages", b"messages", "min_new_tokens", b"min_new_tokens", "model", b"model", "prompt", b"prompt", "regex", b"regex", "routing_key", b"routing_key", "sampling", b"sampling", "stop", b"stop", "tool_choice", b"tool_choice", "tools", b"tools", "truncate", b"truncate"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_default_temperature", b"_default_temperature", "_logprobs", b"_logprobs", "_max_new_tokens", b"_max_new_tokens", "_max_reasoning_tokens", b"_max_reasoning_tokens", "default_temperature", b"default_temperature", "logprobs", b"logprobs", "max_new_tokens", b"max_new_tokens", "max_reasoning_tokens", b"max_reasoning_tokens", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_default_temperature", b"_default_temperature", "_logprobs", b"_logprobs", "_max_new_tokens", b"_max_new_tokens", "_max_reasoning_tokens", b"_max_reasoning_tokens", "allowed_tools", b"allowed_tools", "batch_priority", b"batch_priority", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "default_temperature", b"default_temperature", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "max_reasoning_tokens", b"max_reasoning_tokens", "messages", b"messages", "min_new_tokens", b"min_new_tokens", "model", b"model", "prompt", b"prompt", "reasoning_effort", b"reasoning_effort", "regex", b"regex", "routing_key", b"routing_key", "sampling", b"sampling", "stop", b"stop", "tool_choice", b"tool_choice", "tools", b"tools", "truncate", b"truncate"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_default_temperature", b"_default_temperature"]) -> typing.Literal["default_temperature"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_new_tokens", b"_max_new_tokens"]) -> typing.Literal["max_new_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_reasoning_tokens", b"_max_reasoning_tokens"]) -> typing.Literal["max_reasoning_tokens"] | None: ...
 
 global___GenerateRequest = GenerateRequest
 
@@ -181,12 +219,18 @@ class Message(google.protobuf.message.Message):
     CONTENT_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"system", "user", "assistant" or "tool"."""
     content: builtins.str
     """Always plain text: a control token written here cannot open or close a turn."""
     tool_call_id: builtins.str
     """In a tool's turn, the id of the call that this turn answers. The result goes in content."""
+    reasoning: builtins.str
+    """The reasoning that came with an assistant's turn. The template decides whether it is shown."""
+    name: builtins.str
+    """Who speaks. If the template has no place for it, it is put before the content."""
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
         """The tool calls that an assistant made in this turn."""
@@ -198,8 +242,10 @@ class Message(google.protobuf.message.Message):
         content: builtins.str = ...,
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         tool_call_id: builtins.str = ...,
+        reasoning: builtins.str = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___Message = Message
 
@@ -212,20 +258,24 @@ class Tool(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     DESCRIPTION_FIELD_NUMBER: builtins.int
     PARAMETERS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """1 to 64 letters, digits, "_", "-" or ".". Not "auto", "none" or "required"."""
     description: builtins.str
     """Tells the model what the function does, and when to call it."""
     parameters: builtins.str
     """The JSON Schema of its arguments, as JSON text. Empty means that it takes no arguments."""
+    strict: builtins.bool
+    """Constrains its arguments to parameters even if the model is free not to call it."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         description: builtins.str = ...,
         parameters: builtins.str = ...,
+        strict: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]) -> None: ...
 
 global___Tool = Tool
 
@@ -243,7 +293,7 @@ class ToolCall(google.protobuf.message.Message):
     name: builtins.str
     """The tool's name."""
     arguments: builtins.str
-    """The arguments, as the text of a JSON object."""
+    """The arguments, as the text of a JSON object. In a past call, any text that was cut off is fine."""
     def __init__(
         self,
         *,
@@ -257,7 +307,9 @@ global___ToolCall = ToolCall
 
 @typing.final
 class Sampling(google.protobuf.message.Message):
-    """How each token is chosen. The bias and the penalties apply first, then the others in this order."""
+    """How each token is chosen. The bias and the penalties apply first, then the others in this order.
+    A model's config can give other defaults for the fields that are unset or 0.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -288,7 +340,7 @@ class Sampling(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     LOGIT_BIAS_FIELD_NUMBER: builtins.int
     temperature: builtins.float
-    """Divides the logits. 0 to 100, where 0 is greedy. Unset means 0.7."""
+    """Divides the logits. 0 to 100, where 0 is greedy. Unset means the model's, or else 0.7."""
     top_k: builtins.int
     """Keeps this many of the likeliest tokens. 0, the default, keeps all."""
     top_p: builtins.float
@@ -350,12 +402,15 @@ class GenerateResponse(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The answer, without the stop string that may have ended it."""
     request_id: builtins.str
     """Names this request in the server's logs."""
     model: builtins.str
     """The model that answered, never an alias."""
+    reasoning: builtins.str
+    """What the model reasoned before it answered. It is not part of text."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Token]:
         """Every generated token, in order."""
@@ -377,9 +432,10 @@ class GenerateResponse(google.protobuf.message.Message):
         request_id: builtins.str = ...,
         model: builtins.str = ...,
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        reasoning: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["finish", b"finish"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish", b"finish", "model", b"model", "request_id", b"request_id", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish", b"finish", "model", b"model", "reasoning", b"reasoning", "request_id", b"request_id", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
 
@@ -395,12 +451,15 @@ class GenerateStreamResponse(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Valid UTF-8, possibly empty. The text of all messages, joined, is the whole answer."""
     request_id: builtins.str
     """Names this request in the server's logs. Set in the first message only."""
     model: builtins.str
     """The model that answers, never an alias. Set in the first message only."""
+    reasoning: builtins.str
+    """The next part of the model's reasoning, as text is of its answer."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Token]:
         """The tokens that text was decoded from. One message may carry several."""
@@ -422,9 +481,10 @@ class GenerateStreamResponse(google.protobuf.message.Message):
         request_id: builtins.str = ...,
         model: builtins.str = ...,
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        reasoning: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["finish", b"finish"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish", b"finish", "model", b"model", "request_id", b"request_id", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish", b"finish", "model", b"model", "reasoning", b"reasoning", "request_id", b"request_id", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___GenerateStreamResponse = GenerateStreamResponse
 
@@ -439,6 +499,7 @@ class Token(google.protobuf.message.Message):
     LOGPROB_FIELD_NUMBER: builtins.int
     ALTERNATIVES_FIELD_NUMBER: builtins.int
     CONTROL_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id in the model's vocabulary."""
     text: builtins.str
@@ -451,6 +512,8 @@ class Token(google.protobuf.message.Message):
     """
     control: builtins.bool
     """Whether it is a control token, such as the one that ends an answer."""
+    reasoning: builtins.str
+    """The text that it adds to the reasoning."""
     @property
     def alternatives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Alternative]:
         """The likeliest tokens at this position, likeliest first. The request's logprobs sets how many."""
@@ -463,9 +526,10 @@ class Token(google.protobuf.message.Message):
         logprob: builtins.float | None = ...,
         alternatives: collections.abc.Iterable[global___Alternative] | None = ...,
         control: builtins.bool = ...,
+        reasoning: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprob", b"_logprob", "alternatives", b"alternatives", "control", b"control", "id", b"id", "logprob", b"logprob", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_logprob", b"_logprob", "alternatives", b"alternatives", "control", b"control", "id", b"id", "logprob", b"logprob", "reasoning", b"reasoning", "text", b"text"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_logprob", b"_logprob"]) -> typing.Literal["logprob"] | None: ...
 
 global___Token = Token
@@ -578,6 +642,7 @@ class Usage(google.protobuf.message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: builtins.int
     THREAD_SECONDS_FIELD_NUMBER: builtins.int
     CACHED_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     """Tokens in the prompt, after the template and any truncation."""
     generated_tokens: builtins.int
@@ -588,6 +653,8 @@ class Usage(google.protobuf.message.Message):
     """
     cached_prompt_tokens: builtins.int
     """The leading prompt tokens that came from the cache, and so cost no thread-seconds."""
+    reasoning_tokens: builtins.int
+    """The part of generated_tokens that was reasoning, with its markers."""
     def __init__(
         self,
         *,
@@ -595,8 +662,9 @@ class Usage(google.protobuf.message.Message):
         generated_tokens: builtins.int = ...,
         thread_seconds: builtins.float = ...,
         cached_prompt_tokens: builtins.int = ...,
+        reasoning_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_prompt_tokens", b"cached_prompt_tokens", "generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens", "thread_seconds", b"thread_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_prompt_tokens", b"cached_prompt_tokens", "generated_tokens", b"generated_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "thread_seconds", b"thread_seconds"]) -> None: ...
 
 global___Usage = Usage
 
@@ -611,11 +679,20 @@ class TokenizeRequest(google.protobuf.message.Message):
     MESSAGES_FIELD_NUMBER: builtins.int
     ROUTING_KEY_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: builtins.int
+    CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: builtins.int
     model: builtins.str
     """As in GenerateRequest."""
     prompt: builtins.str
     """As in GenerateRequest."""
     routing_key: builtins.str
+    """As in GenerateRequest."""
+    reasoning_effort: builtins.str
+    """As in GenerateRequest."""
+    chat_template_kwargs: builtins.str
+    """As in GenerateRequest."""
+    continue_final_message: builtins.bool
     """As in GenerateRequest."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
@@ -633,8 +710,11 @@ class TokenizeRequest(google.protobuf.message.Message):
         messages: collections.abc.Iterable[global___Message] | None = ...,
         routing_key: builtins.str = ...,
         tools: collections.abc.Iterable[global___Tool] | None = ...,
+        reasoning_effort: builtins.str = ...,
+        chat_template_kwargs: builtins.str = ...,
+        continue_final_message: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "model", b"model", "prompt", b"prompt", "routing_key", b"routing_key", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "model", b"model", "prompt", b"prompt", "reasoning_effort", b"reasoning_effort", "routing_key", b"routing_key", "tools", b"tools"]) -> None: ...
 
 global___TokenizeRequest = TokenizeRequest
 

@@ -11,7 +11,8 @@ from google.protobuf.message import Message
 
 from warmlane_common.errors import UserError, quote
 
-_SCHEMAS = ("json_schema", "parameters")  # JSON text in the API, but easier to write as objects.
+# JSON text in the API, but easier to write as objects.
+_JSON_FIELDS = ("json_schema", "parameters", "chat_template_kwargs")
 _KINDS = {
     FieldDescriptor.CPPTYPE_BOOL: "true or false",
     FieldDescriptor.CPPTYPE_DOUBLE: "a number",
@@ -55,7 +56,7 @@ def _set(message: Message, name: str, value: Any, where: str) -> None:
             fill(part, item, path=path)
         return
     try:
-        if name in _SCHEMAS and isinstance(value, dict):
+        if name in _JSON_FIELDS and isinstance(value, dict):
             value = json.dumps(value, ensure_ascii=False)
         json_format.ParseDict({name: value}, message)
     # Lone surrogates and huge numbers get past protobuf's own checks.

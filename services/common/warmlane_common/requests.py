@@ -20,8 +20,10 @@ MAX_LOGPROBS = 20
 MAX_ALTERNATIVES = 20_480
 ROLES = ("system", "user", "assistant", "tool")
 CONSTRAINTS = ("json_schema", "regex", "grammar")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 TOOL_MODES = ("auto", "none", "required")
 
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
 Request = GenerateRequest | TokenizeRequest | EmbedRequest
@@ -46,13 +48,21 @@ def check_input(request: GenerateRequest | TokenizeRequest, show: Show = quote) 
     if request.tools and request.prompt:
         raise invalid("tools need messages, since no template is applied to a prompt.")
     texts = [call.arguments for message in request.messages for call in message.tool_calls]
-    if has_too_many_values("".join([*texts, *(tool.parameters for tool in request.tools)])):
+    texts += (tool.parameters for tool in request.tools)
+    if sum(map(len, texts)) > MAX_JSON_VALUES and sum(map(_values, texts)) > MAX_JSON_VALUES:
         raise invalid(
             f"the arguments of tool_calls and the parameters of tools have over "
             f"{MAX_JSON_VALUES:,} JSON values in all."
         )
     _check_messages(request.messages, show)
     _check_tools(request.tools, show)
+    _check_switches(request, show)
+
+
+def check_template_kwargs(text: str) -> None:
+    _check_constraint_size("chat_template_kwargs", text)
+    if own := _json_object("chat_template_kwargs", text).keys() & _OWN_VARIABLES:
+        raise invalid(f"chat_template_kwargs cannot set {min(own)}, which warmlane sets itself.")
 
 
 def check_size(size_bytes: int, limit_bytes: int = MAX_REQUEST_BYTES) -> None:
@@ -80,14 +90,16 @@ def check_count(field: str, count: int, limit: int) -> int:
 
 def has_too_many_values(text: str) -> bool:
     """Whether JSON has over MAX_JSON_VALUES values. It is far quicker than parsing them."""
-    if len(text) <= MAX_JSON_VALUES:
-        return False
+    return len(text) > MAX_JSON_VALUES and _values(text) > MAX_JSON_VALUES
+
+
+def _values(text: str) -> int:
+    """Exact up to the limit, and above the limit otherwise."""
     # A value has at most four quotes: its own, and those of its name.
     most_quotes = 4 * MAX_JSON_VALUES
     parts = text.replace("\\\\", "").replace('\\"', "").split('"', most_quotes + 1)
     outside_strings = "".join(parts[::2])
-    values = sum(map(outside_strings.count, ",[{"))
-    return values > MAX_JSON_VALUES or len(parts) > most_quotes + 1
+    return max(sum(map(outside_strings.count, ",[{")), (len(parts) + 2) // 4)
 
 
 def check_constraints(request: GenerateRequest, show: Show = quote) -> None:
@@ -103,12 +115,33 @@ def check_constraints(request: GenerateRequest, show: Show = quote) -> None:
     fields = [name for name in CONSTRAINTS if getattr(request, name)]
     if len(fields) > 1:
         raise invalid(f"{fields[0]} and {fields[1]} are both set. Set one of them.")
-    if fields and request.tools and choice != "none":
-        raise invalid(f'{fields[0]} leaves no way to call tools. Set tool_choice to "none".')
+    if request.grammar and request.tools and choice != "none":
+        raise invalid('grammar leaves no way to call tools. Set tool_choice to "none".')
+    names = {tool.name for tool in request.tools}
+    if unknown := next((name for name in request.allowed_tools if name not in names), None):
+        raise invalid(f"allowed_tools has {show(unknown)}, which is none of the tools.")
+    if "" in request.allowed_tools or (choice in names and request.allowed_tools):
+        raise invalid('allowed_tools needs names, and a tool_choice of "auto" or "required".')
     for name in fields:
         _check_constraint_size(name, getattr(request, name))
     if request.json_schema:
         _json_object("json_schema", request.json_schema)
+
+
+def _check_switches(request: GenerateRequest | TokenizeRequest, show: Show) -> None:
+    if (effort := request.reasoning_effort) and effort not in EFFORTS:
+        raise invalid(
+            f"reasoning_effort is {show(effort)}; it must be one of {', '.join(EFFORTS)}."
+        )
+    if request.chat_template_kwargs:
+        check_template_kwargs(request.chat_template_kwargs)
+    if request.continue_final_message:
+        *earlier, last = request.messages or [Message()]
+        if not earlier or last.role != "assistant" or last.tool_calls:
+            raise invalid(
+                "continue_final_message needs a chat that ends with an assistant's turn, "
+                "with no tool_calls and after some other turn."
+            )
 
 
 def _check_messages(messages: Sequence[Message], show: Show) -> None:
@@ -119,6 +152,8 @@ def _check_messages(messages: Sequence[Message], show: Show) -> None:
             raise invalid(f"{field}.role is {show(role)}; it must be one of {', '.join(ROLES)}.")
         if message.tool_calls and role != "assistant":
             raise invalid(f"{field} has tool_calls, which only an assistant's turn may have.")
+        if message.reasoning and role != "assistant":
+            raise invalid(f"{field} has reasoning, which only an assistant's turn may have.")
         if message.tool_call_id and role != "tool":
             raise invalid(f"{field} has a tool_call_id, which only a tool's turn may have.")
         check_count(f"{field}.tool_calls", len(message.tool_calls), MAX_TOOLS)
@@ -134,7 +169,7 @@ def _check_messages(messages: Sequence[Message], show: Show) -> None:
             )
         for number, call in enumerate(message.tool_calls):
             _check_name(f"{field}.tool_calls[{number}].name", call.name, show)
-            _json_object(f"{field}.tool_calls[{number}].arguments", call.arguments or "{}")
+            _json(f"{field}.tool_calls[{number}].arguments", call.arguments, may_be_cut=True)
 
 
 def _check_tools(tools: Sequence[Tool], show: Show) -> None:
@@ -162,11 +197,19 @@ def _check_constraint_size(field: str, text: str) -> None:
 
 
 def _json_object(field: str, text: str) -> dict[str, Any]:
+    if not isinstance(value := _json(field, text), dict):
+        raise invalid(f"{field} must be a JSON object.")
+    return value
+
+
+def _json(field: str, text: str, may_be_cut: bool = False) -> Any:
     too_deep = invalid(f"{field} is nested too deeply; the limit is {MAX_JSON_DEPTH} levels.")
     try:
         value = json.loads(text)
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except json.JSONDecodeError as error:
+        if may_be_cut:
+            return None
         place = f"line {error.lineno}, column {error.colno}"
         raise invalid(
             f"{field} is not JSON ({error.msg.removesuffix(' at')} at {place})."
@@ -175,10 +218,8 @@ def _json_object(field: str, text: str) -> dict[str, Any]:
         raise too_deep from None
     except ValueError:
         raise invalid(f"{field} has a number out of range, or half a surrogate pair.") from None
-    if not isinstance(value, dict):
-        raise invalid(f"{field} must be a JSON object.")
-    level: list[Any] = [value]
-    for _ in range(MAX_JSON_DEPTH):
+    level: list[Any] = [[value]]
+    for _ in range(MAX_JSON_DEPTH + 1):
         members = (m for node in level for m in (node.values() if type(node) is dict else node))
         if not (level := [member for member in members if type(member) in (dict, list)]):
             return value

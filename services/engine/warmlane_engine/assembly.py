@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from collections.abc import AsyncIterator
 from concurrent.futures import Executor
 from typing import NamedTuple
@@ -17,10 +18,8 @@ from warmlane_engine.cache.radix import RadixCache
 from warmlane_engine.embedding.prepare import EmbeddingPreparer
 from warmlane_engine.embedding.runner import EmbeddingRunner
 from warmlane_engine.embedding.warming_service import CachelessWarmingService
+from warmlane_engine.input.chats import Chats, read_template
 from warmlane_engine.input.prepare import Preparer
-from warmlane_engine.input.prompts import Prompts
-from warmlane_engine.input.template import ChatTemplate
-from warmlane_engine.input.tokenizer import Tokenizer
 from warmlane_engine.limits import Limits
 from warmlane_engine.loop.billing import Billing
 from warmlane_engine.loop.runner import GenerationRunner
@@ -49,7 +48,7 @@ async def generating(
 ) -> AsyncIterator[Parts]:
     with (
         Context(model, limits, settings.threads) as context,
-        contextlib.closing(_preparer(model, served)) as preparer,
+        contextlib.closing(_preparer(settings, model, served)) as preparer,
     ):
         costs = await asyncio.wrap_future(steps.submit(context.calibrate))
         scheduler = Scheduler(limits, costs, settings.threads, RadixCache, PromptLookup())
@@ -80,7 +79,7 @@ async def embedding(
 BY_TASK = {"generate": generating, "embed": embedding}
 
 
-def _preparer(model: Model, served: api.Model) -> Preparer:
-    vocabulary = model.vocabulary()
-    template = ChatTemplate(vocabulary.chat_template, vocabulary.bos_text, vocabulary.eos_text)
-    return Preparer(Prompts(Tokenizer(vocabulary), template, served), vocabulary, served)
+def _preparer(settings: EngineSettings, model: Model, served: api.Model) -> Preparer:
+    vocabulary, options = model.vocabulary(), json.loads(settings.chat_template_kwargs or "{}")
+    chats = Chats(vocabulary, read_template(settings.chat_template), options)
+    return Preparer(chats, vocabulary, served)

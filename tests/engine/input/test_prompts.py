@@ -11,8 +11,8 @@ from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import RequestError
 from warmlane_engine.backend.model import Model
 from warmlane_engine.backend.vocabulary import ControlToken
+from warmlane_engine.input.chats import Chats
 from warmlane_engine.input.prompts import Prompts
-from warmlane_engine.input.template import ChatTemplate
 from warmlane_engine.input.tokenizer import Tokenizer
 
 START, END = 1, 2
@@ -31,9 +31,8 @@ def original(checkpoint):
 
 
 def fit(vocabulary, template=None, limit=4096, **request):
-    chat = ChatTemplate(template or vocabulary.chat_template, vocabulary.bos_text, "")
     model = api.Model(name="chat", max_input_length=limit, max_total_tokens=8192)
-    return Prompts(Tokenizer(vocabulary), chat, model).fit(api.GenerateRequest(**request))
+    return Prompts(Chats(vocabulary, template), model).fit(api.GenerateRequest(**request)).ids
 
 
 @given(st.lists(st.sampled_from([*"a Z\n\t<|>'é7", "\r\n", "🦊", "日本", "'ll"])).map("".join))

@@ -11,6 +11,7 @@ from tests.engine.preparers import END_ID, QUIET, bill_for, prepare, preparer_of
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import RequestError
 from warmlane_engine.backend.model import Model
+from warmlane_engine.backend.vocabulary import ControlToken
 from warmlane_engine.cache.cache import Prefix
 from warmlane_engine.data.sequence import CacheKey
 from warmlane_engine.warming.hot_set import HotSet
@@ -49,6 +50,9 @@ def vocabulary(model_path):
     with Model(model_path, load="vocabulary") as model:
         vocabulary = copy.copy(model.vocabulary())
         vocabulary.control_texts = vocabulary.control_texts | {MARKER_ID: "[TOOL_CALLS]"}
+        vocabulary.control_tokens = vocabulary.control_tokens | {
+            "[TOOL_CALLS]": ControlToken(MARKER_ID)
+        }
         tokenizer = vocabulary.for_grammars()
         vocabulary.for_grammars = lambda: tokenizer
         yield vocabulary

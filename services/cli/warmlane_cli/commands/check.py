@@ -97,6 +97,7 @@ def _describe_model(
         yield "max_batch_total_tokens", cells
     else:
         yield from ((key, getattr(limits, key)) for key in LimitSettings.model_fields)
+        yield from _describe_chats(spec, file)
     use = "activations" if shape.task == "embed" else "KV cache"
     yield (
         "memory of each engine",
@@ -104,6 +105,21 @@ def _describe_model(
         f"{format_bytes(shape.weights_bytes)} of weights and "
         f"{format_bytes(cells * shape.cell_bytes)} of {use}",
     )
+
+
+def _describe_chats(spec: "EngineSpec", file: "ModelFile") -> Iterator[tuple[str, object]]:
+    from warmlane_engine.backend.model import Model
+    from warmlane_engine.input.chats import Chats, read_template
+
+    with Model(Path(file.path), load="vocabulary") as model:
+        chats = Chats(model.vocabulary(), read_template(spec.chat.chat_template))
+    dialect, thinking = chats.with_tools, chats.thinking
+    if problem := dialect.template.problem:
+        yield "chat", f"no: {problem}"
+        return
+    origin = "its own" if dialect.is_native else "not its own: warmlane describes the tools"
+    yield "tool format", f"{dialect.calls.label} ({origin})"
+    yield "reasoning", f"between {thinking.opens} and {thinking.closes}" if thinking else "none"
 
 
 def _describe_placement(placement: "Placement") -> str:

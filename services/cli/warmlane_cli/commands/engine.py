@@ -29,6 +29,12 @@ def engine(
     ] = None,
     internal_tls: InternalTls = None,
     health_listen: HealthListen = None,
+    chat_template: Annotated[
+        str | None, Option(metavar="FILE", help="A Jinja template, in place of the model's.")
+    ] = None,
+    chat_template_kwargs: Annotated[
+        str | None, Option(metavar="JSON", help="Default variables for the template.")
+    ] = None,
     max_input_length: Limit = None,
     max_total_tokens: Limit = None,
     max_batch_prefill_tokens: Limit = None,

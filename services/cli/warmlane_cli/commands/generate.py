@@ -22,6 +22,9 @@ MaxNewTokens = Annotated[
     int | None, Option(metavar="N", max=2**31 - 1, min=1, help="[default: as many as fit]")
 ]
 Temperature = Annotated[float | None, Option(help="0 is greedy. [default: 0.7]")]
+Effort = Annotated[
+    str, Option(metavar="LEVEL", help="none, low, medium or high. [default: the model's]")
+]
 Seed = Annotated[int | None, Option(metavar="N", min=0, max=2**64 - 1, help="[default: random]")]
 
 
@@ -36,6 +39,7 @@ def generate(
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     seed: Seed = None,
+    reasoning_effort: Effort = "",
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="Repeatable.")] = None,
     json_schema: Annotated[
         Path | None, Option(metavar="FILE", help="Hold the answer to a JSON Schema.")
@@ -58,6 +62,7 @@ def generate(
                 max_new_tokens=max_new_tokens,
                 temperature=temperature,
                 seed=seed,
+                reasoning_effort=reasoning_effort,
                 stop=stop or [],
                 json_schema=schema_text,
                 regex=regex,
@@ -82,6 +87,7 @@ def chat(
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     seed: Seed = None,
+    reasoning_effort: Effort = "",
 ) -> None:
     """Hold a conversation. Ctrl-C stops an answer, and Ctrl-D leaves.
 
@@ -102,6 +108,7 @@ def chat(
                 max_new_tokens=max_new_tokens,
                 temperature=temperature,
                 seed=seed,
+                reasoning_effort=reasoning_effort,
             )
             try:
                 messages += [question, {"role": "assistant", "content": _print_answer(chunks)}]
@@ -127,18 +134,21 @@ def _read_turns() -> Iterator[str]:
 
 
 def _print_answer(chunks: Iterable["GenerateStreamResponse"]) -> str:
-    """Streams the answer to stdout and its speed to stderr, and returns its text."""
+    """Streams the answer to stdout, and its reasoning and speed to stderr. Returns its text."""
     from rich.console import Console
 
-    parts = []
+    parts, console, is_reasoning = [], Console(stderr=True, highlight=False, soft_wrap=True), False
     try:
         for chunk in chunks:
+            if chunk.reasoning or (is_reasoning and chunk.text):
+                console.out(chunk.reasoning, style="dim", end="\n\n" if chunk.text else "")
+                is_reasoning = not chunk.text
             parts.append(chunk.text)
             print(chunk.text, end="", flush=True)
     finally:
         if parts:
             print(flush=True)
-    Console(stderr=True, highlight=False).print(_summary(chunk.finish), style="dim", soft_wrap=True)
+    console.print(_summary(chunk.finish), style="dim")
     return "".join(parts)
 
 

@@ -175,6 +175,7 @@ class Fleet:
             drain_timeout=_UNLIMITED_SECONDS,
             warming_timeout=self._warming_seconds,
             **spec.limits.model_dump(),
+            **spec.chat.model_dump(),
         )
         return EngineProcess(spec, settings, engine_bytes(file.shape, cells), self._on_change)
 

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from warmlane_common.config.schema import Config, LimitSettings
+from warmlane_common.config.schema import ChatSettings, Config, LimitSettings
 from warmlane_common.machine import Topology
 
 
@@ -16,6 +16,7 @@ class EngineSpec:
     name: str
     source: str
     limits: LimitSettings
+    chat: ChatSettings = field(default_factory=ChatSettings)
 
 
 class Phase(Enum):
@@ -42,8 +43,9 @@ def wanted_engines(
     wanted = {}
     for name, model in config.models.items():
         limits = LimitSettings(**model.model_dump(include=set(LimitSettings.model_fields)))
+        chat = ChatSettings(**model.model_dump(include=set(ChatSettings.model_fields)))
         count = model.engines or default or len(topology.nodes) or 1
-        wanted[EngineSpec(name, model.source, limits)] = count
+        wanted[EngineSpec(name, model.source, limits, chat)] = count
     return wanted
 
 

@@ -1,5 +1,6 @@
 """Every setting, with its default. docs/configuration.md and docs/tenants.md explain them."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -18,7 +19,7 @@ from pydantic import (
 from warmlane_common import machine
 from warmlane_common.config import keys
 from warmlane_common.config.units import parse_bytes, parse_seconds
-from warmlane_common.errors import UserError
+from warmlane_common.errors import RequestError, UserError
 from warmlane_common.rpc.addresses import DEFAULT_ADDRESS, check_address
 
 ANONYMOUS = "anonymous"
@@ -34,6 +35,18 @@ def _to_digests(entries: list[str], info: ValidationInfo) -> list[str]:
     return [digest for entry in entries for digest in keys.resolve(entry, info.context or Path())]
 
 
+def _as_template_kwargs(given: object) -> str:
+    """Takes a table, or its JSON from a flag."""
+    from warmlane_common.requests import check_template_kwargs  # Protobuf is slow to import.
+
+    text = given if isinstance(given, str) else json.dumps(given, default=str)
+    try:
+        check_template_kwargs(text)
+    except RequestError as error:
+        raise ValueError(str(error).removeprefix("chat_template_kwargs ").rstrip(".")) from None
+    return text
+
+
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
 Bytes = Annotated[int, BeforeValidator(parse_bytes), Field(gt=0)]
@@ -41,6 +54,8 @@ Address = Annotated[str, AfterValidator(check_address)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]{0,63}$")]
 Threads = Annotated[float, Field(ge=0.01, le=100_000)]
 File = Annotated[str, Field(min_length=1), AfterValidator(_anchor_file)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+TemplateKwargs = Annotated[str, BeforeValidator(_as_template_kwargs)]
 KeyDigests = Annotated[list[str], AfterValidator(_to_digests)]
 
 
@@ -74,10 +89,29 @@ class LimitSettings(Section):
         return self
 
 
-class ModelSettings(LimitSettings):
+class SamplingSettings(Section):
+    """A model's defaults, for requests that leave these unset."""
+
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    typical_p: Fraction | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+
+
+class ChatSettings(Section):
+    chat_template: File | None = None
+    chat_template_kwargs: TemplateKwargs | None = None
+
+
+class ModelSettings(LimitSettings, ChatSettings):
     source: Annotated[str, Field(min_length=1)]
     engines: Annotated[int, Field(ge=1, le=64)] | None = None
     dedicated_to: str | None = None
+    sampling: SamplingSettings = SamplingSettings()
 
     @field_validator("source")
     @classmethod
@@ -89,7 +123,7 @@ class ModelSettings(LimitSettings):
         return str(folder.absolute() / source) if is_path else source
 
 
-class EngineSettings(LimitSettings):
+class EngineSettings(LimitSettings, ChatSettings):
     """The flags of `warmlane engine`."""
 
     model: str
@@ -137,6 +171,7 @@ class TenantSettings(Section):
     tokens_per_minute: Count | None = None
     max_input_length: Count | None = None
     max_new_tokens: Count | None = None
+    max_reasoning_tokens: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
     cache: Literal["disk", "memory", "off"] = "disk"
 
     @model_validator(mode="after")
@@ -151,7 +186,7 @@ class TenantSettings(Section):
 class WarmingSettings(Section):
     requests_file: File | None = None
     timeout: Seconds = 60.0
-    shadow_fraction: Annotated[float, Field(ge=0, le=1)] = 0.25
+    shadow_fraction: Fraction = 0.25
     disk_budget: Bytes = 8 * 2**30
     retention: Seconds = 7 * 86_400.0
 

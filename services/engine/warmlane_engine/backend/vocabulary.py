@@ -41,8 +41,14 @@ class Vocabulary:
         }
         self.control_texts = {token.id: text for text, token in self.control_tokens.items()}
         self.space_scheme = _space_scheme(metadata)
-        template = llama_cpp.llama_model_chat_template(model, None)
-        self.chat_template = template.decode(errors="replace") if template else None
+        # llama.cpp matches these wherever their text stands, even if it is told to match no others.
+        self.user_texts = [
+            self._text(i)
+            for i in range(self.size)
+            if llama_cpp.llama_vocab_get_attr(vocab, i) & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+        ]
+        self.chat_template = metadata("tokenizer.chat_template") or None
+        self.tool_use_template = metadata("tokenizer.chat_template.tool_use") or None
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         """Only with `special` does it add tokens such as BOS, and match control tokens."""

@@ -1,16 +1,21 @@
 """The grammar that a request asks for, as text."""
 
 import json
+import re
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from warmlane.v1.inference_pb2 import GenerateRequest
+from warmlane.v1.inference_pb2 import GenerateRequest, Tool
 from warmlane_common.errors import invalid
-from warmlane_engine.tools.formats import CallFormat, parameters_of
+from warmlane_engine.constraints.call_grammar import CallGrammar
+from warmlane_engine.tools.formats import CallFormat
+from warmlane_engine.tools.values import parameters_of
 
 # JSON on one line. Given free whitespace, a small model may write nothing else.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # llguidance rounds numbers to doubles. These two are common as bounds, and still work then.
 _INT64_BOUNDS = (-(2**63), 2**63 - 1)
+_IN_LARK = {"/": r"\/", "\n": r"\n"}  # Either would end a regex there.
 
 
 class Source(NamedTuple):
@@ -20,32 +25,52 @@ class Source(NamedTuple):
     fields_by_line: tuple[str, ...] = ()  # For a grammar that we wrote from several.
 
 
-def source_of(request: GenerateRequest, calls: CallFormat, marker_ids: list[int]) -> Source | None:
-    """`marker_ids` are the tokens of the format's marker."""
+def source_of(
+    request: GenerateRequest, calls: CallFormat, control_ids: Mapping[str, int], lead: str
+) -> Source | None:
+    """`control_ids` are the control tokens in the model's markup. `lead` comes before an answer."""
+    tools = callable_tools(request)
+    demanded = request.tool_choice not in ("", "auto", "none")
+    has_format = bool(request.json_schema or request.regex)
+    is_narrowed = request.allowed_tools or any(tool.strict for tool in tools.values())
+    if not (tools and (demanded or has_format or is_narrowed)):
+        return _format_alone(request)
+    grammar = CallGrammar(calls, control_ids, _schema_text)
+    for index, tool in tools.items():
+        schema = parameters_of(tool) if demanded or tool.strict else None
+        grammar.add_tool(f"tools[{index}].parameters", tool.name, schema)
+    if demanded:
+        start = grammar.one_call()
+    elif request.json_schema:
+        answer = grammar.json("json_schema", json.loads(request.json_schema))
+        start = f"{grammar.literal(lead)} {answer} | {grammar.calls()}"
+    elif request.regex:
+        escaped = re.sub(r"\\.|/|\n", lambda m: _IN_LARK.get(m[0], m[0]), request.regex, flags=re.S)
+        answer = grammar.rule("regex", f"/{escaped}/")
+        start = f"{grammar.literal(lead)} {answer} | {grammar.calls()}"
+    else:
+        start = grammar.text_or_calls()
+    fields, lines = zip(*grammar.rules, ("tools", f"start: {start}"), strict=True)
+    return Source("tools", "grammar", "\n".join(lines), fields)
+
+
+def callable_tools(request: GenerateRequest) -> dict[int, Tool]:
+    """The tools that the answer may call, by their index."""
+    choice, allowed = request.tool_choice or "auto", request.allowed_tools
+    return {
+        index: tool
+        for index, tool in enumerate(request.tools)
+        if choice in ("auto", "required", tool.name) and (not allowed or tool.name in allowed)
+    }
+
+
+def _format_alone(request: GenerateRequest) -> Source | None:
     if request.json_schema:
         schema = _schema_text("json_schema", json.loads(request.json_schema))
         return Source("json_schema", "json_schema", schema)
     if request.regex:
         return Source("regex", "regex", request.regex)
-    if request.grammar:
-        return Source("grammar", "grammar", request.grammar)
-    demanded = {
-        index: tool
-        for index, tool in enumerate(request.tools)
-        if request.tool_choice in ("required", tool.name)
-    }
-    if not demanded:
-        return None
-    fields, lines = [], []
-    for index, tool in demanded.items():
-        fields.append(field := f"tools[{index}].parameters")
-        head = json.dumps(f'{tool.name}", "{calls.arguments_key}": ')
-        lines.append(f"call_{index}: {head} %json {_schema_text(field, parameters_of(tool))}")
-    marker = f"<[{marker_ids[0]}]>" if len(marker_ids) == 1 else json.dumps(calls.marker)
-    opening = json.dumps(calls.after_marker + '{"name": "')
-    # It ends with the call's last brace, since what would follow costs steps and tells nothing.
-    lines.append(f'start: {marker} {opening} ({" | ".join(f"call_{i}" for i in demanded)}) "}}"')
-    return Source("tools", "grammar", "\n".join(lines), tuple(fields))
+    return Source("grammar", "grammar", request.grammar) if request.grammar else None
 
 
 def _schema_text(field: str, schema: dict[str, Any]) -> str:

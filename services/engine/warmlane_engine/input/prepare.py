@@ -6,23 +6,31 @@ from warmlane_common.errors import Reason, RequestError, invalid
 from warmlane_engine.backend.vocabulary import Vocabulary
 from warmlane_engine.bills import Bill
 from warmlane_engine.constraints.grammars import Grammars
-from warmlane_engine.constraints.sources import Source, source_of
+from warmlane_engine.constraints.sources import Source, callable_tools, source_of
+from warmlane_engine.input.chats import Chats
 from warmlane_engine.input.prompts import Prompts
-from warmlane_engine.output.answer import Answer
+from warmlane_engine.output.answer import Answer, Readers
+from warmlane_engine.output.reasoning import ReasoningReader
+from warmlane_engine.output.steering import Steering, ThinkingIds
 from warmlane_engine.tools.calls import CallReader
+from warmlane_engine.tools.thinking import Phase
+from warmlane_engine.tools.values import parameters_of
 
 
 class Preparer:
-    def __init__(self, prompts: Prompts, vocabulary: Vocabulary, model: Model) -> None:
+    def __init__(self, chats: Chats, vocabulary: Vocabulary, model: Model) -> None:
         self.model = model
-        self._prompts = prompts
-        self._vocabulary = vocabulary
         self.grammars = Grammars(vocabulary.for_grammars)
-        marker = prompts.call_format.marker
-        self._marker_controls = [
-            i for i, text in vocabulary.control_texts.items() if text == marker
-        ]
-        self._marker_ids = self._marker_controls or vocabulary.encode(marker)
+        self._prompts = Prompts(chats, model)
+        self._vocabulary = vocabulary
+        self._calls, self._thinking = chats.with_tools.calls, chats.thinking
+        self._markup_texts = {
+            i: text
+            for i, text in vocabulary.control_texts.items()
+            if text in chats.markup and i not in vocabulary.end_ids
+        }
+        parts = self._thinking[:4] if self._thinking else [""] * 4
+        self._thinking_ids = ThinkingIds(*map(chats.tokenizer.encode_markup, parts))
 
     async def prepare(self, submission: Submission, bill: Bill) -> Answer:
         if submission.HasField("embed"):
@@ -53,18 +61,32 @@ class Preparer:
     def _begin(self, submission: Submission) -> tuple[Answer, Source | None]:
         request, most_tokens = submission.request, self.model.max_total_tokens
         self._check_biases(request)
-        ids = self._prompts.fit(request, submission.max_input_length)
+        ids, phase = self._prompts.fit(request, submission.max_input_length)
         if len(ids) + len(submission.generated_ids) >= most_tokens:
             message = "the answer broke off, and is too long for the engine that took over."
             raise RequestError(Reason.ENGINE_LOST, message)
-        answer = Answer(submission, ids, self._vocabulary, most_tokens, self._call_reader(request))
-        return answer, source_of(request, self._prompts.call_format, self._marker_ids)
+        control_ids = {text: i for i, text in self._markup_texts.items()}
+        lead = self._thinking.lead if self._thinking and not request.continue_final_message else ""
+        source = source_of(request, self._calls, control_ids, lead)
+        steering = self._steering(request, phase, source)
+        schemas = {tool.name: parameters_of(tool) for tool in callable_tools(request).values()}
+        calls = CallReader(self._calls, schemas) if schemas else None
+        readers = Readers(steering, calls, self._markup_texts if steering or calls else {})
+        return Answer(submission, ids, self._vocabulary, most_tokens, readers), source
 
-    def _call_reader(self, request: GenerateRequest) -> CallReader | None:
-        if not request.tools or request.tool_choice == "none":
+    def _steering(
+        self, request: GenerateRequest, phase: Phase | None, source: Source | None
+    ) -> Steering | None:
+        if not (self._thinking and phase):
             return None
-        names = [tool.name for tool in request.tools]
-        return CallReader(self._prompts.call_format.marker, self._marker_controls, names)
+        budget = request.max_reasoning_tokens if request.HasField("max_reasoning_tokens") else None
+        if request.reasoning_effort == "none":  # The model may open its reasoning all the same.
+            budget = 0
+        ids = self._thinking_ids
+        # The lead is in a continued message already, and in a grammar that has calls.
+        if request.continue_final_message or (source and source.fields_by_line):
+            ids = ids._replace(lead=[])
+        return Steering(ReasoningReader(self._thinking, phase), ids, budget, bool(source))
 
     def _check_biases(self, request: GenerateRequest) -> None:
         for token_id in request.sampling.logit_bias:

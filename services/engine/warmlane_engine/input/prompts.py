@@ -3,27 +3,31 @@
 import bisect
 import functools
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
-from warmlane.v1.inference_pb2 import GenerateRequest, Message, Model, TokenizeRequest, Tool
+from warmlane.v1.inference_pb2 import GenerateRequest, Model
 from warmlane_common.errors import Reason, RequestError, invalid
-from warmlane_engine.input.chat import dialect_of
-from warmlane_engine.input.template import ChatTemplate
-from warmlane_engine.input.tokenizer import Reading, Tokenizer, TooMany
+from warmlane_engine.input.chats import Chats, Request
+from warmlane_engine.input.conversation import Turns
+from warmlane_engine.input.tokenizer import Reading, TooMany
+from warmlane_engine.tools.thinking import Phase
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    phase: Phase | None = None  # In which the model goes on from a chat.
 
 
 class Prompts:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, model: Model) -> None:
-        self._tokenizer = tokenizer
-        self._template = template
+    def __init__(self, chats: Chats, model: Model) -> None:
+        self._chats = chats
+        self._tokenizer = chats.tokenizer
         self._model = model
-        self._dialect = dialect_of(template)
-        self.call_format = self._dialect.calls
 
-    def tokenize(self, request: GenerateRequest | TokenizeRequest) -> list[int]:
-        return self._tokenize(request, self._tokenizer.reading())
+    def tokenize(self, request: Request) -> list[int]:
+        return self._tokenize(request, self._tokenizer.reading()).ids
 
-    def fit(self, request: GenerateRequest, tenant_limit: int = 0) -> list[int]:
+    def fit(self, request: GenerateRequest, tenant_limit: int = 0) -> Prompt:
         """Tokenizes, then refuses a prompt that is too long, or cuts it if the caller asked."""
         model = self._model
         if request.max_new_tokens >= model.max_total_tokens:
@@ -37,9 +41,9 @@ class Prompts:
         reading = self._tokenizer.reading(math.inf if cuts_text else 2 * limit)
         try:
             if request.truncate and request.messages:
-                ids = self._drop_turns(request, room, reading)
+                ids, phase = self._drop_turns(request, room, reading)
             else:
-                ids = self._tokenize(request, reading)
+                ids, phase = self._tokenize(request, reading)
         except TooMany as seen:
             message = self._explain_excess(request, seen.tokens, limit, about="at least ")
             raise RequestError(Reason.PROMPT_TOO_LONG, message) from None
@@ -50,38 +54,36 @@ class Prompts:
             raise RequestError(Reason.PROMPT_TOO_LONG, message)
         if not ids:
             raise invalid("prompt holds nothing that the model can read.")
-        return ids
+        return Prompt(ids, phase)
 
-    def _tokenize(self, request: GenerateRequest | TokenizeRequest, reading: Reading) -> list[int]:
+    def _tokenize(self, request: Request, reading: Reading) -> Prompt:
         if request.messages:
-            return self._tokenize_chat(request.messages, request.tools, reading)
-        return self._tokenizer.encode_raw(request.prompt, reading)
+            return self._tokenize_chat(request, self._chats.turns(request.messages), reading)
+        return Prompt(self._tokenizer.encode_raw(request.prompt, reading))
 
-    def _tokenize_chat(
-        self, messages: Sequence[Message], tools: Sequence[Tool], reading: Reading
-    ) -> list[int]:
-        variables = self._dialect.variables(messages, tools)
-        return self._tokenizer.encode_rendered(self._template.render, variables, reading)
+    def _tokenize_chat(self, request: Request, turns: Turns, reading: Reading) -> Prompt:
+        text, phase = self._chats.render(request, turns)
+        return Prompt(self._tokenizer.encode_rendered(text, reading), phase)
 
-    def _drop_turns(self, request: GenerateRequest, room: int, reading: Reading) -> list[int]:
+    def _drop_turns(self, request: GenerateRequest, room: int, reading: Reading) -> Prompt:
         """Keeps the most turns that fit, from a user's turn on, or else the last such turn."""
-        messages = list(request.messages)
-        starts = sorted({0, *(index for index, m in enumerate(messages) if m.role == "user")})
+        turns = self._chats.turns(request.messages)
+        starts = sorted({0, *(index for index, turn in enumerate(turns) if turn.role == "user")})
 
         @functools.cache
-        def keep_from(start: int) -> list[int]:
-            system = [message for message in messages[:start] if message.role == "system"]
-            return self._tokenize_chat([*system, *messages[start:]], request.tools, reading)
+        def keep_from(start: int) -> Prompt:
+            system = [turn for turn in turns[:start] if turn.role == "system"]
+            return self._tokenize_chat(request, [*system, *turns[start:]], reading)
 
         def fits(start: int) -> bool:
             try:
-                return len(keep_from(start)) <= room
+                return len(keep_from(start).ids) <= room
             except TooMany:
                 return False
 
         if fits(0):
             return keep_from(0)
-        if len(least := keep_from(starts[-1])) > room:
+        if len((least := keep_from(starts[-1])).ids) > room:
             return least
         return keep_from(starts[bisect.bisect_left(starts, True, lo=1, key=fits)])
 

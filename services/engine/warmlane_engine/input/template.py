@@ -8,7 +8,7 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from warmlane_common.errors import Reason, RequestError, quote
 
@@ -19,7 +19,7 @@ class ChatTemplate:
     """A model whose template is missing or broken still serves raw prompts."""
 
     def __init__(self, source: str | None, bos_token: str, eos_token: str) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
         )
         environment.filters["tojson"] = _to_json
@@ -29,19 +29,25 @@ class ChatTemplate:
             bos_token=bos_token,
             eos_token=eos_token,
         )
+        self.source = source or ""
         self._template: jinja2.Template | None = None
-        self._problem = "this model has no chat template"
+        self.problem = "" if source else "this model has no chat template"
         if source:
             try:
                 self._template = environment.from_string(source)
             except jinja2.TemplateSyntaxError as error:
-                self._problem = f"this model's chat template is broken ({quote(str(error))})"
+                self.problem = f"this model's chat template is broken ({quote(str(error))})"
 
-    def render(self, messages: list[Json], tools: list[Json] | None = None) -> str:
+    def render(
+        self, messages: list[Json], tools: list[Json] | None = None, options: Json | None = None
+    ) -> str:
+        """The template may change the lists that it is given, as Kimi's do."""
         if self._template is None:
-            raise RequestError(Reason.TEMPLATE_REFUSED, f"{self._problem}. Send a prompt instead.")
+            raise RequestError(Reason.TEMPLATE_REFUSED, f"{self.problem}. Send a prompt instead.")
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=tools)
+            return self._template.render(
+                options or {}, messages=messages, add_generation_prompt=True, tools=tools
+            )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(
                 Reason.TEMPLATE_REFUSED,

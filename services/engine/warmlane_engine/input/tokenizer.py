@@ -10,8 +10,11 @@ from typing import Any
 from warmlane_engine.backend.vocabulary import Vocabulary
 
 _ASCII_SPACE = " \t\n\r\v\f"
-# A lone surrogate cannot arrive in a protobuf string, so this mark is never a caller's.
-_MARK = "\ud800"
+# Lone surrogates cannot arrive in a protobuf string, so these marks are never a caller's. One hides
+# a control token from us. The other cuts a user-defined token in two, so that llama.cpp misses it.
+_MARK, _CUT = "\udb7e", "\udb7f"
+_ESCAPED = {ascii(mark)[1:-1]: mark for mark in (_MARK, _CUT)}  # As Python's repr writes them.
+_LOOKS_LIKE_MARKUP = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>|</?(tool|think).*>")
 _SAMPLE_CHARACTERS = 16_384
 
 
@@ -40,12 +43,20 @@ class Reading:
 
 
 class Tokenizer:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, markup: str = "") -> None:
+        """A user-defined token counts as markup if it looks like it, or if `markup` has it."""
         self._vocabulary = vocabulary
         self._controls = vocabulary.control_tokens
         self._control_pattern = re.compile(f"({_any_of(self._controls)})")
-        self._control_starts = {t[:n] for t in self._controls for n in range(1, len(t))}
-        self._longest_control = max(map(len, self._controls), default=0)
+        self._user_markup = {
+            text
+            for text in vocabulary.user_texts
+            if text[:1] in "<[\uff5c" and (text in markup or _LOOKS_LIKE_MARKUP.fullmatch(text))
+        }
+        guarded = [*_ESCAPED, *self._controls, *self._user_markup]
+        self._guarded_pattern = re.compile(_any_of(guarded))
+        self._guarded_starts = {t[:n]: self._mark_for(t) for t in guarded for n in range(1, len(t))}
+        self._longest_guarded = max(map(len, guarded))
 
     def reading(self, most_tokens: float = math.inf) -> Reading:
         return Reading(self._vocabulary.encode, most_tokens)
@@ -56,32 +67,47 @@ class Tokenizer:
         leading = self._vocabulary.leading_ids
         return ids if ids[: len(leading)] == leading else leading + ids
 
-    def encode_rendered(
-        self, render: Callable[..., str], variables: dict[str, Any], reading: Reading
-    ) -> list[int]:
-        """Tokenizes `render(**variables)`, where control tokens count only if `render` wrote them.
-
-        Text in `variables` that looks like one has a mark put into it until it is rendered.
-        """
-        text = render(**{name: self._break_all(value) for name, value in variables.items()})
+    def encode_rendered(self, text: str, reading: Reading) -> list[int]:
+        """Tokenizes a template's output. The caller's text in it must have been escaped."""
+        for escaped, mark in _ESCAPED.items():
+            text = text.replace(escaped, mark)
         return self._encode(text, reading)
 
-    def _break_all(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._break_controls(key): self._break_all(v) for key, v in value.items()}
-        if isinstance(value, list):
-            return [self._break_all(item) for item in value]
-        return self._break_controls(value) if isinstance(value, str) else value
+    def encode_markup(self, text: str) -> list[int]:
+        """Tokenizes our own text, as it would be in the middle of an answer."""
+        ids, reading = [], self.reading()
+        for index, part in enumerate(self._control_pattern.split(text)):
+            ids += [self._controls[part].id] if index % 2 else self._go_on(part, reading, 0)
+        return ids
 
-    def _break_controls(self, text: str) -> str:
-        while self._control_pattern.search(text):  # Again, in case two of them overlap.
-            text = self._control_pattern.sub(lambda m: m[0][0] + _MARK + m[0][1:], text)
-        # What follows in the template could complete a control token that the text begins.
+    def escape(self, value: Any) -> Any:
+        """Puts marks into a JSON value's strings, so that none of them can be read as markup."""
+        if isinstance(value, dict):
+            return {self._escape_text(key): self.escape(v) for key, v in value.items()}
+        if isinstance(value, list):
+            return [self.escape(item) for item in value]
+        return self._escape_text(value) if isinstance(value, str) else value
+
+    def _escape_text(self, text: str) -> str:
+        while self._guarded_pattern.search(text):  # Again, in case two of them overlap.
+            text = self._guarded_pattern.sub(
+                lambda m: m[0][0] + self._mark_for(m[0]) + m[0][1:], text
+            )
+        # What follows in the template could complete a token that the text begins.
         end = len(text.rstrip())
-        starts = range(max(0, end - self._longest_control), end)
-        if any(text[start:end] in self._control_starts for start in starts):
-            return text[:end] + _MARK + text[end:]
+        for start in range(max(0, end - self._longest_guarded), end):
+            if mark := self._guarded_starts.get(text[start:end]):
+                return text[:end] + mark + text[end:]
         return text
+
+    def _mark_for(self, token: str) -> str:
+        return _CUT if token in self._user_markup else _MARK
+
+    def _go_on(self, text: str, reading: Reading, tokens_so_far: int) -> list[int]:
+        """Tokenizes text after other text, without the space that SentencePiece would put first."""
+        line_end, ids = reading.encode("\n", 0), reading.encode(f"\n{text}", tokens_so_far)
+        is_apart = ids[: len(line_end)] == line_end
+        return ids[len(line_end) :] if is_apart else reading.encode(text, tokens_so_far)
 
     def _encode(self, text: str, reading: Reading) -> list[int]:
         parts = self._control_pattern.split(text)
@@ -103,7 +129,10 @@ class Tokenizer:
                 scheme = self._vocabulary.space_scheme
                 if scheme == "always" or (scheme == "first" and not before):
                     run = run if run.startswith(" ") else f" {run}"
-                backwards += reversed(reading.encode(run, len(backwards)))
+                first, *others = run.split(_CUT)
+                for part in reversed(others):
+                    backwards += reversed(self._go_on(part, reading, len(backwards)))
+                backwards += reversed(reading.encode(first, len(backwards)))
         return backwards[::-1]
 
 

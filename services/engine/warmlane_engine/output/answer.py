@@ -1,5 +1,8 @@
 """Turns one sequence's logits into tokens, and its tokens into progress for the router."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from warmlane.internal.v1.engine_pb2 import Progress, Submission
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.requests import MAX_ALTERNATIVES
@@ -11,10 +14,19 @@ from warmlane_engine.data.sequence import Sequence
 from warmlane_engine.output.detokenizer import Detokenizer
 from warmlane_engine.output.logprobs import likeliest, log_softmax
 from warmlane_engine.output.sampling import Sampler
+from warmlane_engine.output.steering import Steering
 from warmlane_engine.tools.calls import CallReader
 
 _MOST_BYTES_PER_TOKEN = 32
 _MASK_PATIENCE_SECONDS = 0.002  # Within a draft. After that, the rest of the draft is given up.
+
+
+class Readers(NamedTuple):
+    """What a chat's answer is read with."""
+
+    steering: Steering | None = None
+    calls: CallReader | None = None
+    markup_texts: Mapping[int, str] = {}  # The control tokens that those two must see as text.
 
 
 class Answer:
@@ -24,7 +36,7 @@ class Answer:
         prompt_ids: list[int],
         vocabulary: Vocabulary,
         max_total_tokens: int,
-        calls: CallReader | None = None,
+        readers: Readers = Readers(),  # noqa: B008
     ) -> None:
         request = submission.request
         self.id = submission.id
@@ -33,7 +45,8 @@ class Answer:
         self.sequence.origin = _origin(request, len(prompt_ids))
         self._vocabulary = vocabulary
         self._constraint: Constraint | None = None
-        self._calls = calls
+        self._steering, self._calls, self._markup_texts = readers
+        self._grammar_ids: list[int] = []  # Those that came before the constraint did.
         self._prompt_tokens = len(prompt_ids)
         self._alternatives = request.logprobs if request.HasField("logprobs") else None
         room = request.logprobs and MAX_ALTERNATIVES // request.logprobs
@@ -44,17 +57,20 @@ class Answer:
         least = max_total_tokens if request.ignore_eos else request.min_new_tokens
         self._min_tokens = len(prompt_ids) + least
         self._sampler = Sampler(request.sampling, prompt_ids)
-        self._detokenizer = Detokenizer(request.stop)
+        self._detokenizer = Detokenizer(
+            request.stop, self._steering.reader if self._steering else None
+        )
+        self._resent_tokens = len(submission.generated_ids)  # The caller has these already.
         for token_id in submission.generated_ids:
-            self._accept(api.Token(id=token_id))
+            if self._accept(api.Token(id=token_id)):
+                self._grammar_ids.append(token_id)
             self.sequence.paid = len(tokens) - 1
-        self._flush()  # The caller has these already.
 
     def constrain(self, constraint: Constraint) -> None:
         """Must come before the first step. It takes a while if the answer has been resumed."""
         self._constraint = constraint
-        if generated_ids := self.sequence.tokens[self._prompt_tokens :]:
-            constraint.accept(generated_ids)
+        if self._grammar_ids:
+            constraint.accept(self._grammar_ids)
 
     def is_ready(self) -> bool:
         return not self._constraint or self._constraint.is_ready()
@@ -66,7 +82,8 @@ class Answer:
             position = len(self.sequence.tokens) + len(sampled)
             token = self._choose(logits, position)
             sampled.append(token.id)
-            self._unsent += self._accept(token)
+            if self._accept(token) and self._constraint:
+                self._constraint.accept([token.id], ends=token.id in self._vocabulary.end_ids)
             self._reason = self._reason_to_end(token.id, position)
             if self._reason or token.id != drafted:
                 break
@@ -75,22 +92,20 @@ class Answer:
         return sampled
 
     def progress(self) -> Progress:
-        tokens, self._unsent = self._unsent, []
-        progress = Progress(id=self.id, tokens=tokens, usage=self.usage())
+        progress = Progress(id=self.id, usage=self.usage())
         progress.usage.prompt_tokens = self._prompt_tokens  # All are charged while it runs.
         if self._reason:
-            if self._calls and self._reason != api.FINISH_REASON_MAX_TOKENS:
-                progress.tokens.extend(self._calls.push(self._detokenizer.flush()))
-                progress.tool_calls.extend(self._calls.take_calls())
-            progress.tokens.extend(self._flush())
+            progress.tool_calls.extend(self._flush(self._reason != api.FINISH_REASON_MAX_TOKENS))
             progress.stop = self._detokenizer.stopped_by
             progress.finished = (
                 api.FINISH_REASON_TOOL_CALLS if progress.tool_calls else self._reason
             )
+        progress.tokens.extend(self._take_unsent())
         return progress
 
     def cut_short(self) -> Progress:
-        return Progress(id=self.id, tokens=self._flush(), usage=self.usage())
+        self._flush(with_calls=False)
+        return Progress(id=self.id, tokens=self._take_unsent(), usage=self.usage())
 
     def usage(self) -> api.Usage:
         """Counts the prompt only as far as it has been read."""
@@ -99,16 +114,14 @@ class Answer:
             generated_tokens=len(self.sequence.tokens) - self._prompt_tokens,
             thread_seconds=self.sequence.thread_seconds,
             cached_prompt_tokens=self.sequence.cached_tokens,
+            reasoning_tokens=self._steering.reasoning_tokens if self._steering else 0,
         )
 
     def _choose(self, logits: Logits, position: int) -> api.Token:
         logprobs = None if self._alternatives is None else log_softmax(logits)
-        if self._constraint:
-            self._constraint.restrict(logits)
-        too_soon = position < self._min_tokens
-        token_id = self._sampler.choose(logits, self._vocabulary.end_ids if too_soon else ())
-        if self._constraint:
-            self._constraint.accept([token_id], ends=token_id in self._vocabulary.end_ids)
+        token_id = self._next_id(
+            logits, self._vocabulary.end_ids if position < self._min_tokens else []
+        )
         token = api.Token(id=token_id)
         if logprobs is not None:
             token.logprob = logprobs[token_id]
@@ -116,6 +129,21 @@ class Answer:
                 text = self._vocabulary.piece(other).decode(errors="ignore")
                 token.alternatives.add(id=other, text=text, logprob=logprobs[other])
         return token
+
+    def _next_id(self, logits: Logits, banned_ids: list[int]) -> int:
+        steering, choose = self._steering, self._sampler.choose
+        if steering and steering.forced_id is not None:
+            return steering.forced_id
+        if not self._constraint:
+            return choose(logits, banned_ids)
+        if steering and steering.frees_grammar:
+            token_id = choose(logits, banned_ids)
+            return steering.close() if token_id in self._vocabulary.end_ids else token_id
+        opening_id = steering.opening_id if steering else None
+        if opening_id is not None and choose(logits.copy(), banned_ids) == opening_id:
+            return opening_id
+        self._constraint.restrict(logits)
+        return choose(logits, banned_ids)
 
     def _reason_to_end(self, token_id: int, position: int) -> "api.FinishReason.ValueType":
         if token_id in self._vocabulary.end_ids:
@@ -128,16 +156,33 @@ class Answer:
             return api.FINISH_REASON_MAX_TOKENS
         return api.FINISH_REASON_UNSPECIFIED
 
-    def _accept(self, token: api.Token) -> list[api.Token]:
+    def _accept(self, token: api.Token) -> bool:
+        """Returns whether the token is part of what a grammar would constrain."""
         self._sampler.accept(token.id)
         vocabulary = self._vocabulary
         token.control = token.id in vocabulary.control_texts or token.id in vocabulary.end_ids
-        tokens = self._detokenizer.push(token, b"" if token.control else vocabulary.piece(token.id))
-        return self._calls.push(tokens) if self._calls else tokens
+        markup = self._markup_texts.get(token.id, "").encode()
+        tokens = self._detokenizer.push(
+            token, markup if token.control else vocabulary.piece(token.id)
+        )
+        self._unsent += self._calls.push(tokens) if self._calls else tokens
+        return self._steering.observe(token.id) if self._steering else True
 
-    def _flush(self) -> list[api.Token]:
+    def _flush(self, with_calls: bool) -> list[api.ToolCall]:
+        """Releases all that is held back, and returns the calls in it."""
         tokens = self._detokenizer.flush()
-        return self._calls.push(tokens) + self._calls.flush() if self._calls else tokens
+        self._unsent += self._calls.push(tokens) if self._calls else tokens
+        calls = self._calls.take_calls() if self._calls and with_calls else []
+        self._unsent += self._calls.flush() if self._calls else []
+        return calls
+
+    def _take_unsent(self) -> list[api.Token]:
+        tokens, self._unsent = self._unsent, []
+        resent, self._resent_tokens = self._resent_tokens, max(0, self._resent_tokens - len(tokens))
+        for token in tokens:
+            if token.control:
+                token.text = token.reasoning = ""
+        return tokens[resent:]
 
 
 def _origin(request: api.GenerateRequest, prompt_tokens: int) -> Origin | None:

@@ -1,1 +1,1 @@
-"""The formats in which models write tool calls, and the reader that finds them in an answer."""
+"""The formats in which models write tool calls and reasoning, and the reading of calls."""

@@ -1,28 +1,27 @@
 """Finds the calls in an answer, and keeps their text out of its stream."""
 
-import json
 import re
 import secrets
 import string
-from collections.abc import Collection
-from typing import NoReturn
+from collections.abc import Mapping
 
 from warmlane.v1.inference_pb2 import Token, ToolCall
+from warmlane_engine.tools import patterns
+from warmlane_engine.tools.formats import CallFormat
+from warmlane_engine.tools.values import Json
 
-# What any of the formats may put before, between and after calls.
-_WRAPPING = re.compile(r"(?:</?tool_call>|\[TOOL_CALLS\]|[\s,;\[\]])*")
-_ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
 _ID_CHARACTERS = 9  # As Mistral's models expect.
 
 
 class CallReader:
     """Holds back every token from where a call may have begun, until the answer ends."""
 
-    def __init__(self, marker: str, marker_controls: Collection[int], names: list[str]) -> None:
-        """`marker_controls` are the control tokens that stand for `marker`, though without text."""
-        self._marker = marker
-        self._marker_controls = marker_controls
-        self._names = names
+    def __init__(self, calls: CallFormat, schemas: Mapping[str, Json]) -> None:
+        """`schemas` has the parameters of each tool that may be called."""
+        self._format = calls
+        self._markers = tuple(filter(None, calls.markers))
+        self._any_marker = re.compile("|".join(map(re.escape, self._markers)) or r"\A")
+        self._schemas = schemas
         self._held: list[Token] = []
         self._began: bool | None = None  # Whether a call has begun. False once none can.
 
@@ -31,9 +30,8 @@ class CallReader:
         self._held += tokens
         if self._began:
             return []
-        text, released = self._text(), []
-        safe_length = self._safe_length(text)
-        while self._held and (length := len(self._text_of(self._held[0]))) <= safe_length:
+        safe_length, released = self._safe_length(self._text()), []
+        while self._held and (length := len(self._held[0].text)) <= safe_length:
             safe_length -= length
             released.append(self._held.pop(0))
         return released
@@ -45,69 +43,39 @@ class CallReader:
 
     def take_calls(self) -> list[ToolCall]:
         """Parses the calls of a finished answer, and cuts their text from the held tokens."""
-        text = self._text() if self._began else ""
-        starts = (
-            [m.start() for m in re.finditer(re.escape(self._marker), text)] if self._marker else [0]
-        )
-        for start in starts:
-            calls, end = [], start
-            while found := self._read_call(text, end):
-                calls.append(found[0])
-                end = _skip_wrapping(text, found[1])
-            if calls:
-                self._cut(len(text[:start].rstrip()), end)
-                return calls
-        return []
+        text, calls, end = self._text() if self._began else "", [], 0
+        spans: list[tuple[int, int]] = []
+        for start in (marker.start() for marker in self._any_marker.finditer(text)):
+            if start >= end:
+                found, end = self._format.read(text, start, self._schemas)
+                calls += [ToolCall(id=_new_id(), name=c.name, arguments=c.arguments) for c in found]
+                if found:
+                    before = text[spans[-1][1] if spans else 0 : start]
+                    end = patterns.skip_space(text, end)
+                    spans.append((start - len(before) + len(before.rstrip()), end))
+        for span in reversed(spans):
+            self._cut(*span)
+        return calls
 
     def _safe_length(self, text: str) -> int:
-        if not self._marker:
+        if not self._markers:
             if self._began is None and text.strip():
                 self._began = text.lstrip().startswith("{")
             return len(text) if self._began is False else 0
-        if (start := text.find(self._marker)) >= 0:
-            self._began = True
+        if marker := self._any_marker.search(text):
+            self._began, start = True, marker.start()
         else:
-            start = next(n for n in range(len(text) + 1) if self._marker.startswith(text[n:]))
+            start = len(text) - patterns.undecided_length(text, self._markers)
         return len(text[:start].rstrip())  # The space before a call belongs to it.
-
-    def _read_call(self, text: str, position: int) -> tuple[ToolCall, int] | None:
-        start = _skip_wrapping(text, position)
-        try:
-            call, end = _DECODER.raw_decode(text, start)
-            if not isinstance(call, dict) or call.get("name") not in self._names:
-                return None
-            arguments = "{}"
-            if key := _ARGUMENTS_KEY.search(text, start, end):  # As written: 1.10 is not 1.1.
-                arguments = text[key.end() : _DECODER.raw_decode(text, key.end())[1]]
-        except (ValueError, RecursionError):
-            return None
-        if not arguments.startswith("{") or (len(call) > 1 and not key):
-            return None
-        return ToolCall(id=_new_id(), name=call["name"], arguments=arguments), end
 
     def _cut(self, start: int, end: int) -> None:
         for token in self._held:
-            length = len(self._text_of(token))
+            length = len(token.text)
             token.text = token.text[: max(start, 0)] + token.text[max(end, 0) :]
             start, end = start - length, end - length
 
     def _text(self) -> str:
-        return "".join(map(self._text_of, self._held))
-
-    def _text_of(self, token: Token) -> str:
-        return self._marker if token.id in self._marker_controls else token.text
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
-
-
-_DECODER = json.JSONDecoder(parse_int=float, parse_constant=_refuse)
-
-
-def _skip_wrapping(text: str, position: int) -> int:
-    wrapping = _WRAPPING.match(text, position)
-    return wrapping.end() if wrapping else position
+        return "".join(token.text for token in self._held)
 
 
 def _new_id() -> str:

@@ -1,31 +1,73 @@
-"""How a model writes a call, as far as its template tells."""
+"""How a model writes its calls: `opening`, each call between `head` and `tail`, and `closing`."""
 
-import json
+import contextlib
+import functools
 import re
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from warmlane.v1.inference_pb2 import Tool
+from warmlane_engine.tools import patterns
+from warmlane_engine.tools.syntaxes import Envelope, Found, Pairs, Syntax
+from warmlane_engine.tools.values import Json
 
-
-class CallFormat(NamedTuple):
-    """A JSON object with the tool's name and its arguments, after a marker."""
-
-    marker: str  # Without one, a call can only be the whole answer.
-    after_marker: str
-    arguments_key: str
-
-    def writes(self, text: str, name: str) -> bool:
-        """Whether `text` has a call of that tool in this format."""
-        opening = f'{self.marker}{self.after_marker}{{"name":"{name}","{self.arguments_key}":{{'
-        return "".join(opening.split()) in re.sub(r"\s", "", text)
+_MARKER = re.compile(r"<[^>\s$]*>?|\[[A-Z_]+\]|[^\s$]*")
 
 
-HERMES = CallFormat("<tool_call>", "\n", "arguments")  # Qwen's too.
-MISTRAL = CallFormat("[TOOL_CALLS]", "[", "arguments")
-LLAMA_3 = CallFormat("", "", "parameters")
-FORMATS = HERMES, MISTRAL, LLAMA_3
+@dataclass(frozen=True)
+class CallFormat:
+    label: str
+    head: str = ""
+    syntax: Syntax = Envelope()  # noqa: RUF009
+    tail: str = ""
+    opening: str = ""
+    separator: str = ""
+    closing: str = ""
+    other_heads: tuple[str, ...] = ()  # Models write these too.
 
+    @property
+    def heads(self) -> tuple[str, ...]:
+        return self.head, *self.other_heads
 
-def parameters_of(tool: Tool) -> dict[str, Any]:
-    none = {"properties": {}, "additionalProperties": False}
-    return {"type": "object", **(json.loads(tool.parameters) if tool.parameters else none)}
+    @property
+    def markup(self) -> str:
+        pairs = self.syntax if isinstance(self.syntax, Pairs) else ()
+        return "".join([self.opening, *self.heads, *pairs, self.tail, self.separator, self.closing])
+
+    @functools.cached_property
+    def markers(self) -> dict[str, str]:
+        """What the first call begins with, and all up to its arguments. It is "" for bare JSON."""
+        markers: dict[str, str] = {}
+        for start in (self.opening + head for head in self.heads):
+            first = _MARKER.match(start.lstrip())
+            # Where there are several heads, their first piece begins other things too.
+            marker = start.partition("$")[0].strip() if self.other_heads else first and first[0]
+            markers.setdefault(marker or "", start)
+        return markers
+
+    def read(self, text: str, start: int, schemas: Mapping[str, Json]) -> tuple[list[Found], int]:
+        """The calls of these tools that follow each other from `start` on, and where they end."""
+        calls: list[Found] = []
+        position = patterns.skip(text, start, self.opening)
+        while call := self._read_call(text, position, schemas):
+            calls.append(call)
+            position = patterns.skip(text, call.end, self.separator)
+        return calls, patterns.skip(text, calls[-1].end, self.closing) if calls else start
+
+    def write(self, calls: Sequence[tuple[str, Json]]) -> str:
+        written = (
+            patterns.fill(self.head, name=name, id=str(number))
+            + self.syntax.write(name, arguments)
+            + self.tail
+            for number, (name, arguments) in enumerate(calls)
+        )
+        return self.opening + self.separator.join(written) + self.closing
+
+    def _read_call(self, text: str, position: int, schemas: Mapping[str, Json]) -> Found | None:
+        for head in filter(None, (patterns.regex(h).match(text, position) for h in self.heads)):
+            with contextlib.suppress(ValueError, RecursionError):
+                call = self.syntax.read(text, head.end(), head.groupdict().get("name", ""), schemas)
+                end = patterns.skip(text, call.end, self.tail)
+                # JSON shows its own end. Pairs without their tail may have been cut off.
+                if call.name in schemas and (end > call.end or not isinstance(self.syntax, Pairs)):
+                    return call._replace(end=end)
+        return None

@@ -20,6 +20,8 @@ class ChatChoices(Choices):
 
     def _choice(self, index: int, answer: api.GenerateResponse) -> Json:
         message: Json = {"role": "assistant", "content": answer.text, "refusal": None}
+        if answer.reasoning:
+            message["reasoning_content"] = answer.reasoning
         if calls := self._calls(answer.tool_calls):
             message |= {"content": answer.text or None, "tool_calls": calls}
         return {
@@ -35,6 +37,8 @@ class ChatChoices(Choices):
 
     def _parts(self, index: int, chunk: api.GenerateStreamResponse) -> list[Json]:
         parts = []
+        if chunk.reasoning:
+            parts.append(_part(index, {"reasoning_content": chunk.reasoning}))
         logprobs = self._logprobs(chunk.tokens)
         if chunk.text or (logprobs and logprobs["content"]):
             parts.append(_part(index, {"content": chunk.text}, logprobs))
@@ -60,7 +64,7 @@ class ChatChoices(Choices):
         content = [
             _scored(token) | {"top_logprobs": [_scored(other) for other in token.alternatives]}
             for token in tokens
-            if not token.control
+            if not (token.control or token.reasoning)
         ]
         return {"content": content, "refusal": None}
 

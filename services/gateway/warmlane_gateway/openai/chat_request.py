@@ -1,8 +1,8 @@
 """A chat completion's request."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import quote
@@ -28,13 +28,25 @@ def _as_parts(content: Any) -> Any:
     return [{"text": content}] if isinstance(content, str) else content
 
 
-def _as_name(choice: Any) -> Any:
+class _ToolChoice(NamedTuple):
+    mode: str = ""  # Or a tool's name.
+    allowed: tuple[str, ...] = ()
+
+
+def _as_tool_choice(choice: Any) -> _ToolChoice:
     match choice:
         case str(mode):
-            return mode
+            return _ToolChoice(mode)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as tools}}:
+            return _ToolChoice(mode, tuple(map(_name_of, tools)))
+    return _ToolChoice(_name_of(choice))
+
+
+def _name_of(tool: Any) -> str:
+    match tool:
         case {"function": {"name": str(name)}} if name not in ("", *TOOL_MODES):
             return name
-    raise ValueError('should be "auto", "none", "required" or one function')
+    raise ValueError('should be "auto", "none", "required", one function or allowed_tools')
 
 
 class _Part(Fields):
@@ -63,7 +75,6 @@ class _Message(Fields):
         "audio": [],
         "function_call": [],
         "refusal": [""],
-        "reasoning_content": [""],
     }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -71,13 +82,13 @@ class _Message(Fields):
         Items[Annotated[_Part, _require_type("text")]], BeforeValidator(_as_parts)
     ] = Field(default=[])
     name: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""  # As vLLM and Ollama call it.
     tool_calls: Items[Annotated[_Call, _require_type("function")]] = Field(default=[])
     tool_call_id: str = ""
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
-        if self.name and self.role != "tool":  # A tool's turn only repeats the call's name.
-            raise Refused("name", "is not supported. Put it in the content")
         if "content" not in self.model_fields_set and self.role != "assistant":
             raise Refused("content", "is required")
         return self
@@ -91,6 +102,8 @@ class _Message(Fields):
                 for call in self.tool_calls
             ],
             tool_call_id=self.tool_call_id,
+            reasoning=self.reasoning_content or self.reasoning,
+            name="" if self.role == "tool" else self.name,  # There it only repeats the call's name.
         )
 
 
@@ -112,17 +125,20 @@ class ChatRequest(Options):
     unsupported: ClassVar[Neutral] = {
         **Options.unsupported,
         **{name: [] for name in ("audio", "function_call", "moderation", "web_search_options")},
-        "chat_template_kwargs": [{}],
         "functions": [[]],
         "modalities": [["text"]],
-        "reasoning_effort": [],
         "tool_prompt": [""],
         "verbosity": ["medium"],
     }
 
     messages: Annotated[Items[_Message], Field(min_length=1)]
     tools: Items[Annotated[_Tool, _require_type("function")]] = Field(default=[])
-    tool_choice: Annotated[str, BeforeValidator(_as_name)] = ""
+    tool_choice: Annotated[_ToolChoice, PlainValidator(_as_tool_choice)] = _ToolChoice()
+    reasoning_effort: str = ""
+    max_reasoning_tokens: Count | None = None
+    chat_template_kwargs: JsonText | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # vLLM's callers turn it off in order to continue.
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: Annotated[Count, Field(le=MAX_LOGPROBS)] = 0
@@ -131,11 +147,8 @@ class ChatRequest(Options):
     def _check_support(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise Refused("top_logprobs", "needs logprobs to be true")
-        if self.tool_choice in ("", "auto"):  # Only a required call is held to its schema.
-            for index, tool in enumerate(self.tools):
-                if tool.function.strict:
-                    fault = 'needs a tool_choice of "required" or one function. Or send false'
-                    raise Refused(f"tools[{index}].function.strict", fault)
+        if self.add_generation_prompt == self.continue_final_message:
+            raise Refused("add_generation_prompt", "must be the opposite of continue_final_message")
         return self
 
     def requests(self) -> list[api.GenerateRequest]:
@@ -143,10 +156,20 @@ class ChatRequest(Options):
         chat = api.GenerateRequest(
             messages=[each.message() for each in self.messages],
             tools=[
-                api.Tool(name=f.name, description=f.description, parameters=f.parameters or "")
+                api.Tool(
+                    name=f.name,
+                    description=f.description,
+                    parameters=f.parameters or "",
+                    strict=f.strict,
+                )
                 for f in functions
             ],
-            tool_choice=self.tool_choice,
+            tool_choice=self.tool_choice.mode,
+            allowed_tools=self.tool_choice.allowed,
+            reasoning_effort=self.reasoning_effort,
+            max_reasoning_tokens=self.max_reasoning_tokens,
+            chat_template_kwargs=self.chat_template_kwargs or "",
+            continue_final_message=self.continue_final_message,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
         return self.fan_out([chat], default_tokens=UNLIMITED)

@@ -25,11 +25,13 @@ def usage(by_choice: Sequence[api.Usage], n: int) -> Json:
     prompt_tokens = sum(choices[0].prompt_tokens for choices in by_prompt)
     cached_tokens = sum(min(c.cached_prompt_tokens for c in choices) for choices in by_prompt)
     completion_tokens = sum(choice.generated_tokens for choice in by_choice)
+    reasoning_tokens = sum(choice.reasoning_tokens for choice in by_choice)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
     }
 
 

@@ -80,11 +80,11 @@ class Options(Fields):
     min_tokens: Count = 0
     stop: Texts = Field(default=[])
     ignore_eos: bool = False
-    temperature: float = 1
+    temperature: float | None = None
     top_k: Limit = 0
-    top_p: float = 1
+    top_p: float | None = None
     min_p: float = 0
-    typical_p: float = 1
+    typical_p: float | None = None
     repetition_penalty: float | None = None
     repeat_penalty: float | None = None
     frequency_penalty: float = 0
@@ -116,7 +116,7 @@ class Options(Fields):
                 request.sampling.seed = (self.seed + choice % self.n * _SEED_STRIDE) % 2**64
         return requests
 
-    def _one_of(self, default: float, *synonyms: str) -> Any:
+    def _one_of(self, default: float | None, *synonyms: str) -> Any:
         given = {name: value for name in synonyms if (value := getattr(self, name)) is not None}
         if len(set(given.values())) > 1:
             first, *others = given
@@ -139,13 +139,14 @@ class Options(Fields):
             stop=self.stop,
             ignore_eos=self.ignore_eos,
             grammar=self.grammar,
+            default_temperature=1,
             sampling=api.Sampling(
                 temperature=self.temperature,
                 top_k=max(self.top_k, 0),
                 top_p=self.top_p,
                 min_p=self.min_p,
                 typical_p=self.typical_p,
-                repetition_penalty=self._one_of(1, "repetition_penalty", "repeat_penalty"),
+                repetition_penalty=self._one_of(None, "repetition_penalty", "repeat_penalty"),
                 frequency_penalty=self.frequency_penalty,
                 presence_penalty=self.presence_penalty,
                 logit_bias=self.logit_bias,

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.config.schema import SamplingSettings
 from warmlane_common.errors import Reason, RequestError
 from warmlane_common.requests import Request, add_system_prompt, check_size
 from warmlane_common.side_work import SMALL_BYTES, SideWork
@@ -25,6 +26,7 @@ from warmlane_router.engines.pool import Pool
 from warmlane_router.jobs.rpc import Rpc
 from warmlane_router.jobs.spans import admission_attributes, operation_name
 from warmlane_router.live_config import LiveConfig
+from warmlane_router.policy.defaults import apply_defaults
 from warmlane_router.policy.tenants import Tenant
 
 Kind = TypeVar("Kind", api.GenerateRequest, api.TokenizeRequest, api.EmbedRequest)
@@ -63,6 +65,11 @@ class Entrance:
             ticket.usage.thread_seconds = rpc.thread_seconds
             if not isinstance(request, api.EmbedRequest):
                 add_system_prompt(request, tenant.system_prompt)
+            if isinstance(request, api.GenerateRequest):
+                model = self._live.policy.config.models.get(rpc.model)
+                apply_defaults(
+                    request, model.sampling if model else SamplingSettings(), tenant.settings
+                )
             try:
                 yield request, ticket
             except RequestError as error:

@@ -33,12 +33,15 @@ class InferenceService:
 
     async def Generate(self, rpc: Rpc, context: Context) -> None:
         # A GenerateResponse has the fields of a chunk, so on the wire it is all chunks in a row.
-        whole, texts = bytearray(), []
+        whole, texts, thoughts = bytearray(), [], []
         async with self._entrance.admitted(api.GenerateRequest, rpc, context) as (request, ticket):
             async with self._dispatched(generation := Generation(rpc, ticket, request)):
                 async for chunk in generation.chunks():
                     texts.append(chunk.text)
-                    chunk.text = "".join(texts) if chunk.HasField("finish") else ""
+                    thoughts.append(chunk.reasoning)
+                    chunk.text = chunk.reasoning = ""
+                    if chunk.HasField("finish"):
+                        chunk.text, chunk.reasoning = "".join(texts), "".join(thoughts)
                     whole += chunk.SerializeToString()
             await context.write(bytes(whole))
 

@@ -7,6 +7,7 @@ from warmlane_common.errors import invalid
 from warmlane_common.requests import (
     MAX_ALTERNATIVES,
     MAX_LOGPROBS,
+    MAX_TOOLS,
     Request,
     check_constraints,
     check_count,
@@ -44,6 +45,7 @@ def count_items(request: Request) -> int:
     if isinstance(request, GenerateRequest):
         if (stops := len(request.stop)) > MAX_STOPS:
             raise invalid(f"stop has {stops:,} strings; the limit is {MAX_STOPS}.")
+        count += check_count("allowed_tools", len(request.allowed_tools), MAX_TOOLS)
         count += check_count("sampling.logit_bias", len(request.sampling.logit_bias), MAX_BIASES)
     return count
 
@@ -59,6 +61,8 @@ def validate(request: Request, tenant: Tenant) -> None:
     if isinstance(request, GenerateRequest):
         _check_lengths(request, tenant)
         _check_sampling(request.sampling)
+        if not 0 <= (default := request.default_temperature) <= 100:
+            raise invalid(f"default_temperature is {default}; it must be from 0 to 100.")
         _check_stops(request.stop)
         check_constraints(request)
 
@@ -84,7 +88,7 @@ def _check_lengths(request: GenerateRequest, tenant: Tenant) -> None:
             f'max_new_tokens is {most:,}; tenant "{tenant.name}" may ask for {limit:,} '
             "(max_new_tokens). Lower it."
         )
-    for name in ("min_new_tokens", "max_input_length"):
+    for name in ("min_new_tokens", "max_input_length", "max_reasoning_tokens"):
         if (value := getattr(request, name)) < 0:
             raise invalid(f"{name} is {value}; it must be 0 or more.")
     if 0 < most < least:

@@ -77,6 +77,7 @@ class Generation(Job):
         chunk, self._unread = self._unread, api.GenerateStreamResponse()
         self._has_been_read = True
         chunk.text = "".join(token.text for token in chunk.tokens)
+        chunk.reasoning = "".join(token.reasoning for token in chunk.tokens)
         return chunk
 
     def explain_loss(self) -> RequestError:
@@ -89,6 +90,8 @@ class Generation(Job):
         fields = super().log_fields()
         fields["cached_prompt_tokens"] = self.ticket.usage.cached_prompt_tokens
         fields["generated_tokens"] = self.ticket.usage.generated_tokens
+        if reasoning_tokens := self.ticket.usage.reasoning_tokens:
+            fields["reasoning_tokens"] = reasoning_tokens
         if self._reason:
             fields["finish"] = self._finish_name
         return fields
