@@ -15,7 +15,7 @@ from warmlane_common.config.units import format_bytes
 from warmlane_common.errors import UserError
 from warmlane_common.files import os_errors
 from warmlane_engine.models import progress
-from warmlane_engine.models.choice import POOLING
+from warmlane_engine.models.choice import NAMED_TEMPLATES, POOLING, may_be_a_model
 from warmlane_engine.models.source import Repository
 
 DEFAULT_LINK = "_default"
@@ -44,9 +44,10 @@ def revision_folder(repository: Repository) -> Path:
 
 def folder_entry(folder: Path, quant: str) -> Path:
     """Where a folder's conversion belongs. The path changes when the folder's files do."""
+    files = [*sorted(folder.iterdir()), folder / POOLING, *sorted(folder.glob(NAMED_TEMPLATES))]
     states = [
         (file.name, file.stat().st_size, file.stat().st_mtime_ns)
-        for file in [*sorted(folder.iterdir()), folder / POOLING]
+        for file in files
         if file.suffix in (".safetensors", ".json", ".jinja") and file.is_file()
     ]
     return root() / "folders" / _digest(str(folder.resolve())) / quant / _digest(ascii(states))
@@ -54,7 +55,8 @@ def folder_entry(folder: Path, quant: str) -> Path:
 
 def model_in(entry: Path) -> Path | None:
     with os_errors(f"read the model cache {entry}"):
-        return min(entry.resolve().glob("*.gguf"), default=None)
+        # Earlier releases could store a draft here. Ignoring it lets the model be fetched.
+        return min(filter(may_be_a_model, entry.resolve().glob("*.gguf")), default=None)
 
 
 @contextmanager
@@ -96,9 +98,13 @@ def publish(files: list[Path], entry: Path, work: Path) -> None:
     staged = work / "staged"
     staged.mkdir()
     for file in files:
-        with file.open("rb") as opened:
+        target = staged / file.name
+        if file.is_symlink():  # Into Hugging Face's cache, which its owner may clear at any time.
+            _link_or_copy(file.resolve(), target)
+        else:
+            file.rename(target)
+        with target.open("rb") as opened:
             os.fsync(opened.fileno())
-        file.rename(staged / file.name)
     shutil.rmtree(entry, ignore_errors=True)  # It exists if someone deleted only its model.
     staged.rename(entry)
 
@@ -114,6 +120,13 @@ def require_space(folder: Path, needed_bytes: int) -> None:
 def cannot_write(cause: str) -> UserError:
     cause = " ".join(cause.split())
     return UserError(f"cannot write to the model cache {root()}: {cause}. {_ADVICE}")
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # It is on another file system, or belongs to another user.
+        shutil.copyfile(source, target)
 
 
 def _digest(text: str) -> str:

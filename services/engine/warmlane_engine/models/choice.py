@@ -15,16 +15,20 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 MODULES = "modules.json"
 POOLING = "1_Pooling/config.json"
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 
 # In order of preference: near the default in size, then larger, and last those of lower quality.
 _FALLBACKS = (
-    *(DEFAULT_QUANT, "Q4_K_M", "Q4_K_S", "IQ4_NL", "IQ4_XS", "Q4_1", "Q5_K_M", "Q5_K_S", "Q5_0"),
-    *("Q6_K", "Q8_0", "F16", "BF16", "F32", "Q3_K_L", "Q3_K_M"),
+    *(DEFAULT_QUANT, "Q4_K_M", "Q4_K_S", "IQ4_NL", "IQ4_XS", "MXFP4", "Q4_1", "Q5_K_M", "Q5_K_S"),
+    *("Q5_0", "Q6_K", "Q8_0", "F16", "BF16", "F32", "Q3_K_L", "Q3_K_M"),
 )
 _LABEL = re.compile(
     r"(?<![A-Z0-9])((?:UD-)?[IT]?Q\d(?:_[A-Z0-9]{1,3})*|BF16|FP?16|FP?32|MXFP4)(?![A-Z0-9])"
 )
-_NOT_A_MODEL = re.compile(r"mmproj|(^|[._-])imatrix\.gguf$|^\.", re.IGNORECASE)
+# Heads that guess tokens ahead for another model, and cannot answer by themselves.
+_DRAFT = r"(mtp|eagle\d|dflash\d?|dspark|draft)"
+_NOT_A_MODEL = re.compile(rf"mmproj|(^|[._-])imatrix\.gguf$|^\.|^{_DRAFT}[._-]", re.IGNORECASE)
+_MAYBE_A_DRAFT = re.compile(rf"(^|[/._-]){_DRAFT}[/._-]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -67,15 +71,17 @@ def is_sentence_transformer(names: Collection[str]) -> bool:
     return MODULES in names and (WEIGHTS in names or WEIGHTS_INDEX in names)
 
 
+def may_be_a_model(path: Path) -> bool:
+    return not _NOT_A_MODEL.search(path.name)
+
+
 def _gguf_models(names: Collection[str]) -> list[Path]:
     """The first file of each model. One that is offered both split and whole counts once."""
     paths = [Path(name) for name in sorted(names) if name.endswith(".gguf")]
-    models = {
-        (path.parent, model_name(path)): shards(path)[0]
-        for path in paths
-        if not _NOT_A_MODEL.search(path.name)
-    }
-    return list(models.values())
+    paths = list(filter(may_be_a_model, paths))
+    # A whole model that includes its MTP head says so too, but then all files beside it do.
+    paths = [path for path in paths if not _MAYBE_A_DRAFT.search(path.as_posix())] or paths
+    return list({(path.parent, model_name(path)): shards(path)[0] for path in paths}.values())
 
 
 def _find(models: list[Path], quant: str | None) -> list[Path]:
@@ -85,7 +91,8 @@ def _find(models: list[Path], quant: str | None) -> list[Path]:
     if not quant:
         return models if len(models) == 1 else []
     exact = [model for model in models if model_name(model).upper() == quant]
-    return exact or [model for model in models if _label(model) == f"UD-{quant}"]
+    aliases = (f"UD-{quant}", quant.removesuffix("_MOE"))  # llama.cpp calls MXFP4 MXFP4_MOE.
+    return exact or [model for model in models if _label(model) in aliases]
 
 
 def _label(model: Path) -> str:

@@ -118,7 +118,7 @@ def _fetch(repository: Repository) -> None:
         if cache.model_in(_entry(repository)):
             return
         commit = Commit(repository, work)
-        choice = choose(repository.name, commit.sizes, repository.quant)
+        choice = choose(commit.origin, commit.sizes, repository.quant)
         entry = parent / choice.quant
         if not cache.model_in(entry):
             if choice.gguf_files:
@@ -126,7 +126,7 @@ def _fetch(repository: Repository) -> None:
                 files = [commit.folder / file for file in choice.gguf_files]
             else:
                 # Every check that could refuse the model runs before its weights are downloaded.
-                commit.download([name for name in DESCRIPTION_FILES if name in commit.sizes])
+                commit.download_matching(DESCRIPTION_FILES)
                 checkpoint = Checkpoint(commit.folder, repository.name)
                 conversion = Conversion(checkpoint, work / "converted")
                 commit.download_weights(checkpoint.weight_files())

@@ -15,13 +15,28 @@ Positive = Annotated[float, Field(gt=0, lt=1e30)]
 
 @dataclass(frozen=True)
 class Weight:
-    """One tensor, under its names in the checkpoint and in GGUF."""
+    """One GGUF tensor, and where the checkpoint keeps its values."""
 
     source: str
     target: str
     shape: tuple[int, ...]
     rearrange: Callable[[NDArray[Any]], NDArray[Any]] | None = None
-    added: bool = False  # A table whose rows are added to activations, as a bias is.
+    float32: bool = False  # For a matrix. Vectors always are.
+    stacked: bool = False  # Each index of the first dimension has a source, numbered at its `{}`.
+    half: int | None = None  # Which half of the source's rows this is, if it is not all of them.
+
+    @property
+    def sources(self) -> list[str]:
+        if self.stacked:
+            return [self.source.format(index) for index in range(self.shape[0])]
+        return [self.source]
+
+    @property
+    def source_shape(self) -> tuple[int, ...]:
+        if self.half is not None:
+            *outer, rows, columns = self.shape
+            return (*outer, 2 * rows, columns)
+        return self.shape[1:] if self.stacked else self.shape
 
 
 class Sizes(BaseModel):

@@ -52,7 +52,8 @@ class Bert:
     def weights(self) -> list[Weight]:
         config, hidden = self._config, self._config.hidden_size
         weights = [
-            Weight(f"embeddings.{source}.weight", f"{target}.weight", (rows, hidden), added=added)
+            # llama.cpp adds rows to activations, as it does a bias, only from float32.
+            Weight(f"embeddings.{source}.weight", f"{target}.weight", (rows, hidden), float32=added)
             for source, target, rows, added in (
                 ("word_embeddings", "token_embd", config.vocab_size, False),
                 ("position_embeddings", "position_embd", config.max_position_embeddings, True),

@@ -13,8 +13,9 @@ from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
 from warmlane_common.errors import UserError, quote
-from warmlane_engine.models.choice import MODULES, POOLING, WEIGHTS, WEIGHTS_INDEX
+from warmlane_engine.models.choice import MODULES, NAMED_TEMPLATES, POOLING, WEIGHTS, WEIGHTS_INDEX
 
+# Patterns for fnmatch.
 DESCRIPTION_FILES = (
     "config.json",
     "generation_config.json",
@@ -23,6 +24,7 @@ DESCRIPTION_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    NAMED_TEMPLATES,
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     MODULES,
@@ -35,6 +37,8 @@ _STORED_TYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype("<f4"),
 }
 _CHUNK_VALUES = 2**22
+# A model that also sees images has this before or after the "model." of its text tensors.
+_TEXT_PART = "language_model."
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
@@ -72,9 +76,13 @@ class Checkpoint:
         """Reads a JSON file. An optional one that is absent counts as empty."""
         try:
             data: Any = {} if optional and not self.has(name) else json.loads(self.text(name))
-            return schema.model_validate(data)
         except json.JSONDecodeError as error:
             raise self.damage(name, f"is not valid JSON (line {error.lineno})") from error
+        return self.validate(name, data, schema)
+
+    def validate(self, name: str, data: Any, schema: type[Schema]) -> Schema:
+        try:
+            return schema.model_validate(data)
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
             key = quote(".".join(map(str, fault["loc"])))
@@ -92,7 +100,7 @@ class Checkpoint:
     def tensors(self) -> dict[str, LocalTensor]:
         """Finds every tensor and checks that it fits in its file, without reading it."""
         return {
-            name: tensor
+            name.replace(_TEXT_PART, ""): tensor
             for file in self.weight_files()
             for name, tensor in self._tensors_in(file).items()
         }

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -19,13 +20,13 @@ from warmlane_engine.models import cache, progress
 from warmlane_engine.models.conversion.architecture import Architecture, Weight
 from warmlane_engine.models.conversion.bert import Bert
 from warmlane_engine.models.conversion.checkpoint import Checkpoint, values
-from warmlane_engine.models.conversion.llama import Llama
+from warmlane_engine.models.conversion.decoder import Decoder
+from warmlane_engine.models.conversion.families import FAMILIES
 from warmlane_engine.models.conversion.token_check import matching_dialect
 from warmlane_engine.models.conversion.tokens import BpeTokens, Dialect
 
 _ARCHITECTURES: dict[str, Callable[[Checkpoint], Architecture]] = {
-    "LlamaForCausalLM": Llama,
-    "MistralForCausalLM": Llama,
+    **{name: functools.partial(Decoder, family) for name, family in FAMILIES.items()},
     "BertModel": Bert,
 }
 # Estimates, for the progress bar and the check of free space.
@@ -42,7 +43,7 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
     identity = checkpoint.read("config.json", _Identity)
     name = (identity.architectures or ["unnamed"])[0]
     if name not in _ARCHITECTURES:
-        *others, last = _ARCHITECTURES
+        *others, last = dict.fromkeys(re.sub("For.*|Model", "", name) for name in _ARCHITECTURES)
         known = f"{', '.join(others)} or {last}"
         raise checkpoint.refusal(f"its architecture is {quote(name)}, not {known}")
     if identity.quantization_config:
@@ -95,14 +96,15 @@ class Conversion:
 
     def _tensors_for(self, weights: list[Weight]) -> dict[str, LocalTensor]:
         tensors = self._checkpoint.tensors()
-        for weight in weights:
-            if weight.source not in tensors:
-                raise self._checkpoint.damage(weight.source, "is missing from the weights")
-            if (shape := tensors[weight.source].shape) != weight.shape:
+        shapes = {source: weight.source_shape for weight in weights for source in weight.sources}
+        for name, implied in shapes.items():
+            if name not in tensors:
+                raise self._checkpoint.damage(name, "is missing from the weights")
+            if (shape := tensors[name].shape) != implied:
                 raise self._checkpoint.damage(
-                    weight.source, f"has shape {shape}, where config.json implies {weight.shape}"
+                    name, f"has shape {shape}, where config.json implies {implied}"
                 )
-        for name in sorted(tensors.keys() - {weight.source for weight in weights}):
+        for name in sorted(tensors.keys() - shapes.keys()):
             if not self._architecture.is_redundant(name):
                 raise self._checkpoint.refusal(f"it has an unknown tensor, {quote(name)}")
         return tensors
@@ -129,21 +131,27 @@ class Conversion:
             for array in computed.values():
                 writer.write_tensor_data(array)
             for weight in weights:
-                writer.write_tensor_data(self._load(weight, tensors[weight.source]))
+                writer.write_tensor_data(self._load(weight, tensors))
 
-    def _load(self, weight: Weight, tensor: LocalTensor) -> NDArray[Any]:
-        flat = np.empty(math.prod(weight.shape), _stored_type(weight))
+    def _load(self, weight: Weight, tensors: dict[str, LocalTensor]) -> NDArray[Any]:
+        array = np.empty((len(weight.sources), *weight.source_shape), _stored_type(weight))
+        for source, part in zip(weight.sources, array, strict=True):
+            self._fill(part.reshape(-1), source, tensors[source])
+        if weight.half is not None:
+            array = np.ascontiguousarray(np.split(array, 2, axis=-2)[weight.half])
+        array = array.reshape(weight.shape)
+        return weight.rearrange(array) if weight.rearrange else array
+
+    def _fill(self, flat: NDArray[Any], name: str, tensor: LocalTensor) -> None:
         limit = np.finfo(flat.dtype).max
         start = 0
         for chunk in values(tensor):
             if not np.abs(chunk).max() <= limit:  # Written this way to catch NaN too.
-                raise self._checkpoint.refusal(f"{weight.source} has values that F16 cannot hold")
+                raise self._checkpoint.refusal(f"{name} has values that F16 cannot hold")
             flat[start : start + len(chunk)] = chunk
             start += len(chunk)
         if start != len(flat):
-            raise self._checkpoint.damage(weight.source, "was cut short while being read")
-        array = flat.reshape(weight.shape)
-        return weight.rearrange(array) if weight.rearrange else array
+            raise self._checkpoint.damage(name, "was cut short while being read")
 
     def _quantize(self, full: Path, final: Path, quant: str) -> None:
         try:
@@ -156,7 +164,7 @@ class Conversion:
 
 def _stored_type(weight: Weight) -> np.dtype[Any]:
     # llama.cpp computes with norms and biases only as float32.
-    return np.dtype(np.float16 if len(weight.shape) > 1 and not weight.added else np.float32)
+    return np.dtype(np.float16 if len(weight.shape) > 1 and not weight.float32 else np.float32)
 
 
 def _write_header(writer: GGUFWriter) -> None:

@@ -1,10 +1,16 @@
-"""A model's BOS and end tokens and its chat template, which are spread over several files."""
+"""A model's BOS and end tokens and its chat templates, which are spread over several files."""
 
-from gguf import GGUFWriter
+import re
+
+from gguf import GGUFWriter, Keys
 from pydantic import BaseModel
 
 from warmlane_common.errors import quote
+from warmlane_engine.models.choice import NAMED_TEMPLATES
 from warmlane_engine.models.conversion.checkpoint import Checkpoint
+
+IMAGE_TOKEN = "<image_soft_token>"
+_DEFAULT = "default"
 
 
 class _Token(BaseModel):
@@ -38,7 +44,7 @@ class SpecialTokens:
         config = checkpoint.read("config.json", _ModelSettings)
         generation = checkpoint.read("generation_config.json", _ModelSettings, optional=True)
         for token_id, token in settings.added_tokens_decoder.items():
-            if ids.get(token.content) != token_id:
+            if ids.get(token.content) != token_id and token.content != IMAGE_TOKEN:
                 raise checkpoint.refusal(f"its tokenizer files disagree on {quote(token.content)}")
 
         known = set(ids.values())
@@ -57,7 +63,7 @@ class SpecialTokens:
         if settings.add_bos_token is not None and "Llama" in (settings.tokenizer_class or ""):
             adds_bos = settings.add_bos_token
         self.leading_ids = [self._bos_id] if adds_bos else []
-        self._template = _chat_template(checkpoint, settings)
+        self._templates = _chat_templates(checkpoint, settings)
 
     def describe(self, writer: GGUFWriter) -> None:
         writer.add_bos_token_id(self._bos_id)
@@ -67,19 +73,31 @@ class SpecialTokens:
         slots = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
         for add, token_id in zip(slots, self.end_ids, strict=False):
             add(token_id)
-        if self._template:
-            writer.add_chat_template(self._template)
+        # One at a time, because the library lists several in an order that changes between runs.
+        names = []
+        for name, template in self._templates.items():
+            if name == _DEFAULT:
+                writer.add_chat_template(template)
+            else:
+                writer.add_string(Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name), template)
+                names.append(name)
+        if names:
+            writer.add_array(Keys.Tokenizer.CHAT_TEMPLATES, names)
 
 
 def _text(token: str | _Token | None) -> str:
     return token.content if isinstance(token, _Token) else token or ""
 
 
-def _chat_template(checkpoint: Checkpoint, settings: _TokenizerSettings) -> str | None:
-    if checkpoint.has("chat_template.jinja"):
-        return checkpoint.text("chat_template.jinja")
+def _chat_templates(checkpoint: Checkpoint, settings: _TokenizerSettings) -> dict[str, str]:
+    """By name. A template in a file of its own replaces the one of that name in the JSON files."""
     separate = checkpoint.read("chat_template.json", _TokenizerSettings, optional=True)
-    template = settings.chat_template or separate.chat_template
-    if isinstance(template, list):
-        return next((named.template for named in template if named.name == "default"), None)
-    return template
+    listed = settings.chat_template or separate.chat_template or []
+    if isinstance(listed, str):
+        listed = [_NamedTemplate(name=_DEFAULT, template=listed)]
+    templates = {named.name: named.template for named in listed}
+    for path in sorted(checkpoint.folder.glob(NAMED_TEMPLATES)):
+        templates[path.stem] = checkpoint.text(path.relative_to(checkpoint.folder).as_posix())
+    if checkpoint.has("chat_template.jinja"):
+        templates[_DEFAULT] = checkpoint.text("chat_template.jinja")
+    return {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in templates.items() if text}

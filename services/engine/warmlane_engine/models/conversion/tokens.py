@@ -9,7 +9,7 @@ from pydantic import BaseModel, NonNegativeInt
 
 from warmlane_common.errors import quote
 from warmlane_engine.models.conversion.checkpoint import Checkpoint
-from warmlane_engine.models.conversion.special_tokens import SpecialTokens
+from warmlane_engine.models.conversion.special_tokens import IMAGE_TOKEN, SpecialTokens
 
 # llama.cpp cannot read a tokenizer's own rules for splitting text. It has a fixed set, by name.
 _SPLITTERS = (
@@ -19,6 +19,13 @@ _SPLITTERS = (
 # These skip the merges for a word that is already in the vocabulary.
 _WHOLE_WORD_SPLITTERS = ("llama-bpe", "tekken")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+# Some checkpoints do not mark these as special. llama.cpp would then match them in a user's text.
+_TURN_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>|<(start|end)_of_turn>|\[/?INST\]")
+# A control token has no text in an answer, and servers find reasoning and calls by these.
+_ANSWER_MARKER = re.compile(
+    "think|thought|reason|tool|call|function|action|python|channel|message|constrain", re.IGNORECASE
+)
+_NFC_NORMALIZERS = ({"type": "NFC"}, {"type": "Sequence", "normalizers": [{"type": "NFC"}]})
 
 
 class Dialect(NamedTuple):
@@ -38,6 +45,7 @@ class _Model(BaseModel):
 
 class _TokenizerFile(BaseModel):
     model: _Model
+    normalizer: dict[str, Any] | None = None
     pre_tokenizer: dict[str, Any] | None = None
 
 
@@ -51,12 +59,15 @@ class Vocabulary:
         except Exception as error:  # The library raises nothing narrower.
             raise checkpoint.damage("tokenizer.json", f"is invalid: {quote(str(error))}") from error
         self._ids = self._tokenizer.get_vocab()
+        added = self._tokenizer.added_tokens
+        # Gemma 3's text-only models share a tokenizer with the others, and have no row for this.
+        if self._ids.get(IMAGE_TOKEN, 0) >= size:
+            del self._ids[IMAGE_TOKEN]
         if (last := max(self._ids.values())) >= size:
             raise checkpoint.refusal(f"its tokenizer has {last + 1:,} ids and its weights {size:,}")
         by_id = {token_id: text for text, token_id in self._ids.items()}
         # Embeddings are often padded to a round number of rows, and every row needs its own name.
         self._texts = [by_id.get(row) or f"<|padding row {row}|>" for row in range(size)]
-        added = self._tokenizer.added_tokens
 
         def type_of(token_id: int, text: str) -> TokenType:
             if text not in self._ids:
@@ -65,7 +76,12 @@ class Vocabulary:
                 return TokenType.BYTE
             if token_id not in added:
                 return TokenType.NORMAL
-            return TokenType.CONTROL if added[token_id].special else TokenType.USER_DEFINED
+            if added[token_id].special or _is_turn_marker(text):
+                return TokenType.CONTROL
+            # Gemma's runs of spaces. llama.cpp would print a user-defined one as it is spelled.
+            if byte_fallback and not text.strip("\u2581"):
+                return TokenType.NORMAL
+            return TokenType.USER_DEFINED
 
         self._types = [type_of(token_id, text) for token_id, text in enumerate(self._texts)]
 
@@ -87,7 +103,12 @@ class BpeTokens(Vocabulary):
         # Without every byte, some text makes llama.cpp throw, which ends the process.
         if model.byte_fallback and any(f"<0x{b:02X}>" not in self._ids for b in range(256)):
             raise checkpoint.refusal("its tokenizer lacks some byte tokens")
-        self.added = [token.content for token in self._tokenizer.added_tokens.values()]
+        self.added = [
+            text
+            for text, kind in zip(self._texts, self._types, strict=True)
+            if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
+        ]
+        self.composes = file.normalizer in _NFC_NORMALIZERS
         self.special = SpecialTokens(checkpoint, self._ids, self._encode("a", framed=True)[0])
 
     def encode(self, text: str) -> list[int]:
@@ -119,6 +140,8 @@ class BpeTokens(Vocabulary):
         else:
             writer.add_tokenizer_model("gpt2")
             writer.add_token_merges(self._merges)
+        if self.composes:
+            writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
         self.special.describe(writer)
 
     def _scores(self) -> list[float]:
@@ -127,3 +150,7 @@ class BpeTokens(Vocabulary):
         for rank, merge in enumerate(self._merges):
             ranks.setdefault(merge.replace(" ", "", 1), rank)
         return [-float(ranks.get(text, len(self._merges))) for text in self._texts]
+
+
+def _is_turn_marker(text: str) -> bool:
+    return bool(_TURN_MARKER.fullmatch(text)) and not _ANSWER_MARKER.search(text)
