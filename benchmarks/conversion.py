@@ -27,7 +27,9 @@ def main(
         text_file, output_file = Path(work, "text"), Path(work, "logits.npz")
         text_file.write_text(text)
         script = Path(__file__).with_name("transformers_logits.py")
-        subprocess.run([python, "-P", script, folder, text_file, str(tokens), output_file], check=True)
+        subprocess.run(
+            [python, "-P", script, folder, text_file, str(tokens), output_file], check=True
+        )
         with np.load(output_file) as output:
             ids, exact = output["ids"].tolist(), output["logits"].astype(np.float64)
     exact -= np.logaddexp.reduce(exact, axis=1, keepdims=True)

@@ -38,6 +38,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append((self.command, path))
+        is_tree, path = "/tree/" in path, path.replace("/tree/", "/revision/")
         listing, files = f"/api/models/{REPO}/revision/", f"/{REPO}/resolve/"
         allowed = not hub.token or self.headers["Authorization"] == f"Bearer {hub.token}"
         if not allowed or not path.startswith((listing, files)):
@@ -46,6 +47,17 @@ class _Handler(BaseHTTPRequestHandler):
         if unquote(revision) not in hub.revisions:
             return self._fail(404, "RevisionNotFound")
         commit, contents = hub.revisions[unquote(revision)]
+        if is_tree:
+            tree = [
+                {
+                    "type": "file",
+                    "path": n,
+                    "size": len(data),
+                    "oid": hashlib.sha1(data).hexdigest(),
+                }
+                for n, data in contents.items()
+            ]
+            return self._send(json.dumps(tree).encode())
         if path.startswith(listing):
             siblings = [{"rfilename": n, "size": len(data)} for n, data in contents.items()]
             return self._send(

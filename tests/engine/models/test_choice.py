@@ -27,6 +27,16 @@ from warmlane_engine.models.source import Repository, parse
         ),
         ("model.safetensors m-Q8_0.gguf", "Q8_0", "m-Q8_0.gguf"),
         ("model.safetensors m-Q8_0.gguf", "F16", ""),
+        ("eagle3-gpt-oss-20b-Q8_0.gguf gpt-oss-20b-mxfp4.gguf", None, "gpt-oss-20b-mxfp4.gguf"),
+        ("MTP/mtp-m-Q4_0.gguf m-Q4_K_M.gguf", None, "m-Q4_K_M.gguf"),
+        ("MTP/m-Q4_0.gguf m-Q4_0-MTP.gguf m-draft-Q4_0.gguf m-Q8_0.gguf", None, "m-Q8_0.gguf"),
+        ("dflash-m-Q8_0.gguf dspark-m-Q8_0.gguf m-Q8_0.gguf", "Q8_0", "m-Q8_0.gguf"),
+        ("mtp-m-Q4_0.gguf model.safetensors", None, ""),
+        ("m-MTP-Q4_0.gguf m-MTP-Q8_0.gguf mtp-m-Q4_0.gguf", None, "m-MTP-Q4_0.gguf"),
+        ("smtp-Q4_0.gguf m-Q8_0.gguf", None, "smtp-Q4_0.gguf"),
+        ("m-MXFP4_MOE.gguf m-Q8_0.gguf m-F16.gguf", None, "m-MXFP4_MOE.gguf"),
+        ("m-MXFP4_MOE.gguf m-Q4_0.gguf", "MXFP4", "m-MXFP4_MOE.gguf"),
+        ("m-MXFP4_MOE.gguf m-Q4_0.gguf", "MXFP4_MOE", "m-MXFP4_MOE.gguf"),
     ],
 )
 def test_files_are_chosen_by_quantization(names, quant, expected):
@@ -40,6 +50,8 @@ def test_files_are_chosen_by_quantization(names, quant, expected):
         ("model.safetensors", "Q5_K_M", "colon: F16, Q4_0, Q4_K_M, Q8_0."),
         ("a-Q4_0.gguf b-Q4_0.gguf", None, "colon: a-Q4_0, b-Q4_0."),
         ("m-Q4_0-00001-of-00002.gguf", None, "lacks m-Q4_0-00002-of-00002.gguf"),
+        ("eagle3-m-Q8_0.gguf m-mxfp4.gguf", "Q8_0", "colon: MXFP4."),
+        ("eagle3-m-Q8_0.gguf", None, "has no GGUF model"),
         ("pytorch_model.bin config.json", None, "Use a GGUF repository"),
     ],
 )

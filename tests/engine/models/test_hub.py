@@ -1,8 +1,11 @@
 """Repositories as sources, against a stand-in for the hub."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import gguf
 import pytest
 
 from tests.engine.models import puller, tiny
@@ -141,3 +144,49 @@ def test_an_unsupported_architecture_is_refused_before_its_weights_are_fetched(h
     hub.push(files_of(folder))
     assert "Use a GGUF repository" in error(REPO)
     assert "model.safetensors" not in hub.downloads()
+
+
+def test_a_draft_that_an_earlier_release_cached_is_replaced_by_the_model(hub, model, cache):
+    main = cache / "models/v1/hub/acme/tiny/main"
+    (main / "Q8_0").mkdir(parents=True)
+    (main / "Q8_0/eagle3-t-Q8_0.gguf").write_bytes(model)
+    (main / "_default").symlink_to("Q8_0")
+    hub.push({"eagle3-t-Q8_0.gguf": model, "t-mxfp4.gguf": model})
+    assert pulled(REPO) == main / "MXFP4/t-mxfp4.gguf"
+
+
+def download_with_hugging_face(**options):
+    program = f"import huggingface_hub as h; h.snapshot_download({REPO!r}, **{options!r})"
+    subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
+
+
+def test_without_a_network_a_gguf_file_is_taken_from_hugging_faces_cache(hub, model, tmp_path):
+    commit = hub.push({"t-Q4_0.gguf": b"never downloaded", "t-Q8_0.gguf": model})
+    download_with_hugging_face(allow_patterns="*Q8_0*")
+    hub.shutdown()
+    hub.server_close()
+    assert "Hugging Face's cache is not available as Q4_0" in error(f"{REPO}:Q4_0")
+    path = pulled(REPO)
+    shutil.rmtree(tmp_path / "hf")
+    assert files_of(path.parent) == {"t-Q8_0.gguf": model, "origin": f"{REPO}@{commit}\n".encode()}
+
+
+def test_a_checkpoint_in_hugging_faces_cache_is_converted_only_whole(hub, folder, monkeypatch):
+    template = "additional_chat_templates/tool_use.jinja"
+    hub.push(files_of(folder) | {template: b"tools"})
+    download_with_hugging_face(ignore_patterns="*.jinja")
+    hub.requests.clear()
+    online = pulled(f"{REPO}:F16")
+    assert hub.downloads() == [template]
+    assert gguf.GGUFReader(online).fields["tokenizer.chat_template.tool_use"].contents() == "tools"
+    expected = online.read_bytes()
+    shutil.rmtree(online.parent)
+
+    with monkeypatch.context() as patch:
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        assert f"cache lacks {template}" in error(f"{REPO}:F16")
+    download_with_hugging_face()
+    hub.requests.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert pulled(f"{REPO}:F16").read_bytes() == expected
+    assert hub.requests == []

@@ -20,6 +20,50 @@ CONFIG = {
 }
 
 
+def _family(name, model_type, **keys):
+    return {"architectures": [f"{name}ForCausalLM"], "model_type": model_type, **keys}
+
+
+# More than ten, so that sorting their names would put them in the wrong order.
+_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_SCALES = {
+    "embedding_multiplier": 12,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 3.0,
+}
+# What each family changes in CONFIG.
+FAMILIES = {
+    "qwen2": _family("Qwen2", "qwen2", sliding_window=8, use_sliding_window=False),
+    "qwen2moe": _family(
+        "Qwen2Moe",
+        "qwen2_moe",
+        **_EXPERTS,
+        shared_expert_intermediate_size=96,
+        tie_word_embeddings=False,
+    ),
+    "qwen3": _family("Qwen3", "qwen3", head_dim=32),
+    "qwen3moe": _family("Qwen3Moe", "qwen3_moe", **_EXPERTS, head_dim=32, norm_topk_prob=True),
+    "gemma3": _family(
+        "Gemma3",
+        "gemma3_text",
+        num_hidden_layers=3,
+        head_dim=32,
+        query_pre_attn_scalar=48,
+        sliding_window=8,
+        sliding_window_pattern=2,
+        rope_local_base_freq=50.0,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+        final_logit_softcapping=3.0,
+    ),
+    "smollm3": _family("SmolLM3", "smollm3", num_hidden_layers=5, pad_token_id=0),
+    "granite": _family("Granite", "granite", **_SCALES, attention_bias=True, mlp_bias=True),
+    "granitemoe": _family(
+        "GraniteMoe", "granitemoe", **_SCALES, num_local_experts=4, num_experts_per_tok=2
+    ),
+}
+
+
 def shortened_tokenizer(checkpoint, size=2000):
     """The real tokenizer's first tokens, with the merges among them."""
     tokenizer = json.loads((checkpoint / "tokenizer.json").read_text())
@@ -74,30 +118,65 @@ def sentencepiece_tokenizer():
     }
 
 
-def random_weights(config):
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
+def _mlp_shapes(name, hidden, inner):
+    shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    return {f"{name}.{part}_proj": shape for part, shape in shapes.items()}
+
+
+def _layer_shapes(config):
+    kind, hidden, inner = (
+        config["architectures"][0],
+        config["hidden_size"],
+        config["intermediate_size"],
+    )
     size = config.get("head_dim") or hidden // config["num_attention_heads"]
     queries, keys = size * config["num_attention_heads"], size * config["num_key_value_heads"]
+    shapes = {
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+    }
+    if kind.startswith(("Qwen3", "Gemma3")):
+        shapes |= {"self_attn.q_norm": (size,), "self_attn.k_norm": (size,)}
+    if kind.startswith("Gemma3"):
+        shapes |= {f"{place}_feedforward_layernorm": (hidden,) for place in ("pre", "post")}
+    if "Moe" not in kind:
+        return shapes | _mlp_shapes("mlp", hidden, inner)
+    if experts := config.get("num_local_experts"):
+        return shapes | {
+            "block_sparse_moe.router.layer": (experts, hidden),
+            "block_sparse_moe.input_linear": (experts, 2 * inner, hidden),
+            "block_sparse_moe.output_linear": (experts, hidden, inner),
+        }
+    for n in range(config["num_experts"]):
+        shapes |= _mlp_shapes(f"mlp.experts.{n}", hidden, config["moe_intermediate_size"])
+    if shared := config.get("shared_expert_intermediate_size"):
+        shapes |= _mlp_shapes("mlp.shared_expert", hidden, shared)
+        shapes["mlp.shared_expert_gate"] = (1, hidden)
+    return shapes | {"mlp.gate": (config["num_experts"], hidden)}
+
+
+def random_weights(config):
+    hidden = config["hidden_size"]
     shapes = {"model.embed_tokens": (config["vocab_size"], hidden), "model.norm": (hidden,)}
     if not config["tie_word_embeddings"]:
         shapes["lm_head"] = shapes["model.embed_tokens"]
-    for layer in (f"model.layers.{n}" for n in range(config["num_hidden_layers"])):
-        shapes |= {
-            f"{layer}.input_layernorm": (hidden,),
-            f"{layer}.post_attention_layernorm": (hidden,),
-            f"{layer}.self_attn.q_proj": (queries, hidden),
-            f"{layer}.self_attn.k_proj": (keys, hidden),
-            f"{layer}.self_attn.v_proj": (keys, hidden),
-            f"{layer}.self_attn.o_proj": (hidden, queries),
-            f"{layer}.mlp.gate_proj": (inner, hidden),
-            f"{layer}.mlp.up_proj": (inner, hidden),
-            f"{layer}.mlp.down_proj": (hidden, inner),
-        }
+    for n in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{n}.{name}": s for name, s in _layer_shapes(config).items()}
+    kind = config["architectures"][0]
+    norm_mean = 0 if kind.startswith("Gemma3") else 1
     draw = np.random.default_rng(0)
     weights = {}
     for name, shape in shapes.items():
-        weights[f"{name}.weight"] = draw.normal(len(shape) == 1, shape[-1] ** -0.5, shape)
-        if "_proj" in name and config.get("mlp_bias" if "mlp" in name else "attention_bias"):
+        mean = norm_mean if len(shape) == 1 else 0
+        weights[f"{name}.weight"] = draw.normal(mean, shape[-1] ** -0.5, shape)
+        is_biased = config.get("mlp_bias" if "mlp" in name else "attention_bias")
+        if kind.startswith("Qwen2"):
+            is_biased = name.endswith(("q_proj", "k_proj", "v_proj"))
+        if "_proj" in name and is_biased:
             weights[f"{name}.bias"] = draw.normal(0, 0.3, shape[0])
     return weights
 

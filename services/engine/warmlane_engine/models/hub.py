@@ -145,7 +145,9 @@ def _explain(repository: Repository, error: BaseException) -> UserError:
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     match error:
         case errors.OfflineModeIsEnabled():
-            return cache.Interrupted(f"{name} is not in the cache. Unset HF_HUB_OFFLINE to fetch it.")
+            return cache.Interrupted(
+                f"{name} is not in the cache. Unset HF_HUB_OFFLINE to fetch it."
+            )
         case errors.HFValidationError():
             return UserError(f"{name} is not a folder or a valid repository name.")
         case errors.GatedRepoError():

@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import pytest
 import tokenizers
 
@@ -113,3 +114,66 @@ def test_a_metaspace_tokenizer_such_as_mistrals_keeps_its_ids(tmp_path, scheme):
     tokenizer = tiny.sentencepiece_tokenizer() | {"normalizer": None, "pre_tokenizer": metaspace}
     folder = tiny.write_checkpoint(tmp_path / "tiny", tokenizer, bos_token_id=1)
     assert converted_ids(pull(str(folder))) == own_ids(folder)
+
+
+def test_named_templates_are_kept_under_llama_cpps_keys(folder):
+    def templates():
+        fields = gguf.GGUFReader(pull(f"{folder}:Q8_0")).fields
+        prefix = "tokenizer.chat_template"
+        return {k.removeprefix(prefix): v.contents() for k, v in fields.items() if prefix in k}
+
+    listed = [{"name": name, "template": name.upper()} for name in ("tool_use", "default", "r-g")]
+    tiny.write_json(folder / "tokenizer_config.json", {"chat_template": listed})
+    expected = {"": "DEFAULT", ".tool_use": "TOOL_USE", ".r_g": "R-G", "s": ["tool_use", "r_g"]}
+    assert templates() == expected
+
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("from a file")
+    assert templates() == expected | {".tool_use": "from a file"}
+
+
+def with_added(tokenizer, texts, first_id, special=False):
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    tokenizer["added_tokens"] += [
+        {"id": first_id + n, "content": text, "special": special, **flags}
+        for n, text in enumerate(texts)
+    ]
+    return tokenizer
+
+
+def test_turn_markers_become_control_tokens_and_an_answers_markers_do_not(folder, tokenizer):
+    turns = [
+        "<\uff5cAssistant\uff5c>",
+        "<\uff5cUser\uff5c>",
+        "<|user|>",
+        "<start_of_turn>",
+        "[INST]",
+    ]
+    others = ["<think>", "</think>", "<tool_call>", "<\uff5ctool▁sep\uff5c>", "<|START_THINKING|>"]
+    tiny.write_json(folder / "tokenizer.json", with_added(tokenizer, turns + others, 2000))
+    types = gguf.GGUFReader(pull(str(folder))).fields["tokenizer.ggml.token_type"].contents()
+    assert types[2000:2010] == [gguf.TokenType.CONTROL] * 5 + [gguf.TokenType.USER_DEFINED] * 5
+
+
+def test_a_tokenizer_that_composes_accents_as_qwens_does_is_converted(folder, tokenizer):
+    tiny.write_json(folder / "tokenizer.json", tokenizer | {"normalizer": {"type": "NFC"}})
+    path = pull(str(folder))
+    assert converted_ids(path) == own_ids(folder)
+    assert gguf.GGUFReader(path).fields["tokenizer.ggml.normalizer.nfc"].contents() is True
+
+
+def test_gemmas_runs_of_spaces_are_printed_as_spaces_and_its_image_token_is_dropped(tmp_path):
+    tokenizer = tiny.sentencepiece_tokenizer()
+    tokenizer["normalizer"] = tokenizer["normalizer"]["normalizers"][1]
+    vocab = tokenizer["model"]["vocab"]
+    with_added(tokenizer, ["▁▁"], vocab["▁▁"])
+    with_added(tokenizer, ["<image_soft_token>"], len(vocab), special=True)
+    folder = tiny.write_checkpoint(
+        tmp_path / "tiny", tokenizer, vocab_size=len(vocab), bos_token_id=1
+    )
+    settings = {"added_tokens_decoder": {len(vocab): {"content": "<image_soft_token>"}}}
+    tiny.write_json(folder / "tokenizer_config.json", settings)
+    path = pull(str(folder))
+    assert converted_ids(path) == own_ids(folder)
+    with Model(path, load="vocabulary") as model:
+        assert model.vocabulary().piece(vocab["▁▁"]) == b"  "

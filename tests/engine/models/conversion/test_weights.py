@@ -77,7 +77,7 @@ def test_a_sliding_window_caps_the_context(folder):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"architectures": ["Qwen2ForCausalLM"]}, '"Qwen2ForCausalLM"'),
+        ({"architectures": ["Phi3ForCausalLM"]}, '"Phi3ForCausalLM", not Llama, Mistral, Qwen2'),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, '"yarn"'),
         ({"hidden_act": "gelu"}, '"gelu"'),
         ({"partial_rotary_factor": 0.5}, "partial"),

@@ -125,7 +125,7 @@ class Decoder:
         return halves.swapaxes(1, 2).reshape(tensor.shape)
 
     def _query_scale(self) -> float:
-        """GGUF has no key for Gemma's scale of queries, so their norm corrects llama.cpp's guess."""
+        """GGUF has no key for Gemma's scale of queries, so their norm corrects the default."""
         config = self._config
         guess = config.head_size
         if config.num_hidden_layers == _GEMMA_27B_LAYERS:

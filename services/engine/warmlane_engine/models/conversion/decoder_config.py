@@ -37,7 +37,9 @@ class DecoderConfig(Sizes):
     head_dim: Count | None = None
     max_position_embeddings: Count = 2048
     rms_norm_eps: Positive = 1e-6
-    hidden_act: str = Field("silu", validation_alias=AliasChoices("hidden_activation", "hidden_act"))
+    hidden_act: str = Field(
+        "silu", validation_alias=AliasChoices("hidden_activation", "hidden_act")
+    )
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     qkv_bias: bool = True
