@@ -10,7 +10,8 @@ from tests.engine.models.reference import converted_logits, original_logits, rel
 from warmlane_engine.backend.model import Model
 from warmlane_engine.models.pull import cached, pull
 
-IDS = np.random.default_rng(1).integers(20, 2000, 32).tolist()
+# With these, no two experts nearly tie for a token, where rounding could choose the other.
+IDS = np.random.default_rng(80).integers(20, 2000, 32).tolist()
 GEMMA = tiny.CONFIG | tiny.FAMILIES["gemma3"]
 
 

@@ -69,7 +69,8 @@ def test_quantized_models_stay_close(tmp_path, tokenizer, suffix, tensor_type, t
 
 
 def test_a_sliding_window_caps_the_context(folder):
-    tiny.write_json(folder / "config.json", tiny.CONFIG | {"sliding_window": 128})
+    window = {"sliding_window": 128, "use_sliding_window": False}  # Mistral ignores Qwen's switch.
+    tiny.write_json(folder / "config.json", tiny.CONFIG | window)
     with Model(pull(str(folder)), load="shape") as model:
         assert model.shape().context_tokens == 128
 

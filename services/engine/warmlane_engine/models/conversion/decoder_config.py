@@ -85,6 +85,8 @@ class DecoderConfig(Sizes):
         keys = {**family.defaults, **(file.text_config or file.model_extra or {})}
         if file.tie_word_embeddings is not None:
             keys["tie_word_embeddings"] = file.tie_word_embeddings
+        if "use_sliding_window" not in family.defaults:  # The other families have no such switch.
+            keys.pop("use_sliding_window", None)
         config = checkpoint.validate(_FILE, keys, cls)
         if reason := config._unsupported(family):
             raise checkpoint.refusal(reason)

@@ -76,7 +76,11 @@ _FUSED_EXPERTS = (
 )
 
 _QKV = ("attn_q", "attn_k", "attn_v")
-_QWEN_DEFAULTS = {"max_position_embeddings": 32_768, "use_sliding_window": False}
+_QWEN_DEFAULTS = {
+    "max_position_embeddings": 32_768,
+    "sliding_window": 4096,
+    "use_sliding_window": False,
+}
 _EXPERTS_IN_EVERY_LAYER = {"decoder_sparse_step": 1, "mlp_only_layers": []}
 _EXPERT_COUNTS = {"num_experts": "expert_count", "num_experts_per_tok": "expert_used_count"}
 _EXPERT_SIZES = _EXPERT_COUNTS | {"moe_intermediate_size": "expert_feed_forward_length"}
@@ -155,7 +159,12 @@ FAMILIES = {
     "SmolLM3ForCausalLM": Family(
         "smollm3",
         _LLAMA.layer,
-        defaults=_QWEN_DEFAULTS | {"rope_theta": 2e6, "tie_word_embeddings": True},
+        defaults={
+            "max_position_embeddings": 32_768,
+            "use_sliding_window": False,
+            "rope_theta": 2e6,
+            "tie_word_embeddings": True,
+        },
         fixed={"attention_bias": False, "mlp_bias": False},
         rotates_neighbours=True,
         no_rope_interval=4,

@@ -122,9 +122,12 @@ class BpeTokens(Vocabulary):
         """The candidates, likeliest first."""
         if self._model.byte_fallback:
             return [Dialect("default", space_prefix=True), Dialect("default")]
+        names = [*_SPLITTERS, *_WHOLE_WORD_SPLITTERS]
         if self._model.ignore_merges:
-            return [Dialect(name) for name in (*_WHOLE_WORD_SPLITTERS, *_SPLITTERS)]
-        return [Dialect(name) for name in (*_SPLITTERS, *_WHOLE_WORD_SPLITTERS)]
+            names = [*_WHOLE_WORD_SPLITTERS, *_SPLITTERS]
+        elif self.composes:  # Qwen merges so few digits that another splitter passes the probes.
+            names.sort(key=lambda name: name != "qwen2")
+        return [Dialect(name) for name in names]
 
     def describe(self, writer: GGUFWriter, dialect: Dialect) -> None:
         writer.add_tokenizer_pre(dialect.splitter)
