@@ -24,10 +24,10 @@ class Bytes:
     """A vocabulary with a token for each byte, so that an answer is split at every byte."""
 
     size, end_ids, leading_ids, space_scheme = 257, (256,), [], "never"
-    bos_text, eos_text, tool_use_template, user_texts = "", "</s>", None, ()
+    bos_text, eos_text, tool_use_template = "", "</s>", None
 
     def __init__(self, template):
-        self.chat_template = template
+        self.chat_template, self.user_ids = template, {}
         self.control_tokens, self.control_texts = {"</s>": ControlToken(256)}, {256: "</s>"}
 
     def encode(self, text):

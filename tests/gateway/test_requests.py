@@ -36,8 +36,8 @@ def completions(**fields):
 def test_each_api_has_its_own_defaults():
     (chat,), (completion,) = chats(), completions()
     assert (tgi().sampling.temperature, tgi().max_new_tokens) == (0, 100)
-    assert (completion.sampling.temperature, completion.max_new_tokens) == (1, 16)
-    assert (chat.sampling.temperature, chat.HasField("max_new_tokens")) == (1, False)
+    assert (completion.default_temperature, completion.max_new_tokens) == (1, 16)
+    assert (chat.default_temperature, chat.HasField("max_new_tokens")) == (1, False)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,21 @@ def test_a_conversation_with_parts_and_calls_arrives_whole():
     assert request.tool_choice == "f"
 
 
-STRICT = {"type": "function", "function": {"name": "f", "strict": True}}
+def test_reasoning_strict_tools_and_names_reach_the_router():
+    tool = {"type": "function", "function": {"name": "f", "strict": True}}
+    (request,) = chats(
+        messages=[{"role": "assistant", "content": "a", "reasoning_content": "Hm", "name": "Bot"}],
+        tools=[tool],
+        tool_choice={"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool]}},
+        reasoning_effort="low",
+        chat_template_kwargs={"a": 1},
+    )
+    assert (request.messages[0].reasoning, request.messages[0].name) == ("Hm", "Bot")
+    assert (request.tools[0].strict, request.tool_choice) == (True, "auto")
+    assert (request.allowed_tools, request.reasoning_effort) == (["f"], "low")
+    assert request.chat_template_kwargs == '{"a": 1}'
+
+
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
 
 
@@ -143,7 +157,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (tgi, {"top_n_tokens": 21}, "parameters.top_n_tokens should be less than or equal"),
         (chats, {"max_tokens": 5, "n_predict": 6}, "max_tokens differs from n_predict."),
         (chats, {"tool_choice": {"function": {"name": "none"}}}, "tool_choice should be"),
-        (chats, {"tools": [STRICT]}, "tools[0].function.strict needs a tool_choice"),
+        (chats, {"add_generation_prompt": False}, "must be the opposite of continue_final"),
         (chats, {"n": 33}, "n asks for 33 choices in all; the limit is 32."),
         (completions, {"prompt": [1, 2]}, "prompt should be text. Token ids are not supported."),
         (completions, {"suffix": "end"}, "suffix is not supported"),

@@ -24,6 +24,7 @@ def test_a_prompt_counts_once_and_its_own_choices_do_not_make_it_cached():
         "completion_tokens": 10,
         "total_tokens": 40,
         "prompt_tokens_details": {"cached_tokens": 4},
+        "completion_tokens_details": {"reasoning_tokens": 0},
     }
 
 

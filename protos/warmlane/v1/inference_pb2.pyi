@@ -109,6 +109,7 @@ class GenerateRequest(google.protobuf.message.Message):
     json_schema: builtins.str
     """Constrains the answer to this JSON Schema, given as JSON text. Set at most one of json_schema,
     regex and grammar. The model is not shown the constraint, so say in the prompt what you want.
+    Beside tools, a json_schema or a regex applies if the model answers instead of calling.
     """
     regex: builtins.str
     """Constrains the whole answer to this regular expression, in the syntax of Rust's regex crate."""

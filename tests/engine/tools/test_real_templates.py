@@ -56,6 +56,7 @@ FAMILIES = {
     "Kimi-K2-Instruct": "JSON after <|tool_call_begin|>",
     "deepseek-ai-DeepSeek-V3.1": "JSON after <｜tool▁call▁begin｜>",  # noqa: RUF001
 }
+WRITING_NO_CALLS = "LFM2-8B-A1B", "LFM2.5-Instruct"
 # These describe tools, in formats that we do not read.
 FALLING_BACK = {
     *("GigaChat3-10B-A1.8B", "Kimi-K3", "MiniMax-M3", "meetkai-functionary-medium-v3.2"),
@@ -73,8 +74,8 @@ def no_trial_process(monkeypatch):
 @functools.cache
 def model(name):
     vocabulary = Bytes(real_templates.source(name))
-    # In the vocabularies of these models, which this one stands in for.
-    vocabulary.user_texts = ["<|tool_call_start|>"] if name.startswith("LFM2") else []
+    if name in WRITING_NO_CALLS:  # Their templates do not tell their format, but their tokens do.
+        vocabulary.user_ids = {"<|tool_call_start|>": 256}
     chats = Chats(vocabulary)
     served = api.Model(name="chat", max_input_length=90_000, max_total_tokens=99_000)
     return chats, Preparer(chats, vocabulary, served)
@@ -106,16 +107,17 @@ def outcome(tokens, end):
     return "".join(t.reasoning for t in tokens), "".join(t.text for t in tokens), calls
 
 
-def written_call(name):
+def written_call(name, arguments):
     """What the template writes for a call: from the prompt's end to where the next turn begins."""
-    call = {"id": "abcdefghi", "name": "get_weather", "arguments": json.dumps(ARGUMENTS)}
+    call = {"id": "abcdefghi", "name": "get_weather", "arguments": json.dumps(arguments)}
     turn = {"role": "assistant", "tool_calls": [call]}
     result = {"role": "tool", "content": "RESULT", "tool_call_id": "abcdefghi"}
     before = prompt(name, messages=ask("QUESTION"), tools=[TOOL]).partition("QUESTION")[2]
     after = prompt(name, messages=[*ask("QUESTION"), turn, result], tools=[TOOL])
     after = after.partition("QUESTION")[2].partition("RESULT")[0]
     start = common_length(before, after)
-    return after[after.rfind("<", 0, start + 1) if start < len(before) else start :]
+    tag = after.rfind("<", 0, start)  # The two may part within a tag.
+    return after[tag if tag > after.rfind(">", 0, start) else start :]
 
 
 @functools.cache
@@ -134,13 +136,18 @@ async def test_a_call_is_read_back_from_what_each_template_writes():
     passing = []
     for name in tool_templates():
         request = {"messages": ask("Well?"), "tools": [TOOL], "reasoning_effort": "none"}
+        # This template does not escape quotes, so nobody could read them back.
+        arguments = ARGUMENTS | ({"city": "Tromsø"} if name == "LFM2.5-VL" else {})
         if model(name)[0].with_tools.is_native:
-            *_, calls = outcome(*await answer_to(name, request, written_call(name), steps=2000))
-            assert calls == [("get_weather", ARGUMENTS)], name
+            *_, calls = outcome(
+                *await answer_to(name, request, written_call(name, arguments), steps=2000)
+            )
+            assert calls == [("get_weather", arguments)], name
             passing.append(name)
         else:
-            assert "<tool_call>\n{" in written_call(name), name
+            assert "<tool_call>\n{" in written_call(name, arguments), name
     assert set(tool_templates()) - set(passing) == FALLING_BACK and len(passing) >= 55
+    print(len(passing), len(tool_templates()))
 
 
 @pytest.mark.parametrize(("name", "label"), FAMILIES.items())

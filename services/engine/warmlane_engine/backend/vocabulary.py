@@ -42,11 +42,11 @@ class Vocabulary:
         self.control_texts = {token.id: text for text, token in self.control_tokens.items()}
         self.space_scheme = _space_scheme(metadata)
         # llama.cpp matches these wherever their text stands, even if it is told to match no others.
-        self.user_texts = [
-            self._text(i)
+        self.user_ids = {
+            self._text(i): i
             for i in range(self.size)
             if llama_cpp.llama_vocab_get_attr(vocab, i) & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
-        ]
+        }
         self.chat_template = metadata("tokenizer.chat_template") or None
         self.tool_use_template = metadata("tokenizer.chat_template.tool_use") or None
 

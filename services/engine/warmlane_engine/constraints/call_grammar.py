@@ -21,13 +21,13 @@ class CallGrammar:
     """Collects rules, each with the field of the request that it comes from."""
 
     def __init__(
-        self, calls: CallFormat, control_ids: Mapping[str, int], as_json: Callable[[str, Json], str]
+        self, calls: CallFormat, special_ids: Mapping[str, int], as_json: Callable[[str, Json], str]
     ) -> None:
         """`as_json` takes a field's name and a schema, and returns the text after `%json`."""
         self.rules: list[tuple[str, str]] = []
         self._format = calls
-        self._control_ids = control_ids
-        self._controls = re.compile(f"({'|'.join(map(re.escape, control_ids)) or '(?!)'})")
+        self._special_ids = special_ids
+        self._specials = re.compile(f"({'|'.join(map(re.escape, special_ids)) or '(?!)'})")
         self._as_json = as_json
         self._arguments: dict[str, str] = {}  # The rule for each tool's, by its name.
 
@@ -64,11 +64,15 @@ class CallGrammar:
         """Any text, but from a call's marker on only calls."""
         if "" in self._format.markers:
             return rf"/\s*([^{{\s](?s:.*))?/ | {self.calls()}"
-        others = [f"<[{i}]>" for t, i in self._control_ids.items() if t not in self._format.markup]
-        starts = [
-            f"{self._until('tools', marker)} {self.calls(start.partition(marker)[2])}"
-            for marker, start in self._format.markers.items()
-        ]
+        others = [f"<[{i}]>" for t, i in self._special_ids.items() if t not in self._format.markup]
+        starts = []
+        for marker, start in self._format.markers.items():
+            # A model can also spell a special token out, and that is read as a call too.
+            spelled = self.rule("tools", f"{_ANY_TEXT} {_quoted(marker)}", "[lazy]")
+            rest = self.rule("tools", self.calls(start.partition(marker)[2]))
+            starts.append(f"{spelled} {rest}")
+            if self._specials.search(marker):
+                starts.append(f"{self._until('tools', marker)} {rest}")
         wrapped = f"({_ANY_TEXT} ({' | '.join(others)}))* " if others else ""
         return f"{wrapped}({' | '.join([_ANY_TEXT, *starts])})"
 
@@ -81,8 +85,8 @@ class CallGrammar:
 
     def literal(self, text: str) -> str:
         return " ".join(
-            f"<[{self._control_ids[part]}]>" if index % 2 else _quoted(part)
-            for index, part in enumerate(self._controls.split(text))
+            f"<[{self._special_ids[part]}]>" if index % 2 else _quoted(part)
+            for index, part in enumerate(self._specials.split(text))
             if part
         )
 
@@ -95,7 +99,7 @@ class CallGrammar:
 
     def _until(self, field: str, end: str) -> str:
         """Any text up to the first `end`, and `end`."""
-        first, *rest = self._controls.split(end.strip(), maxsplit=1)
+        first, *rest = self._specials.split(end.strip(), maxsplit=1)
         trailing = end[len(end.rstrip()) :]
         if not first:
             return f"{_ANY_TEXT} {self.literal(end.lstrip())}"

@@ -26,16 +26,16 @@ class Source(NamedTuple):
 
 
 def source_of(
-    request: GenerateRequest, calls: CallFormat, control_ids: Mapping[str, int], lead: str
+    request: GenerateRequest, calls: CallFormat, special_ids: Mapping[str, int], lead: str
 ) -> Source | None:
-    """`control_ids` are the control tokens in the model's markup. `lead` comes before an answer."""
+    """`special_ids` are the special tokens in the model's markup. `lead` comes before an answer."""
     tools = callable_tools(request)
     demanded = request.tool_choice not in ("", "auto", "none")
     has_format = bool(request.json_schema or request.regex)
     is_narrowed = request.allowed_tools or any(tool.strict for tool in tools.values())
     if not (tools and (demanded or has_format or is_narrowed)):
         return _format_alone(request)
-    grammar = CallGrammar(calls, control_ids, _schema_text)
+    grammar = CallGrammar(calls, special_ids, _schema_text)
     for index, tool in tools.items():
         schema = parameters_of(tool) if demanded or tool.strict else None
         grammar.add_tool(f"tools[{index}].parameters", tool.name, schema)

@@ -24,7 +24,7 @@ class Chats:
         self, vocabulary: Vocabulary, source: str | None = None, options: Json | None = None
     ) -> None:
         """`source` replaces the model's templates. `options` are defaults for their variables."""
-        special = {*vocabulary.control_tokens, *vocabulary.user_texts}
+        special = {*vocabulary.control_tokens, *vocabulary.user_ids}
 
         def dialect(text: str | None) -> Dialect:
             template = ChatTemplate(text, vocabulary.bos_text, vocabulary.eos_text)

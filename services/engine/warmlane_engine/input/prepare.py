@@ -29,6 +29,12 @@ class Preparer:
             for i, text in vocabulary.control_texts.items()
             if text in chats.markup and i not in vocabulary.end_ids
         }
+        # llguidance lets no text in a grammar match these, so a grammar must name them by id.
+        self._special_ids = {text: i for i, text in self._markup_texts.items()} | {
+            text: i
+            for text, i in vocabulary.user_ids.items()
+            if text[:1] + text[-1:] == "<>" and text in chats.markup and i not in vocabulary.end_ids
+        }
         parts = self._thinking[:4] if self._thinking else [""] * 4
         self._thinking_ids = ThinkingIds(*map(chats.tokenizer.encode_markup, parts))
 
@@ -65,9 +71,8 @@ class Preparer:
         if len(ids) + len(submission.generated_ids) >= most_tokens:
             message = "the answer broke off, and is too long for the engine that took over."
             raise RequestError(Reason.ENGINE_LOST, message)
-        control_ids = {text: i for i, text in self._markup_texts.items()}
         lead = self._thinking.lead if self._thinking and not request.continue_final_message else ""
-        source = source_of(request, self._calls, control_ids, lead)
+        source = source_of(request, self._calls, self._special_ids, lead)
         steering = self._steering(request, phase, source)
         schemas = {tool.name: parameters_of(tool) for tool in callable_tools(request).values()}
         calls = CallReader(self._calls, schemas) if schemas else None

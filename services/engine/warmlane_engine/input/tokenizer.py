@@ -50,7 +50,7 @@ class Tokenizer:
         self._control_pattern = re.compile(f"({_any_of(self._controls)})")
         self._user_markup = {
             text
-            for text in vocabulary.user_texts
+            for text in vocabulary.user_ids
             if text[:1] in "<[\uff5c" and (text in markup or _LOOKS_LIKE_MARKUP.fullmatch(text))
         }
         guarded = [*_ESCAPED, *self._controls, *self._user_markup]
