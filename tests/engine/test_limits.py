@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 
 from warmlane_common.config.schema import LimitSettings
 from warmlane_common.errors import UserError
-from warmlane_engine.limits import Shape, engine_bytes, resolve_limits
+from warmlane_engine.limits import OVERHEAD_BYTES, Shape, engine_bytes, resolve_limits
 
 GIB = 2**30
 SEVEN_B = Shape(context_tokens=131_072, weights_bytes=4 * GIB, cell_bytes=512 * 1024)
@@ -12,7 +14,34 @@ def test_defaults_shrink_to_fit_the_budget():
     limits = resolve_limits(LimitSettings(), SEVEN_B, 8 * GIB)
     assert limits.max_batch_total_tokens == limits.max_total_tokens == 7424
     assert limits.max_input_length == 7423
-    assert engine_bytes(SEVEN_B, 7424) <= 8 * GIB < engine_bytes(SEVEN_B, 7424 + 256)
+    assert 0 <= 8 * GIB - engine_bytes(SEVEN_B, limits) < 256 * SEVEN_B.cell_bytes
+
+
+HYBRID = Shape(131_072, 3 * GIB, 2**15, recurrent=True, state_bytes=50 * 2**20, rolls_back=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "budget_gib", "expected"),
+    [
+        (HYBRID, 4, (2, 0, 12_544)),
+        (HYBRID, 8, (32, 0, 32_768)),
+        (HYBRID, 32, (32, 3, 32_768)),
+        (replace(HYBRID, rolls_back=False), 32, (32, 0, 32_768)),
+        (replace(HYBRID, state_bytes=2**18), 8, (128, 3, 32_768)),
+        (replace(HYBRID, cell_bytes=0), 4, (5, 0, 32_768)),
+    ],
+)
+def test_recurrent_states_and_cells_share_the_budget(shape, budget_gib, expected):
+    limits = resolve_limits(LimitSettings(), shape, budget_gib * GIB)
+    assert (limits.max_sequences, limits.rollback_tokens, limits.max_batch_total_tokens) == expected
+    states = (limits.slots + 1) * (1 + limits.rollback_tokens) * shape.state_bytes
+    taken = shape.weights_bytes + expected[2] * shape.cell_bytes + states + OVERHEAD_BYTES
+    assert engine_bytes(shape, limits) == taken <= budget_gib * GIB
+
+
+def test_a_budget_without_room_for_recurrent_states_is_refused():
+    with pytest.raises(UserError, match="recurrent states and 256 KV cells .* need 3.5 GiB"):
+        resolve_limits(LimitSettings(), HYBRID, int(3.45 * GIB))
 
 
 def test_the_default_cache_grows_to_hold_one_longest_request():

@@ -10,9 +10,10 @@ WIDTH, HEADS, KV_HEADS, HEAD, FF, EXPERTS, WINDOW, LAYERS = 128, 4, 2, 32, 96, 4
 
 def write(path, architecture):
     writer = gguf.GGUFWriter(path, architecture)
-    _describe(writer, architecture)
+    writer.add_tokenizer_model("none")
+    describe(writer, architecture)
     rng = np.random.default_rng(7)
-    for name, shape in _tensors(architecture):
+    for name, shape in tensors(architecture):
         values = rng.standard_normal(shape, np.float32)
         if name.endswith("ssm_a"):
             values = -np.exp(values - 2)
@@ -31,8 +32,7 @@ def write(path, architecture):
     return path
 
 
-def _describe(writer, architecture):
-    writer.add_tokenizer_model("none")
+def describe(writer, architecture):
     writer.add_vocab_size(VOCABULARY)
     writer.add_context_length(1024)
     writer.add_embedding_length(WIDTH)
@@ -59,7 +59,7 @@ def _describe(writer, architecture):
         writer.add_expert_feed_forward_length(FF)
 
 
-def _tensors(architecture):
+def tensors(architecture):
     """All but gpt-oss use their token embeddings as their output layer."""
     yield "token_embd.weight", (VOCABULARY, WIDTH)
     if architecture == "gpt-oss":

@@ -14,7 +14,7 @@ from warmlane_engine.backend.context import LAYOUT, Context
 from warmlane_engine.backend.encoder import Encoder
 from warmlane_engine.backend.input_tokenizers import input_tokenizer
 from warmlane_engine.backend.model import Model
-from warmlane_engine.cache.radix import RadixCache
+from warmlane_engine.cache.checkpoints import new_cache
 from warmlane_engine.embedding.prepare import EmbeddingPreparer
 from warmlane_engine.embedding.runner import EmbeddingRunner
 from warmlane_engine.embedding.warming_service import CachelessWarmingService
@@ -29,6 +29,7 @@ from warmlane_engine.rpc.readiness import Readiness
 from warmlane_engine.scheduling.packing import Packer
 from warmlane_engine.scheduling.prompt_lookup import PromptLookup
 from warmlane_engine.scheduling.scheduler import Scheduler
+from warmlane_engine.warming.branch_points import BranchingPreparer
 from warmlane_engine.warming.service import WarmingService
 from warmlane_engine.warming.snapshots import Snapshots
 
@@ -48,14 +49,14 @@ async def generating(
 ) -> AsyncIterator[Parts]:
     with (
         Context(model, limits, settings.threads) as context,
-        contextlib.closing(_preparer(settings, model, served)) as preparer,
+        contextlib.closing(_preparer(settings, model, served, limits)) as preparer,
     ):
         costs = await asyncio.wrap_future(steps.submit(context.calibrate))
-        scheduler = Scheduler(limits, costs, settings.threads, RadixCache, PromptLookup())
+        scheduler = Scheduler(limits, costs, settings.threads, new_cache, PromptLookup())
         step_loop = StepLoop(scheduler, GenerationRunner(scheduler, context))
         readiness = Readiness(warming=settings.warming_timeout is not None)
         layout = f"{served.digest}, {LAYOUT}"
-        snapshots = Snapshots(scheduler, context, layout, model.shape().cell_bytes)
+        snapshots = Snapshots(scheduler, context, layout, model.shape())
         with contextlib.closing(Billing(step_loop)) as billing:
             warming = WarmingService(step_loop, preparer, readiness, scheduler, snapshots, billing)
             yield Parts(step_loop, context, preparer, readiness, warming, billing)
@@ -79,7 +80,10 @@ async def embedding(
 BY_TASK = {"generate": generating, "embed": embedding}
 
 
-def _preparer(settings: EngineSettings, model: Model, served: api.Model) -> Preparer:
+def _preparer(
+    settings: EngineSettings, model: Model, served: api.Model, limits: Limits
+) -> Preparer:
     vocabulary, options = model.vocabulary(), json.loads(settings.chat_template_kwargs or "{}")
     chats = Chats(vocabulary, read_template(settings.chat_template), options)
-    return Preparer(chats, vocabulary, served)
+    kind = Preparer if limits.partial_hits else BranchingPreparer
+    return kind(chats, vocabulary, served)

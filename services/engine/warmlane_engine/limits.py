@@ -16,6 +16,11 @@ _DEFAULT_INPUT_TOKENS = 8192  # Of an embedding model. A longer input holds ever
 OVERHEAD_BYTES = 400 * 10**6
 _CELL_BLOCK = 256  # llama.cpp allocates cells in blocks of this many.
 _SEQUENCE_IDS = 256  # The most that it allows.
+_MOST_SEQUENCES = 128
+# Each sequence id of a recurrent model costs a whole state, used or not. Such a model runs as many
+# sequences as these bytes have states for, and if the budget allows, no fewer than this.
+_STATES_BYTES, _RECURRENT_SEQUENCES = 2**30, 32
+_ROLLBACK_TOKENS = 3  # Each costs one more state for every sequence id.
 
 Task = Literal["generate", "embed"]
 
@@ -32,6 +37,20 @@ class Shape:
     sliding_window: bool = False
     embedding_dimensions: int = 0
     input_tokens: int = 0  # Where an embedding model's makers cut its inputs, if they say.
+    state_bytes: int = 0  # Of one sequence's recurrent state.
+    rolls_back: bool = False  # Whether llama.cpp can take that state back by a few tokens.
+
+    @property
+    def partial_hits(self) -> bool:
+        return not (self.recurrent or self.sliding_window)
+
+    @property
+    def cache_kind(self) -> str:
+        """What its engines can reuse of an earlier prompt, in words for an operator."""
+        if self.task == "embed":
+            return "none"
+        parts = ["sliding window"] * self.sliding_window + ["recurrent state"] * self.recurrent
+        return f"checkpoints of its {' and '.join(parts)}" if parts else "every prefix"
 
 
 @dataclass(frozen=True)
@@ -42,7 +61,8 @@ class Limits:
     max_batch_total_tokens: int
     max_waiting_tokens: int
     max_sequences: int
-    partial_hits: bool = True  # Whether a cached state can be shared and rewound.
+    partial_hits: bool = True  # Whether a cached state can be cut anywhere, or needs checkpoints.
+    rollback_tokens: int | None = None  # How far a recurrent state can go back, if there is one.
 
     @property
     def contexts(self) -> int:
@@ -58,9 +78,7 @@ class Limits:
     @property
     def slots(self) -> int:
         """Sequence ids, for running and cached sequences. Snapshots use one more."""
-        if not self.partial_hits:
-            return self.max_sequences
-        return min(_SEQUENCE_IDS - 1, 2 * self.max_sequences)
+        return _sequence_ids(self.max_sequences) - 1
 
 
 def resolve_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> Limits:
@@ -75,15 +93,19 @@ def resolve_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> 
             f"{shape.context_tokens:,} tokens, prompt and answer together. Lower it."
         )
 
-    fitting = _fitting_cells(shape, memory_bytes)
+    sequences, rollback_tokens = _fit_states(settings, shape, memory_bytes, at_least)
+    states = _states_bytes(shape, sequences, rollback_tokens)
+    fitting = _fitting_cells(shape, memory_bytes - states)
     cells = settings.max_batch_total_tokens or max(
         at_least, _CELL_BLOCK, min(DEFAULT_CELLS, fitting)
     )
     if cells > fitting:
         raise UserError(
-            f"the weights and {cells:,} KV cells (max_batch_total_tokens) need "
-            f"{format_bytes(engine_bytes(shape, cells))}, but this engine's part of memory_budget "
-            f"is {format_bytes(memory_bytes)}. Raise the budget, or use a smaller model or cache."
+            f"the weights{', recurrent states' if states else ''} and {cells:,} KV cells "
+            "(max_batch_total_tokens) need "
+            f"{format_bytes(_bytes_with(shape, cells) + states)}, but this engine's part of "
+            f"memory_budget is {format_bytes(memory_bytes)}. Raise the budget, or use a smaller "
+            "model or cache."
         )
 
     total = settings.max_total_tokens or min(shape.context_tokens, cells)
@@ -93,14 +115,20 @@ def resolve_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> 
         max_batch_prefill_tokens=min(settings.max_batch_prefill_tokens, cells),
         max_batch_total_tokens=cells,
         max_waiting_tokens=settings.max_waiting_tokens,
-        # In a recurrent model every sequence costs a whole state, used or not.
-        max_sequences=min(16 if shape.recurrent else 128, cells),
-        partial_hits=not (shape.recurrent or shape.sliding_window),
+        max_sequences=min(sequences, cells),
+        partial_hits=shape.partial_hits,
+        rollback_tokens=rollback_tokens,
     )
 
 
-def engine_bytes(shape: Shape, cells: int) -> int:
-    return shape.weights_bytes + cells * shape.cell_bytes + OVERHEAD_BYTES
+def engine_bytes(shape: Shape, limits: Limits) -> int:
+    return shape.weights_bytes + cache_bytes(shape, limits) + OVERHEAD_BYTES
+
+
+def cache_bytes(shape: Shape, limits: Limits) -> int:
+    """The cells and the recurrent states, those of checkpoints too."""
+    states = _states_bytes(shape, limits.max_sequences, limits.rollback_tokens)
+    return limits.max_batch_total_tokens * shape.cell_bytes + states
 
 
 def useful_bytes(settings: LimitSettings, shape: Shape) -> int | None:
@@ -108,7 +136,36 @@ def useful_bytes(settings: LimitSettings, shape: Shape) -> int | None:
     if shape.task == "generate":
         return None
     cells = max(_wanted_input_tokens(settings, shape), settings.max_batch_prefill_tokens)
-    return engine_bytes(shape, _wanted_contexts(settings, cells) * cells + _CELL_BLOCK)
+    return _bytes_with(shape, _wanted_contexts(settings, cells) * cells + _CELL_BLOCK)
+
+
+def _fit_states(
+    settings: LimitSettings, shape: Shape, memory_bytes: int, request_tokens: int
+) -> tuple[int, int | None]:
+    """How many sequences may run, and `rollback_tokens`. The cells get half the room first."""
+    if not shape.recurrent:
+        return _MOST_SEQUENCES, None
+    spare_bytes = memory_bytes - _bytes_with(shape, cells=0)
+    cell_bytes, state_bytes = max(1, shape.cell_bytes), max(1, shape.state_bytes)
+    usual_cells = min(DEFAULT_CELLS, spare_bytes // 2 // cell_bytes)
+    cells = settings.max_batch_total_tokens or max(request_tokens, usual_cells)
+    room_bytes = spare_bytes - math.ceil(cells / _CELL_BLOCK) * _CELL_BLOCK * cell_bytes
+    wanted = min(_MOST_SEQUENCES, max(_RECURRENT_SEQUENCES, _STATES_BYTES // state_bytes // 2))
+    sequences = max(1, min(wanted, (room_bytes // state_bytes - 1) // 2))
+    affordable = _states_bytes(shape, sequences, _ROLLBACK_TOKENS) <= room_bytes // 2
+    return sequences, _ROLLBACK_TOKENS if shape.rolls_back and affordable else 0
+
+
+def _states_bytes(shape: Shape, sequences: int, rollback_tokens: int | None) -> int:
+    return _sequence_ids(sequences) * (1 + (rollback_tokens or 0)) * shape.state_bytes
+
+
+def _sequence_ids(sequences: int) -> int:
+    return min(_SEQUENCE_IDS, 2 * sequences + 1)
+
+
+def _bytes_with(shape: Shape, cells: int) -> int:
+    return shape.weights_bytes + cells * shape.cell_bytes + OVERHEAD_BYTES
 
 
 def _embedding_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> Limits:
@@ -123,7 +180,7 @@ def _embedding_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) 
     if not settings.max_input_length:
         tokens = min(tokens, max(fitting, _CELL_BLOCK))
     if tokens > fitting:
-        needed_bytes = engine_bytes(shape, max(tokens, _CELL_BLOCK))
+        needed_bytes = _bytes_with(shape, max(tokens, _CELL_BLOCK))
         raise UserError(
             f"the weights and an input of {tokens:,} tokens (max_input_length) need "
             f"{format_bytes(needed_bytes)}, but this engine's part of memory_budget is "
@@ -138,7 +195,7 @@ def _embedding_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) 
         max_batch_prefill_tokens=step_tokens,
         max_batch_total_tokens=contexts * context_tokens,
         max_waiting_tokens=0,
-        max_sequences=min(16 if shape.recurrent else 128, step_tokens),
+        max_sequences=min(16 if shape.recurrent else _MOST_SEQUENCES, step_tokens),
     )
 
 
@@ -154,4 +211,4 @@ def _wanted_contexts(settings: LimitSettings, context_tokens: int) -> int:
 
 def _fitting_cells(shape: Shape, memory_bytes: int) -> int:
     spare_bytes = memory_bytes - shape.weights_bytes - OVERHEAD_BYTES
-    return spare_bytes // shape.cell_bytes // _CELL_BLOCK * _CELL_BLOCK
+    return spare_bytes // max(1, shape.cell_bytes) // _CELL_BLOCK * _CELL_BLOCK

@@ -1,9 +1,12 @@
+from unittest.mock import patch
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.engine.scheduling.machines import SMALL
 from tests.engine.scheduling.simulation import Simulation
+from warmlane_engine.cache import checkpoints
 from warmlane_engine.data.sequence import Purpose, Sequence
 
 
@@ -160,15 +163,21 @@ def test_a_hit_is_the_longest_prefix_of_any_earlier_prompt(prompts):
 requests = st.tuples(prompts, st.integers(1, 20), st.sampled_from("ab"), st.sampled_from(Purpose))
 
 
-@given(st.lists(requests | st.integers(0, 6) | st.just("a"), max_size=50), st.booleans())
-def test_the_tree_always_agrees_with_the_cells(events, partial_hits):
+states = [{}, *({"partial_hits": False, "rollback_tokens": n} for n in (None, 0, 3))]
+
+
+@pytest.mark.parametrize("state", states)
+@patch.object(checkpoints, "LEAST_GAP_TOKENS", 2)
+@given(st.lists(requests | st.integers(0, 6) | st.just("a"), max_size=50))
+def test_the_tree_always_agrees_with_the_cells(state, events):
     """The simulation compares every slot and the count of cells with a backend's, at each step."""
-    engine = Simulation(SMALL, cells=100, prefill=12, slots=3, partial_hits=partial_hits)
+    engine = Simulation(SMALL, cells=100, prefill=12, slots=3, **state)
     engine.next_token = lambda tokens: tokens[-2:][0] ^ (len(tokens) % 9 == 0)  # Invites drafts.
     cache, forget = engine.scheduler.cache, engine.scheduler.forget
     for event in events:
         if isinstance(event, tuple):
-            engine.add(*event[:3], purpose=event[3])
+            points = list(range(5, len(event[0]), 7))
+            engine.add(*event[:3], purpose=event[3], branch_points=points)
         elif isinstance(event, str):
             forget(event)
         elif event < len(engine.ends):

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 from tests.engine.scheduling.machines import INSTANT, Work
 from warmlane_engine.backend.calibration import OWN_ATTENTION, STOCK_ATTENTION, calibrate
-from warmlane_engine.cache.radix import RadixCache
+from warmlane_engine.cache.checkpoints import new_cache
 from warmlane_engine.data.plan import Copy, Result
 from warmlane_engine.data.sequence import Sequence
 from warmlane_engine.limits import Limits
@@ -18,16 +18,15 @@ from warmlane_engine.scheduling.scheduler import Scheduler
 class Simulation:
     """The scheduler starts from its own calibration, and each pass's time is off by up to 20%."""
 
-    def __init__(
-        self, machine=INSTANT, cells=32_768, prefill=512, waiting=20, slots=128, partial_hits=True
-    ):
+    def __init__(self, machine=INSTANT, cells=32_768, prefill=512, waiting=20, slots=128, **state):
+        """`state` may give `partial_hits` and `rollback_tokens`."""
         self.machine = machine
-        self.limits = Limits(cells - 1, cells, prefill, cells, waiting, slots, partial_hits)
+        self.limits = Limits(cells - 1, cells, prefill, cells, waiting, slots, **state)
         self._random = random.Random(0)
         attention = STOCK_ATTENTION if machine.stock_attention else OWN_ATTENTION
         self.costs = calibrate(lambda n: machine.pass_seconds([Work(0, n)]), 512, attention)
         self.scheduler = Scheduler(
-            self.limits, self.costs, machine.threads, RadixCache, PromptLookup()
+            self.limits, self.costs, machine.threads, new_cache, PromptLookup()
         )
         self.now = 0.0
         self.ends = {}  # The length at which each open sequence finishes.
@@ -41,6 +40,8 @@ class Simulation:
         # The backend's cells: for each slot, its tokens, and who computed each and when.
         self._tokens, self._cells = defaultdict(list), defaultdict(list)
         self._holders = Counter()
+        self._drafted = Counter()  # For each slot, the tokens that it can still take back.
+        self._rolled_back = set()
 
     def share(self, tenant, link=0, **share):
         self.scheduler.set_share(link, tenant, Share(**share), self.now)
@@ -130,7 +131,7 @@ class Simulation:
         for edit in plan.edits:
             self._edit(edit)
         assert self.scheduler.cache.cells == len(self._holders)
-        for sequence_id, slot, start, tokens, *_ in plan.chunks:
+        for sequence_id, slot, start, tokens, logits, *_ in plan.chunks:
             sequence = self.scheduler.sequences[sequence_id]
             assert 0 <= slot < self.limits.slots
             assert self._tokens[slot] == sequence.tokens[:start]
@@ -138,6 +139,10 @@ class Simulation:
             cells = [(sequence.tenant, self.computed_tokens + n) for n in range(len(tokens))]
             self.computed_tokens += len(tokens)
             self._append(slot, tokens, cells)
+            self._drafted[slot] = max(0, logits - 1)
+            self._rolled_back.discard(slot)
+            if self._drafted[slot] and self.limits.rollback_tokens is not None:
+                assert len(plan.chunks) == 1 and logits - 1 <= self.limits.rollback_tokens
         assert len(self._holders) <= self.limits.max_batch_total_tokens
         largest_step = self.limits.max_batch_prefill_tokens + self.limits.max_sequences
         assert sum(len(chunk.tokens) for chunk in plan.chunks) <= max(largest_step, 32)
@@ -145,10 +150,16 @@ class Simulation:
     def _edit(self, edit):
         if isinstance(edit, Copy):
             source, slot, length = edit
-            assert self.limits.partial_hits and not self._cells[slot]
+            assert not self._cells[slot]
+            if not self.limits.partial_hits:
+                assert length == len(self._tokens[source]) and source not in self._rolled_back
             self._append(slot, self._tokens[source][:length], self._cells[source][:length])
             return
-        assert self.limits.partial_hits or not edit.start
+        drafted = self._drafted.pop(edit.slot, 0)
+        self._rolled_back.discard(edit.slot)
+        if edit.start and not self.limits.partial_hits:
+            assert len(self._tokens[edit.slot]) - edit.start <= drafted
+            self._rolled_back.add(edit.slot)
         for cell in self._cells[edit.slot][edit.start :]:
             self._holders[cell] -= 1
             if not self._holders[cell]:

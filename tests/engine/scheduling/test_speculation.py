@@ -28,19 +28,24 @@ def test_an_answer_that_copies_its_prompt_takes_few_steps(machine):
 
 
 def test_a_state_that_cannot_be_rewound_gets_no_drafts():
-    assert len(steps_to_finish(copying(SMALL, partial_hits=False))) == 149
+    assert len(steps_to_finish(copying(SMALL, partial_hits=False, rollback_tokens=0))) == 149
+
+
+def test_drafts_go_as_far_as_a_window_or_a_recurrent_state_can_be_taken_back():
+    assert len(steps_to_finish(copying(SMALL, partial_hits=False))) < 40
+    assert len(steps_to_finish(copying(SMALL, partial_hits=False, rollback_tokens=3))) < 50
 
 
 @pytest.mark.parametrize("period", [3, 5, 7, 9])
 @pytest.mark.parametrize("machine", [SMALL, OURS])
 def test_an_answer_that_keeps_misleading_its_drafts_is_hardly_slower(machine, period):
-    def seconds(partial_hits):
-        engine = Simulation(machine, partial_hits=partial_hits)
+    def seconds(**state):
+        engine = Simulation(machine, **state)
         engine.next_token = lambda tokens: len(tokens) % period or len(tokens)
         engine.answer(40, 600)
         return engine.now
 
-    assert seconds(partial_hits=True) < 1.05 * seconds(partial_hits=False)
+    assert seconds() < 1.05 * seconds(partial_hits=False, rollback_tokens=0)
 
 
 def test_drafts_never_stretch_a_step_past_its_target():

@@ -47,7 +47,7 @@ class Engine:
         limits = Limits(cells - 1, cells, 512, cells, 20, 8)
         self.context = scope.enter_context(Context(model, limits, threads=1))
         self.scheduler = Scheduler(limits, self.context.calibrate(), 1, RadixCache, PromptLookup())
-        self.snapshots = Snapshots(self.scheduler, self.context, layout, model.shape().cell_bytes)
+        self.snapshots = Snapshots(self.scheduler, self.context, layout, model.shape())
 
     def read(self, tokens):
         """Returns the next token's logits, and how many tokens came from the cache."""

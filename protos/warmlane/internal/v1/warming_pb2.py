@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from warmlane.v1 import inference_pb2 as warmlane_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"warmlane/internal/v1/warming.proto\x12\x14warmlane.internal.v1\x1a\x1bwarmlane/v1/inference.proto\"\x0e\n\x0cWatchRequest\"e\n\rWatchResponse\x12!\n\x05model\x18\x01 \x01(\x0b\x32\x12.warmlane.v1.Model\x12\x0e\n\x06layout\x18\x02 \x01(\t\x12\x0f\n\x07warming\x18\x03 \x01(\x08\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\"\r\n\x0bOpenRequest\"\x0e\n\x0cOpenResponse\"\xf4\x01\n\rReplayRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12-\n\x07request\x18\x02 \x01(\x0b\x32\x1c.warmlane.v1.GenerateRequest\x12\x0e\n\x06shadow\x18\x03 \x01(\x08\x12\x11\n\tdisplaces\x18\x04 \x01(\x08\x12L\n\rtrace_context\x18\x05 \x03(\x0b\x32\x35.warmlane.internal.v1.ReplayRequest.TraceContextEntry\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"3\n\x0eReplayResponse\x12!\n\x05usage\x18\x01 \x01(\x0b\x32\x12.warmlane.v1.Usage\"\x15\n\x13ListPrefixesRequest\"F\n\x14ListPrefixesResponse\x12.\n\x08prefixes\x18\x01 \x03(\x0b\x32\x1c.warmlane.internal.v1.Prefix\"h\n\x06Prefix\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12-\n\x07request\x18\x03 \x01(\x0b\x32\x1c.warmlane.v1.GenerateRequest\x12\x0c\n\x04heat\x18\x04 \x01(\x01\"D\n\x10SavePieceRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\"?\n\x11SavePieceResponse\x12*\n\x05piece\x18\x01 \x01(\x0b\x32\x1b.warmlane.internal.v1.Piece\"D\n\x05Piece\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x12\r\n\x05state\x18\x03 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x0c\"a\n\x10LoadPieceRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12*\n\x05piece\x18\x03 \x01(\x0b\x32\x1b.warmlane.internal.v1.Piece\"\x13\n\x11LoadPieceResponse\"\x1f\n\rForgetRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"\x10\n\x0e\x46orgetResponse2\x80\x05\n\x0eWarmingService\x12R\n\x05Watch\x12\".warmlane.internal.v1.WatchRequest\x1a#.warmlane.internal.v1.WatchResponse0\x01\x12M\n\x04Open\x12!.warmlane.internal.v1.OpenRequest\x1a\".warmlane.internal.v1.OpenResponse\x12S\n\x06Replay\x12#.warmlane.internal.v1.ReplayRequest\x1a$.warmlane.internal.v1.ReplayResponse\x12\x65\n\x0cListPrefixes\x12).warmlane.internal.v1.ListPrefixesRequest\x1a*.warmlane.internal.v1.ListPrefixesResponse\x12\\\n\tSavePiece\x12&.warmlane.internal.v1.SavePieceRequest\x1a\'.warmlane.internal.v1.SavePieceResponse\x12\\\n\tLoadPiece\x12&.warmlane.internal.v1.LoadPieceRequest\x1a\'.warmlane.internal.v1.LoadPieceResponse\x12S\n\x06\x46orget\x12#.warmlane.internal.v1.ForgetRequest\x1a$.warmlane.internal.v1.ForgetResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"warmlane/internal/v1/warming.proto\x12\x14warmlane.internal.v1\x1a\x1bwarmlane/v1/inference.proto\"\x0e\n\x0cWatchRequest\"e\n\rWatchResponse\x12!\n\x05model\x18\x01 \x01(\x0b\x32\x12.warmlane.v1.Model\x12\x0e\n\x06layout\x18\x02 \x01(\t\x12\x0f\n\x07warming\x18\x03 \x01(\x08\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\"\r\n\x0bOpenRequest\"\x0e\n\x0cOpenResponse\"\xf4\x01\n\rReplayRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12-\n\x07request\x18\x02 \x01(\x0b\x32\x1c.warmlane.v1.GenerateRequest\x12\x0e\n\x06shadow\x18\x03 \x01(\x08\x12\x11\n\tdisplaces\x18\x04 \x01(\x08\x12L\n\rtrace_context\x18\x05 \x03(\x0b\x32\x35.warmlane.internal.v1.ReplayRequest.TraceContextEntry\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"3\n\x0eReplayResponse\x12!\n\x05usage\x18\x01 \x01(\x0b\x32\x12.warmlane.v1.Usage\"\x15\n\x13ListPrefixesRequest\"F\n\x14ListPrefixesResponse\x12.\n\x08prefixes\x18\x01 \x03(\x0b\x32\x1c.warmlane.internal.v1.Prefix\"\x80\x01\n\x06Prefix\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12-\n\x07request\x18\x03 \x01(\x0b\x32\x1c.warmlane.v1.GenerateRequest\x12\x0c\n\x04heat\x18\x04 \x01(\x01\x12\x16\n\x0esnapshot_bytes\x18\x05 \x01(\x03\"D\n\x10SavePieceRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\"?\n\x11SavePieceResponse\x12*\n\x05piece\x18\x01 \x01(\x0b\x32\x1b.warmlane.internal.v1.Piece\"D\n\x05Piece\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x12\r\n\x05state\x18\x03 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x0c\"a\n\x10LoadPieceRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12*\n\x05piece\x18\x03 \x01(\x0b\x32\x1b.warmlane.internal.v1.Piece\"\x13\n\x11LoadPieceResponse\"\x1f\n\rForgetRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"\x10\n\x0e\x46orgetResponse2\x80\x05\n\x0eWarmingService\x12R\n\x05Watch\x12\".warmlane.internal.v1.WatchRequest\x1a#.warmlane.internal.v1.WatchResponse0\x01\x12M\n\x04Open\x12!.warmlane.internal.v1.OpenRequest\x1a\".warmlane.internal.v1.OpenResponse\x12S\n\x06Replay\x12#.warmlane.internal.v1.ReplayRequest\x1a$.warmlane.internal.v1.ReplayResponse\x12\x65\n\x0cListPrefixes\x12).warmlane.internal.v1.ListPrefixesRequest\x1a*.warmlane.internal.v1.ListPrefixesResponse\x12\\\n\tSavePiece\x12&.warmlane.internal.v1.SavePieceRequest\x1a\'.warmlane.internal.v1.SavePieceResponse\x12\\\n\tLoadPiece\x12&.warmlane.internal.v1.LoadPieceRequest\x1a\'.warmlane.internal.v1.LoadPieceResponse\x12S\n\x06\x46orget\x12#.warmlane.internal.v1.ForgetRequest\x1a$.warmlane.internal.v1.ForgetResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,22 +52,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTPREFIXESREQUEST']._serialized_end=560
   _globals['_LISTPREFIXESRESPONSE']._serialized_start=562
   _globals['_LISTPREFIXESRESPONSE']._serialized_end=632
-  _globals['_PREFIX']._serialized_start=634
-  _globals['_PREFIX']._serialized_end=738
-  _globals['_SAVEPIECEREQUEST']._serialized_start=740
-  _globals['_SAVEPIECEREQUEST']._serialized_end=808
-  _globals['_SAVEPIECERESPONSE']._serialized_start=810
-  _globals['_SAVEPIECERESPONSE']._serialized_end=873
-  _globals['_PIECE']._serialized_start=875
-  _globals['_PIECE']._serialized_end=943
-  _globals['_LOADPIECEREQUEST']._serialized_start=945
-  _globals['_LOADPIECEREQUEST']._serialized_end=1042
-  _globals['_LOADPIECERESPONSE']._serialized_start=1044
-  _globals['_LOADPIECERESPONSE']._serialized_end=1063
-  _globals['_FORGETREQUEST']._serialized_start=1065
-  _globals['_FORGETREQUEST']._serialized_end=1096
-  _globals['_FORGETRESPONSE']._serialized_start=1098
-  _globals['_FORGETRESPONSE']._serialized_end=1114
-  _globals['_WARMINGSERVICE']._serialized_start=1117
-  _globals['_WARMINGSERVICE']._serialized_end=1757
+  _globals['_PREFIX']._serialized_start=635
+  _globals['_PREFIX']._serialized_end=763
+  _globals['_SAVEPIECEREQUEST']._serialized_start=765
+  _globals['_SAVEPIECEREQUEST']._serialized_end=833
+  _globals['_SAVEPIECERESPONSE']._serialized_start=835
+  _globals['_SAVEPIECERESPONSE']._serialized_end=898
+  _globals['_PIECE']._serialized_start=900
+  _globals['_PIECE']._serialized_end=968
+  _globals['_LOADPIECEREQUEST']._serialized_start=970
+  _globals['_LOADPIECEREQUEST']._serialized_end=1067
+  _globals['_LOADPIECERESPONSE']._serialized_start=1069
+  _globals['_LOADPIECERESPONSE']._serialized_end=1088
+  _globals['_FORGETREQUEST']._serialized_start=1090
+  _globals['_FORGETREQUEST']._serialized_end=1121
+  _globals['_FORGETRESPONSE']._serialized_start=1123
+  _globals['_FORGETRESPONSE']._serialized_end=1139
+  _globals['_WARMINGSERVICE']._serialized_start=1142
+  _globals['_WARMINGSERVICE']._serialized_end=1782
 # @@protoc_insertion_point(module_scope)

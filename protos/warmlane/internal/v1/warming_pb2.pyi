@@ -204,10 +204,13 @@ class Prefix(google.protobuf.message.Message):
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     HEAT_FIELD_NUMBER: builtins.int
+    SNAPSHOT_BYTES_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """Whose it is."""
     heat: builtins.float
     """How often it was used. Each use counts half as much with every 10 minutes that pass."""
+    snapshot_bytes: builtins.int
+    """The most that its snapshot can take. 0 if all pieces take the same for each token."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Its tokens. At least 32."""
@@ -223,9 +226,10 @@ class Prefix(google.protobuf.message.Message):
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         request: warmlane.v1.inference_pb2.GenerateRequest | None = ...,
         heat: builtins.float = ...,
+        snapshot_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["heat", b"heat", "request", b"request", "tenant", b"tenant", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["heat", b"heat", "request", b"request", "snapshot_bytes", b"snapshot_bytes", "tenant", b"tenant", "token_ids", b"token_ids"]) -> None: ...
 
 global___Prefix = Prefix
 
@@ -280,7 +284,9 @@ global___SavePieceResponse = SavePieceResponse
 
 @typing.final
 class Piece(google.protobuf.message.Message):
-    """The KV state of consecutive tokens: about 4 MiB."""
+    """The KV state of consecutive tokens: about 4 MiB. A prefix's last piece also has its recurrent
+    state, if the model has one.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -84,7 +84,7 @@ def _describe_model(
     spec: "EngineSpec", file: "ModelFile", part_bytes: int
 ) -> Iterator[tuple[str, object]]:
     from warmlane_common.config.schema import LimitSettings
-    from warmlane_engine.limits import engine_bytes, resolve_limits
+    from warmlane_engine.limits import cache_bytes, engine_bytes, resolve_limits
 
     shape = file.shape
     limits = resolve_limits(spec.limits, shape, part_bytes)
@@ -101,9 +101,9 @@ def _describe_model(
     use = "activations" if shape.task == "embed" else "KV cache"
     yield (
         "memory of each engine",
-        f"{format_bytes(engine_bytes(shape, cells))} at most, with "
+        f"{format_bytes(engine_bytes(shape, limits))} at most, with "
         f"{format_bytes(shape.weights_bytes)} of weights and "
-        f"{format_bytes(cells * shape.cell_bytes)} of {use}",
+        f"{format_bytes(cache_bytes(shape, limits))} of {use}",
     )
 
 

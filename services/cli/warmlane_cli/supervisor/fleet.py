@@ -165,7 +165,7 @@ class Fleet:
     def _prepare(
         self, spec: EngineSpec, file: ModelFile, part_bytes: int, address: str
     ) -> EngineProcess:
-        cells = resolve_limits(spec.limits, file.shape, part_bytes).max_batch_total_tokens
+        limits = resolve_limits(spec.limits, file.shape, part_bytes)
         self._embeds[spec.name] = file.shape.task == "embed"
         settings = EngineSettings.model_construct(
             name=spec.name,
@@ -177,7 +177,7 @@ class Fleet:
             **spec.limits.model_dump(),
             **spec.chat.model_dump(),
         )
-        return EngineProcess(spec, settings, engine_bytes(file.shape, cells), self._on_change)
+        return EngineProcess(spec, settings, engine_bytes(file.shape, limits), self._on_change)
 
     async def _run(self, address: str) -> None:
         engine = self.engines[address]

@@ -23,11 +23,13 @@ LAYOUT = (
 )
 """With a model's digest, all that the bytes of a snapshot depend on."""
 
+_EVERYTHING, _STATE_ONLY = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+
 
 class Context(NativeContext):
     def __init__(self, model: Model, limits: Limits, threads: int) -> None:
         self._scratch_slot = limits.slots
-        sequence_ids = limits.slots + limits.partial_hits
+        sequence_ids = limits.slots + 1
         largest_step = limits.max_batch_prefill_tokens + limits.max_sequences
         logit_rows = max(sequence_ids, MOST_STEP_TOKENS)
         params = llama_cpp.llama_context_default_params()
@@ -35,12 +37,17 @@ class Context(NativeContext):
         params.n_ctx = max(limits.max_batch_total_tokens, params.n_batch)
         params.n_ubatch = min(params.n_batch, 512)
         params.n_seq_max, params.n_outputs_max = sequence_ids, logit_rows
+        params.n_rs_seq = limits.rollback_tokens or 0
+        # Window layers get as many cells as the others, so one count of cells holds for both.
+        params.swa_full = True
         params.n_threads = params.n_threads_batch = threads
         super().__init__(model, params)
         memory = llama_cpp.llama_get_memory(self._handle)
         assert memory is not None
         self._memory = memory
         self._vocabulary_size = model.vocabulary_size
+        # The recurrent state of a slot that has read nothing.
+        self._no_state = None if limits.rollback_tokens is None else self._save_scratch(_STATE_ONLY)
 
     def __enter__(self) -> Self:
         return self
@@ -52,8 +59,8 @@ class Context(NativeContext):
         for edit in plan.edits:
             if isinstance(edit, Copy):
                 llama_cpp.llama_memory_seq_cp(self._memory, edit.source, edit.slot, 0, edit.length)
-            else:
-                llama_cpp.llama_memory_seq_rm(self._memory, edit.slot, edit.start or -1, -1)
+            elif not llama_cpp.llama_memory_seq_rm(self._memory, edit.slot, edit.start or -1, -1):
+                raise RuntimeError(f"llama.cpp cannot take a state back to position {edit.start}")
         logits: dict[int, Logits] = {}
         pass_seconds = []
         for chunks in plan.passes:
@@ -63,25 +70,24 @@ class Context(NativeContext):
             pass_seconds.append(time.monotonic() - start)
         return Output(logits, pass_seconds)
 
-    def save_cells(self, slot: int, start: int, end: int) -> bytes:
-        """llama.cpp saves and restores whole sequences only, so both go through a scratch one."""
+    def save_cells(self, slot: int, start: int, end: int, is_last: bool) -> bytes:
+        """llama.cpp saves and restores whole sequences only, so both go through a scratch one.
+
+        A recurrent state belongs to the end of its slot, so only the last cells take it along.
+        """
         llama_cpp.llama_memory_seq_cp(self._memory, slot, self._scratch_slot, start, end)
-        size = llama_cpp.llama_state_seq_get_size(self._handle, self._scratch_slot)
-        buffer = (ctypes.c_uint8 * size)()
-        size = llama_cpp.llama_state_seq_get_data(self._handle, buffer, size, self._scratch_slot)
+        if self._no_state and not is_last:
+            self._load_scratch(self._no_state, _STATE_ONLY)
+        state = self._save_scratch(_EVERYTHING)
         self.run(Plan([Drop(self._scratch_slot, 0)]))
-        return ctypes.string_at(buffer, size)
+        return state
 
     def load_cells(self, state: bytes, slot: int, start: int) -> bool:
         """Needs free cells for all of `state`, but keeps only those from `start` on."""
-        buffer = (ctypes.c_uint8 * len(state)).from_buffer_copy(state)
-        read = llama_cpp.llama_state_seq_set_data(
-            self._handle, buffer, len(state), self._scratch_slot
-        )
-        if read:
+        if read := self._load_scratch(state, _EVERYTHING):
             llama_cpp.llama_memory_seq_cp(self._memory, self._scratch_slot, slot, start, -1)
         self.run(Plan([Drop(self._scratch_slot, 0)]))
-        return bool(read)
+        return read
 
     def calibrate(self) -> CostModel:
         own_attention = library.active().attention
@@ -89,6 +95,18 @@ class Context(NativeContext):
         costs = calibration.calibrate(self._time_prompt, self._batch_tokens, attention)
         self.decode_seconds = 0
         return costs
+
+    def _save_scratch(self, flags: int) -> bytes:
+        handle, slot = self._handle, self._scratch_slot
+        size = llama_cpp.llama_state_seq_get_size_ext(handle, slot, flags)
+        buffer = (ctypes.c_uint8 * size)()
+        size = llama_cpp.llama_state_seq_get_data_ext(handle, buffer, size, slot, flags)
+        return ctypes.string_at(buffer, size)
+
+    def _load_scratch(self, state: bytes, flags: int) -> bool:
+        handle, slot = self._handle, self._scratch_slot
+        buffer = (ctypes.c_uint8 * len(state)).from_buffer_copy(state)
+        return bool(llama_cpp.llama_state_seq_set_data_ext(handle, buffer, len(state), slot, flags))
 
     def _time_prompt(self, tokens: int) -> float:
         """Reads a prompt of that length in slot 0, which must be empty and is left so."""

@@ -9,7 +9,7 @@ from typing import Literal, Self
 import llama_cpp
 
 from warmlane_common.errors import UserError
-from warmlane_engine.backend import native_log
+from warmlane_engine.backend import memory_sizes, native_log
 from warmlane_engine.backend.vocabulary import Vocabulary
 from warmlane_engine.limits import Shape
 
@@ -44,6 +44,7 @@ class Model:
             raise UserError(_explain(path, native_log.take_cause()))
         self.handle: llama_cpp.llama_model_p = handle
         self.path = path
+        self._load = load
 
     def __enter__(self) -> Self:
         return self
@@ -87,7 +88,11 @@ class Model:
             or llama_cpp.llama_model_is_hybrid(model),
             sliding_window=llama_cpp.llama_model_n_swa(model) > 0,
         )
-        return self._as_embedder(shape, causal) if embeds else shape
+        if embeds:
+            return self._as_embedder(shape, causal)
+        if shape.partial_hits:  # All its layers are alike.
+            return shape
+        return dataclasses.replace(shape, **self._memory_sizes()._asdict())
 
     def metadata(self, key: str) -> str:
         """Empty if the file lacks that key."""
@@ -95,6 +100,14 @@ class Model:
         buffer = ctypes.create_string_buffer(max(0, size) + 1)
         llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
         return buffer.value.decode(errors="replace")
+
+    def _memory_sizes(self) -> memory_sizes.MemorySizes:
+        if self._load != "shape":
+            with Model(self.path, load="shape") as model:
+                return model._memory_sizes()
+        if sizes := memory_sizes.measure(self.handle):
+            return sizes
+        raise UserError(f"cannot start {self.path}: {native_log.take_cause()}")
 
     def _as_embedder(self, shape: Shape, causal: bool) -> Shape:
         """Its cells are the tokens of one step, which hold activations and a row of the mask."""

@@ -16,6 +16,12 @@ class Prefix(NamedTuple):
     tokens: list[int]
     origins: list[Origin]
     heat: float
+    checkpoints: tuple[int, ...] | None = None  # If only these lengths of it can be saved.
+
+    def savable_tokens(self, at_most: int) -> int:
+        if self.checkpoints is None:
+            return at_most
+        return max((end for end in self.checkpoints if end <= at_most), default=0)
 
 
 class NoRoom(Exception):
@@ -41,7 +47,10 @@ class PrefixCache(Protocol):
         """Whether a waiting sequence fits without evicting a hot prefix."""
 
     def open(self, sequence: Sequence, now: float) -> None:
-        """Gives a waiting sequence a slot, and skips its cached prefix as `catch_up` does."""
+        """Gives a waiting sequence a slot, and skips its cached prefix as `catch_up` does.
+
+        It may set `stops` of this and other running sequences. No chunk may cross one.
+        """
 
     def catch_up(self, sequence: Sequence, now: float) -> None:
         """Moves `computed` past all that is cached under its key, but never past its last token."""
@@ -65,13 +74,16 @@ class PrefixCache(Protocol):
         """The prefixes from which several different requests have branched, hottest first."""
 
     def holder(self, key: CacheKey, tokens: list[int]) -> int | None:
-        """A slot whose cells begin with all of `tokens`, once the edits have been made."""
+        """A slot from which all of `tokens` can be saved, once the edits have been made."""
+
+    def restored_tokens(self, key: CacheKey, tokens: list[int]) -> int:
+        """How far a snapshot of `tokens` needs no loading."""
 
     def restore(
-        self, key: CacheKey, tokens: list[int], start: int, free_cells: int, now: float
+        self, key: CacheKey, tokens: list[int], piece: range, free_cells: int, now: float
     ) -> AbstractContextManager[tuple[int, int]]:
-        """Makes room to load `tokens[start:]` within `free_cells`, or raises NoRoom.
+        """Makes room to load a piece of the snapshot of `tokens` within `free_cells`.
 
-        Yields a slot and its length, which is `start` or more. The block must make the edits and
-        fill the rest of the slot. Unless it raises, all of `tokens` are cached afterwards.
+        Raises NoRoom, or yields a slot and its length, which is within the piece. The block must
+        make the edits, and fill the slot up to the piece's end.
         """

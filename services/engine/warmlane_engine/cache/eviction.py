@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from warmlane_engine.cache.tree import Node, Tree
@@ -43,6 +43,20 @@ class Policy:
             key=lambda h: sum(self._loss(n, now) * len(n.tokens) for n in h.own_nodes()),
         )
 
+    def for_a_checkpoint(
+        self,
+        parked: list[Holding],
+        saved_tokens: Mapping[Holding, int],
+        now: float,
+        spare_hot: bool,
+    ) -> Holding:
+        """As `for_a_slot`, where a slot saves work even if others hold all of its cells."""
+        slots = Counter(holding.tenant for holding in parked)
+        return min(
+            self._most_over_share(parked, now, spare_hot, lambda holding: slots[holding.tenant]),
+            key=lambda holding: self._loss(holding.tip, now) * saved_tokens[holding],
+        )
+
     def for_cells(self, parked: list[Holding], now: float, spare_hot: bool) -> Holding:
         return min(
             self._most_over_share(parked, now, spare_hot, lambda holding: holding.tree.cells),
@@ -61,9 +75,13 @@ class Policy:
         return node.heat(now) * self.recompute_seconds(node.start)
 
 
+def is_cold(node: Node, now: float) -> bool:
+    return node.heat(now) < _COLD_HEAT
+
+
 def cold(parked: list[Holding], now: float) -> list[Holding]:
-    return [holding for holding in parked if holding.tip.heat(now) < _COLD_HEAT]
+    return [holding for holding in parked if is_cold(holding.tip, now)]
 
 
 def cold_cells(holding: Holding, now: float) -> int:
-    return sum(len(node.tokens) for node in holding.own_nodes() if node.heat(now) < _COLD_HEAT)
+    return sum(len(node.tokens) for node in holding.own_nodes() if is_cold(node, now))

@@ -13,9 +13,9 @@ from warmlane_engine.data.sequence import CacheKey, Purpose, Sequence
 from warmlane_engine.limits import Limits
 
 _UNUSED_HEAT = 0.25  # Most of what is computed is never asked for again.
-_WARMED_HEAT = 1
+WARMED_HEAT = 1
 _SHORT_QUESTION_TOKENS = 32
-_MOST_HOT = 16  # Prefixes listed for each key.
+MOST_HOT = 16  # Prefixes listed for each key.
 
 
 class RadixCache:
@@ -46,22 +46,15 @@ class RadixCache:
 
     def open(self, sequence: Sequence, now: float) -> None:
         tree = self._tree(sequence)
-        tip, _ = self._match(sequence, tree)
-        if tip.parent and not self._limits.partial_hits:
-            holding = next(parked for parked in self._parked if parked.tip is tip)
-            self._parked.remove(holding)
-            self._pin(tip, +1)
-            self._note_hit(sequence, tip, now)
-        else:
-            slot = self._take_slot(now, spare_hot=sequence.purpose is not Purpose.LIVE)
-            holding = Holding(slot, sequence.tenant, tree, tree.root)
-        self._running[sequence], sequence.slot = holding, holding.slot
+        slot = self._take_slot(now, spare_hot=sequence.purpose is not Purpose.LIVE)
+        self._running[sequence] = Holding(slot, sequence.tenant, tree, tree.root)
+        sequence.slot = slot
         self.catch_up(sequence, now)
 
     def catch_up(self, sequence: Sequence, now: float) -> None:
         holding = self._running[sequence]
         node, length = self._match(sequence, holding.tree)
-        if length > sequence.computed and self._limits.partial_hits:
+        if length > sequence.computed:
             self._share(holding, node, length)
             self._note_hit(sequence, holding.tip, now)
 
@@ -70,7 +63,7 @@ class RadixCache:
             holding = self._policy.for_cells(self._parked, now, spare_hot)
             parent = holding.tip.parent
             assert parent
-            if self._limits.partial_hits and parent.holders == {holding.slot}:
+            if parent.holders == {holding.slot}:
                 self._rewind(holding, parent)
             else:
                 self._drop(holding)
@@ -78,7 +71,7 @@ class RadixCache:
     def extend(self, sequence: Sequence, start: int, written: int, now: float) -> None:
         holding, end = self._running[sequence], sequence.computed
         self._append(holding, sequence.tokens[start:end])
-        heat = _WARMED_HEAT if sequence.purpose is Purpose.WARM_UP else _UNUSED_HEAT
+        heat = WARMED_HEAT if sequence.purpose is Purpose.WARM_UP else _UNUSED_HEAT
         holding.tip.raise_heat(heat, now)
         if end < start + written:
             self._edits.append(Drop(holding.slot, end))
@@ -107,7 +100,7 @@ class RadixCache:
         prefixes = [
             Prefix(key, node.prefix(), list(node.origins), node.heat(now))
             for key, tree in self._trees.items()
-            for node in sorted(tree.forks(MIN_HOT_TOKENS), key=lambda n: -n.heat(now))[:_MOST_HOT]
+            for node in sorted(tree.forks(MIN_HOT_TOKENS), key=lambda n: -n.heat(now))[:MOST_HOT]
         ]
         return sorted(prefixes, key=lambda prefix: -prefix.heat)
 
@@ -115,11 +108,14 @@ class RadixCache:
         node, length = self._trees.get(key, Tree()).match(tokens, len(tokens))
         return next(iter(node.holders), None) if length == len(tokens) else None
 
+    def restored_tokens(self, key: CacheKey, tokens: list[int]) -> int:
+        return self._trees.get(key, Tree()).match(tokens, len(tokens))[1]
+
     @contextlib.contextmanager
     def restore(
-        self, key: CacheKey, tokens: list[int], start: int, free_cells: int, now: float
+        self, key: CacheKey, tokens: list[int], piece: range, free_cells: int, now: float
     ) -> Iterator[tuple[int, int]]:
-        tree, end = self._trees[key], len(tokens)
+        tree, start, end = self._trees[key], piece.start, piece.stop
         node, length = tree.match(tokens, end)
         needed = end - _pinned_length(node, length) + end - start
         if needed > free_cells or not self._has_cold_cells(end - length, now):
@@ -133,9 +129,9 @@ class RadixCache:
                 self._share(holding, node, length)
             self.make_room(end - start, now, spare_hot=True)
             yield holding.slot, length
-            self._append(holding, tokens[length:])
+            self._append(holding, tokens[length:end])
             for node in holding.tip.path():
-                node.raise_heat(_WARMED_HEAT, now)
+                node.raise_heat(WARMED_HEAT, now)
         finally:
             self._park(holding, keep=True)
 
@@ -144,26 +140,29 @@ class RadixCache:
 
     def _match(self, sequence: Sequence, tree: Tree) -> tuple[Node, int]:
         # The last token is always computed: sampling needs its logits.
-        node, length = tree.match(sequence.tokens, at_most=len(sequence.tokens) - 1)
-        if self._limits.partial_hits or (length == node.end and not node.pins):
-            return node, length
-        return tree.root, 0
+        return tree.match(sequence.tokens, at_most=len(sequence.tokens) - 1)
 
     def _has_cold_cells(self, needed: int, now: float) -> bool:
-        cold = eviction.cold(self._parked, now)
-        room = self._limits.max_batch_total_tokens - self.cells
-        room += sum(eviction.cold_cells(holding, now) for holding in cold)
-        return needed <= room and bool(self._free_slots or cold)
+        room = self._limits.max_batch_total_tokens - self.cells + self._cold_cells(now)
+        return needed <= room and self._has_cold_slot(now)
+
+    def _cold_cells(self, now: float) -> int:
+        return sum(
+            eviction.cold_cells(holding, now) for holding in eviction.cold(self._parked, now)
+        )
+
+    def _has_cold_slot(self, now: float) -> bool:
+        return bool(self._free_slots or eviction.cold(self._parked, now))
 
     def _take_slot(self, now: float, spare_hot: bool) -> int:
         if not self._free_slots:
             self._drop(self._policy.for_a_slot(self._parked, now, spare_hot))
         return self._free_slots.pop()
 
-    def _share(self, holding: Holding, node: Node, length: int) -> None:
+    def _share(self, holding: Holding, node: Node, length: int, source: int | None = None) -> None:
         """Replaces the holding's cells with the first `length` cells on the path to `node`."""
         tip = holding.tree.split(node, length)
-        source = next(iter(tip.holders))
+        source = next(iter(tip.holders)) if source is None else source
         self._pin(holding.tip, -1)
         self._rewind(holding, holding.tree.root)
         for node in tip.path():
@@ -183,6 +182,12 @@ class RadixCache:
         self._parked.append(holding)
         if not keep:
             self._drop(holding)
+        self._drop_redundant()
+
+    def _unpark(self, holding: Holding) -> None:
+        self._parked.remove(holding)
+
+    def _drop_redundant(self) -> None:
         for parked in [parked for parked in self._parked if parked.redundant]:
             if parked.redundant:  # Checked again, so that one of two equal holdings stays.
                 self._drop(parked)
@@ -190,7 +195,7 @@ class RadixCache:
     def _note_hit(self, sequence: Sequence, tip: Node, now: float) -> None:
         for node in tip.path():
             if sequence.purpose is Purpose.WARM_UP:
-                node.raise_heat(_WARMED_HEAT, now)
+                node.raise_heat(WARMED_HEAT, now)
             elif node.end > sequence.paid:
                 node.raise_heat(node.heat(now) + 1, now)
         sequence.cached_tokens += max(0, tip.end - sequence.paid)
@@ -211,8 +216,8 @@ class RadixCache:
         self.cells += holding.tree.cells
 
     def _drop(self, holding: Holding) -> None:
+        self._unpark(holding)
         self._rewind(holding, holding.tree.root)
-        self._parked.remove(holding)
         self._free_slots.append(holding.slot)
 
 

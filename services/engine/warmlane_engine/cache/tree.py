@@ -31,6 +31,11 @@ class Node:
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def is_common(self) -> bool:
+        """Whether the prompts of several different requests go on beyond it."""
+        return sum(origin.prompt_tokens > self.end for origin in self.origins) >= SEVERAL
+
     def heat(self, now: float) -> float:
         """Its uses, each counting half as much with every ten minutes that pass."""
         return self._heat * math.exp2(min(0, self._heated_at - now) / _HALF_LIFE_SECONDS)
@@ -78,6 +83,15 @@ class Tree:
                 open_nodes += [c for c in node.children if c.tokens[0] == tokens[length]]
         return best, best_length
 
+    def whole_matches(self, tokens: list[int], at_most: int) -> Iterator[Node]:
+        """The nodes at whose end the path is a prefix of `tokens`."""
+        open_nodes = list(self.root.children)
+        while open_nodes:
+            node = open_nodes.pop()
+            if node.end <= at_most and node.tokens == tokens[node.start : node.end]:
+                yield node
+                open_nodes += node.children
+
     def split(self, node: Node, position: int) -> Node:
         """Returns a node that ends at `position`. `node` keeps the rest, so tips stay valid."""
         if position == node.end:
@@ -116,7 +130,7 @@ class Tree:
         open_nodes = [(child, 0) for child in self.root.children]
         while open_nodes:
             node, last_fork = open_nodes.pop()
-            if sum(origin.prompt_tokens > node.end for origin in node.origins) < SEVERAL:
+            if not node.is_common:
                 continue
             if len({c.tokens[0] for c in node.children}) > 1 and node.end >= last_fork + min_tokens:
                 last_fork = node.end

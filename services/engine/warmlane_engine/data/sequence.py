@@ -42,6 +42,10 @@ class Sequence:
     origin: Origin | None = None
     max_tokens: int = 0  # It ends at this length, so a draft beyond it would be wasted.
     input_ends: list[int] = field(default_factory=list)  # If its tokens are inputs to embed.
+    # Only for a cache of checkpoints: where other prompts are likely to part from this one, and
+    # the positions ahead at which the cache wants a chunk to end. Both are in order.
+    branch_points: list[int] = field(default_factory=list)
+    stops: list[int] = field(default_factory=list)
     computed: int = 0
     cached_tokens: int = 0
     paid: int = 0  # The highest that `computed` has been. Recomputing up to here is not billed.
@@ -69,6 +73,11 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def readable(self) -> int:
+        """The most tokens that its next chunk may have."""
+        return self.stops[0] - self.computed if self.stops else self.pending
 
     def next_chunk(self, count: int) -> Chunk:
         assert self.slot is not None

@@ -125,11 +125,16 @@ class Scheduler(FairQueue):
         step = StepBuilder(ready, self._costs, self._limits, self.threads, alone)
         step.fill()
         reads_prompts = step.tiles or any(len(chunk.tokens) > 1 for chunk in step.chunks)
-        if reads_prompts or not self._limits.partial_hits:
+        # llama.cpp splits a recurrent model's pass where its chunks differ in length. Beside other
+        # sequences, a draft would cost a pass of its own.
+        rollback_tokens = self._limits.rollback_tokens
+        if reads_prompts or (rollback_tokens is not None and len(step.chunks) != 1):
             return self._costs.split_into_passes(step.chunks) + step.tiles
         # A lane that has prompts to read has a better use for its time than drafts.
         able = {s.id: s for lane in ready if not lane.prompts for s in lane.running}
         seconds, cells = step.longest_seconds, self.free_cells
+        if rollback_tokens is not None:
+            cells = min(cells, rollback_tokens)
         return [speculate(step.chunks, able, self._drafter, self._costs, seconds, cells)]
 
     def _charge_sampling(self, sequence: Sequence, seconds: float, tokens: int, now: float) -> None:

@@ -43,7 +43,8 @@ class StepBuilder:
         self._limits = limits
         self._threads = threads
         self._prompt_tokens_left = limits.max_batch_prefill_tokens
-        self._lines = {lane: _line(lane.prompts) for lane in lanes}
+        line_of = _line if limits.partial_hits else _line_for_checkpoints
+        self._lines = {lane: line_of(lane.prompts) for lane in lanes}
         self._tile_of = {lane: gather_tile(line, costs) for lane, line in self._lines.items()}
         self._decode_seconds = {lane: self._seconds(lane.decodes) for lane in self._lanes}
         deepest = max(sequence.computed for lane in lanes for sequence in lane.running)
@@ -148,12 +149,12 @@ class StepBuilder:
             seconds -= self._add(sequence, count)
             self._prompt_tokens_left -= count
             served.append(sequence.id)
-            if count < sequence.pending:
+            if count < sequence.readable:
                 break
         return seconds, served
 
     def _prompt_tokens(self, sequence: Sequence, seconds: float) -> int:
-        at_most = min(sequence.pending, self._prompt_tokens_left)
+        at_most = min(sequence.readable, self._prompt_tokens_left)
         count = self._costs.tokens_within(seconds, sequence.computed, at_most)
         if count == at_most:
             return count
@@ -174,14 +175,33 @@ class StepBuilder:
 
     def _seconds(self, sequences: list[Sequence]) -> float:
         most = self._limits.max_batch_prefill_tokens
-        return sum(self._chunk_seconds(s, min(s.pending, most)) for s in sequences if s.pending)
+        return sum(self._chunk_seconds(s, min(s.readable, most)) for s in sequences if s.pending)
 
 
 def _line(prompts: list[Sequence]) -> list[Sequence]:
     """Prompts in reading order, overdue ones first. Of those that go on alike, only the first."""
     leaders: dict[object, Sequence] = {}
-    for sequence in sorted(prompts, key=lambda s: (not s.overdue, s.overdue and s.last_step)):
+    for sequence in _overdue_first(prompts):
         upcoming = sequence.tokens[: sequence.computed + _WORTH_SHARING_TOKENS]
         can_follow = sequence.pending > _WORTH_SHARING_TOKENS and not sequence.uncached
         leaders.setdefault(tuple(upcoming) if can_follow else sequence, sequence)
     return list(leaders.values())
+
+
+def _line_for_checkpoints(prompts: list[Sequence]) -> list[Sequence]:
+    """As `_line`, where a prompt can follow another only to a checkpoint that it will leave."""
+    leaders: list[Sequence] = []
+    for sequence in _overdue_first(prompts):
+        if sequence.uncached or not any(_leads(leader, sequence) for leader in leaders):
+            leaders.append(sequence)
+    return leaders
+
+
+def _leads(leader: Sequence, follower: Sequence) -> bool:
+    first = follower.computed + _WORTH_SHARING_TOKENS
+    stop = next((stop for stop in leader.stops if first <= stop < len(follower.tokens)), 0)
+    return stop > 0 and leader.tokens[:stop] == follower.tokens[:stop]
+
+
+def _overdue_first(prompts: list[Sequence]) -> list[Sequence]:
+    return sorted(prompts, key=lambda s: (not s.overdue, s.overdue and s.last_step))

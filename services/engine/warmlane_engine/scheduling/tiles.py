@@ -17,7 +17,7 @@ def gather_tile(line: list[Sequence], costs: CostModel) -> Pass:
     for sequence in line:
         shared = _shared_cells(line[0], sequence) if tile else 0
         if not tile or 2 * shared > sequence.computed:
-            chunk = sequence.next_chunk(min(sequence.pending, room))
+            chunk = sequence.next_chunk(min(sequence.readable, room))
             tile.append(chunk._replace(shared_cells=shared))
             if not (room := room - len(chunk.tokens)):
                 untiled = sum(len(c.tokens) * costs.token_seconds(c.start) for c in tile)

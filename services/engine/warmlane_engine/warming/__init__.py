@@ -1,1 +1,1 @@
-"""The engine's gRPC service for the warmer: hot prefixes and snapshots."""
+"""The engine's gRPC service for the warmer: hot prefixes, snapshots and where prompts branch."""

@@ -33,7 +33,7 @@ class HotSet:
                 self._lengths[key] = length
             else:
                 continue
-            if length >= MIN_HOT_TOKENS:
+            if (length := prefix.savable_tokens(length)) >= MIN_HOT_TOKENS:
                 tenant, ids, heat = prefix.key.tenant, prefix.tokens[:length], prefix.heat
                 described.append(
                     wire.Prefix(tenant=tenant, token_ids=ids, request=request, heat=heat)

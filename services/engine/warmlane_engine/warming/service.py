@@ -74,7 +74,10 @@ class WarmingService(WarmingServiceServicer):
         async with _statuses(context):
             cache = self.scheduler.cache
             hot = await self._between_steps(lambda: cache.hot_prefixes(time.monotonic()))
-            return wire.ListPrefixesResponse(prefixes=await self._hot_set.describe(hot))
+            prefixes = await self._hot_set.describe(hot)
+        for prefix in prefixes:
+            prefix.snapshot_bytes = self.snapshots.most_bytes(len(prefix.token_ids))
+        return wire.ListPrefixesResponse(prefixes=prefixes)
 
     async def SavePiece(
         self, request: wire.SavePieceRequest, context: Context

@@ -8,9 +8,11 @@ from warmlane.internal.v1.warming_pb2 import Piece
 from warmlane_engine.backend.context import Context
 from warmlane_engine.data.plan import Plan
 from warmlane_engine.data.sequence import CacheKey
+from warmlane_engine.limits import Shape
 from warmlane_engine.scheduling.scheduler import Scheduler
 
 _PIECE_BYTES = 4 * 2**20
+_TOKEN_BYTES = 64  # Generously, for a token's id and its cells' positions.
 
 
 class NotCached(Exception):
@@ -24,13 +26,19 @@ class UnfitPiece(Exception):
 class Snapshots:
     """`save` and `load` must run on the step loop's thread. `checksum` may run on any."""
 
-    def __init__(
-        self, scheduler: Scheduler, backend: Context, layout: str, cell_bytes: int
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, backend: Context, layout: str, shape: Shape) -> None:
         self.layout = layout
         self._scheduler = scheduler
         self._backend = backend
-        self._piece_tokens = max(1, _PIECE_BYTES // cell_bytes)
+        self._shape = shape
+        self._piece_tokens = max(1, _PIECE_BYTES // max(1, shape.cell_bytes))
+
+    def most_bytes(self, tokens: int) -> int:
+        """A bound on a snapshot's size, or 0 if all pieces are alike, so that the first tells."""
+        shape = self._shape
+        if shape.partial_hits:
+            return 0
+        return tokens * (shape.cell_bytes + _TOKEN_BYTES) + shape.state_bytes
 
     def checksum(self, key: CacheKey, tokens: list[int], piece: Piece) -> bytes:
         head = tokens[: piece.end]
@@ -44,17 +52,19 @@ class Snapshots:
         if slot is None or not 0 <= start < len(tokens):
             raise NotCached
         end = min(start + self._piece_tokens, len(tokens))
-        return Piece(start=start, end=end, state=self._backend.save_cells(slot, start, end))
+        self._backend.run(Plan(self._scheduler.cache.take_edits()))
+        state = self._backend.save_cells(slot, start, end, is_last=end == len(tokens))
+        return Piece(start=start, end=end, state=state)
 
     def load(self, key: CacheKey, tokens: list[int], piece: Piece) -> None:
         """Check the piece's checksum first. Tokens that are cached already take no new cells."""
         cache, now = self._scheduler.cache, time.monotonic()
-        if cache.holder(key, tokens[: piece.end]) is not None:
+        if (restored := cache.restored_tokens(key, tokens)) >= piece.end:
             return
-        if piece.start and cache.holder(key, tokens[: piece.start]) is None:
+        if restored < piece.start or piece.end > len(tokens):
             raise UnfitPiece
-        free_cells = self._scheduler.free_cells
-        with cache.restore(key, tokens[: piece.end], piece.start, free_cells, now) as (slot, start):
+        span, free_cells = range(piece.start, piece.end), self._scheduler.free_cells
+        with cache.restore(key, tokens, span, free_cells, now) as (slot, start):
             self._backend.run(Plan(cache.take_edits()))
             if not self._backend.load_cells(piece.state, slot, start):
                 raise UnfitPiece

@@ -91,7 +91,7 @@ async def _save(state: WarmerState, engine: Connection, listed: wire.Prefix, new
     served = {layout_tag(other.status.layout) for other in state.connections.values()}
 
     async def make_room() -> bool:
-        sized = new._replace(size_bytes=int(tokens * engine.token_bytes))
+        sized = new._replace(size_bytes=listed.snapshot_bytes or int(tokens * engine.token_bytes))
         return await on_disk_thread(
             store.make_room, sized, served, state.config.warming.disk_budget
         )
