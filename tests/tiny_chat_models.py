@@ -11,8 +11,7 @@ from tests.native import tiny_models
 ARCHITECTURES = "gemma3", "lfm2", "mamba", "qwen3moe"
 _CHATML = """{% for m in messages %}<|im_start|>{{ m.role }}
 {{ m.content }}<|im_end|>
-{% endfor %}<|im_start|>assistant
-"""
+{% endfor %}<|im_start|>assistant{{ '\\n' }}"""
 # As in Gemma's, no token marks the end of the system message: it begins the first user's turn.
 _FOLDED = """<|im_start|>user
 {% for m in messages %}{{ m.content }}{% if m.role == 'system' %}

@@ -40,7 +40,7 @@ def test_recurrent_states_and_cells_share_the_budget(shape, budget_gib, expected
 
 
 def test_a_budget_without_room_for_recurrent_states_is_refused():
-    with pytest.raises(UserError, match="recurrent states and 256 KV cells .* need 3.5 GiB"):
+    with pytest.raises(UserError, match=r"recurrent states and 256 KV cells .* need 3.5 GiB"):
         resolve_limits(LimitSettings(), HYBRID, int(3.45 * GIB))
 
 

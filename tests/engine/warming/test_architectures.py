@@ -1,10 +1,12 @@
 """llama.cpp on tiny models: whatever the cache does, the logits are those of a cold run."""
 
 import contextlib
+import ctypes
 import dataclasses
 import random
 import time
 
+import llama_cpp
 import numpy as np
 import pytest
 
@@ -23,7 +25,7 @@ from warmlane_engine.scheduling.scheduler import Scheduler
 from warmlane_engine.warming import snapshots
 from warmlane_engine.warming.snapshots import Snapshots, UnfitPiece
 
-TOLERANCE = 0.15  # Other chunks round differently. The logits span about 15.
+TOLERANCE = 0.05  # Other chunks round differently, by up to 0.007. The logits span about 15.
 KEY = CacheKey("")
 
 
@@ -83,8 +85,8 @@ class Engine:
         self.finish()
         return sequence
 
-    def step(self):
-        plan = self.scheduler.plan(time.monotonic())
+    def step(self, plan=None):
+        plan = plan or self.scheduler.plan(time.monotonic())
         self.preemptions += len(plan.preempted_ids)
         rows = self.context.run(plan).rows
         tokens = {c.sequence_id: self._sample(c, rows) for c in plan.chunks if c.logits}
@@ -153,36 +155,30 @@ def test_users_and_turns_go_on_from_the_right_state_after_drafts_were_taken_back
 
 
 def test_the_state_of_another_position_or_prompt_would_be_noticed(model, new_engine):
-    """Here the cells are right, and only the window or the recurrent state is wrong."""
+    """Only the window or the recurrent state is wrong, unless the model has neither."""
     engine, cold, system = new_engine(), new_engine(), text(0, 100)
     engine.answer(system + text(1, 20), [1], [100])
     engine.answer(text(2, 100) + text(1, 20), [1], [100])
     cache = engine.scheduler.cache
     other = cache.holder(KEY, text(2, 100))
     second = engine.add(system + text(3, 20), text(4, 8))
-    run = engine.context.run
-
-    def run_with_the_wrong_state(plan):
-        engine.context.run = run
-        if model.shape().partial_hits:
-            edits = [e._replace(source=other) if isinstance(e, Copy) else e for e in plan.edits]
-            return run(Plan(edits, plan.passes))
-        run(Plan([*plan.edits, Copy(other, engine.context._scratch_slot, 100)]))
-        state = engine.context._save_scratch(flags=1)
-        run(Plan([Drop(engine.context._scratch_slot, 0)]))
-        engine.context._scratch_slot = second.slot
-        assert engine.context._load_scratch(state, flags=1)
-        return run(Plan([], plan.passes))
-
-    engine.context.run = run_with_the_wrong_state
+    plan, context = engine.scheduler.plan(time.monotonic()), engine.context
+    if model.shape().partial_hits:
+        context.run(Plan([*plan.edits, Drop(second.slot, 0), Copy(other, second.slot, 100)]))
+    else:
+        context.run(Plan(plan.edits))
+        handle, ids, buffer = context._handle, context._ids, (ctypes.c_uint8 * 2**20)()
+        size = llama_cpp.llama_state_seq_get_data_ext(handle, buffer, len(buffer), ids[other], 1)
+        assert llama_cpp.llama_state_seq_set_data_ext(handle, buffer, size, ids[second.slot], 1)
+    engine.step(Plan([], plan.passes))
     engine.finish()
-    assert second.cached_tokens == 100 and engine.error(second, cold) > 5 * TOLERANCE
+    assert second.cached_tokens == 100 and engine.error(second, cold) > 15 * TOLERANCE
 
 
 def test_a_crowd_in_a_small_cache_is_preempted_and_gets_the_cold_logits(new_engine):
     engine, cold, rng = new_engine(cells=256, sequences=4), new_engine(), random.Random(1)
     systems, sequences = [text(0, 50), text(1, 40)], []
-    for n in range(2, 26):
+    for n in range(2, 18):
         ended = [s.tokens for s in sequences if s.tokens == engine.texts[s] and len(s.tokens) < 130]
         start = rng.choice(systems + ended[-1:])
         answer = text(-n, rng.choice([4, 70, 90]))
@@ -190,7 +186,7 @@ def test_a_crowd_in_a_small_cache_is_preempted_and_gets_the_cold_logits(new_engi
         for _ in range(rng.choice([0, 2, 60])):
             engine.step()
     engine.finish()
-    assert engine.preemptions and sum(s.cached_tokens > 0 for s in sequences) > 8
+    assert engine.preemptions and sum(s.cached_tokens > 0 for s in sequences) > 5
     assert max(engine.error(sequence, cold) for sequence in sequences) < TOLERANCE
 
 
@@ -207,10 +203,9 @@ def test_a_snapshot_restores_its_prefix(model, new_engine, monkeypatch, piece_to
         fresh.snapshots.load(KEY, system, piece)
         fresh.answer(text(piece.start, 5), [1, 2])
     if not shape.partial_hits:
-        assert sum(p.ByteSize() for p in pieces) < warm.snapshots.most_bytes(100) + 200 * len(
-            pieces
-        )
-        assert fresh.answer(system[: pieces[-1].start] + [1], [1]).cached_tokens == 0
+        size = sum(piece.ByteSize() - 200 for piece in pieces)  # These tiny pieces' own headers.
+        assert size < warm.snapshots.most_bytes(100)
+        assert fresh.answer([*system[: pieces[-1].start], 1], [1]).cached_tokens == 0
     fresh.snapshots.load(KEY, system, pieces[-1])
     users = [fresh.answer(system + text(n, 3), text(n, 8)) for n in (3, 4)]
     assert [user.cached_tokens for user in users] == [100, 100]

@@ -13,7 +13,7 @@ from warmlane_engine.backend import calibration
 from warmlane_engine.backend.kernels import library
 from warmlane_engine.backend.model import Model
 from warmlane_engine.backend.native_context import NativeContext
-from warmlane_engine.data.plan import Chunk, Copy, Drop, Logits, Output, Pass, Plan
+from warmlane_engine.data.plan import Chunk, Copy, Logits, Output, Pass, Plan
 from warmlane_engine.limits import Limits
 from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.speculation import MOST_STEP_TOKENS
@@ -46,6 +46,8 @@ class Context(NativeContext):
         assert memory is not None
         self._memory = memory
         self._vocabulary_size = model.vocabulary_size
+        self._ids = list(range(sequence_ids))  # llama.cpp's sequence id for each slot.
+        self._renumbers = llama_cpp.llama_model_is_recurrent(model.handle)
         # The recurrent state of a slot that has read nothing.
         self._no_state = None if limits.rollback_tokens is None else self._save_scratch(_STATE_ONLY)
 
@@ -58,14 +60,14 @@ class Context(NativeContext):
     def run(self, plan: Plan) -> Output:
         for edit in plan.edits:
             if isinstance(edit, Copy):
-                llama_cpp.llama_memory_seq_cp(self._memory, edit.source, edit.slot, 0, edit.length)
-            elif not llama_cpp.llama_memory_seq_rm(self._memory, edit.slot, edit.start or -1, -1):
-                raise RuntimeError(f"llama.cpp cannot take a state back to position {edit.start}")
+                self._copy(edit.source, edit.slot, 0, edit.length)
+            else:
+                self._drop(edit.slot, edit.start)
         logits: dict[int, Logits] = {}
         pass_seconds = []
         for chunks in plan.passes:
             start = time.monotonic()
-            self._decode(chunks)
+            self._decode(self._renumber(chunks) if self._renumbers else chunks)
             logits |= self._logits([chunk for chunk in chunks if chunk.logits])
             pass_seconds.append(time.monotonic() - start)
         return Output(logits, pass_seconds)
@@ -75,18 +77,18 @@ class Context(NativeContext):
 
         A recurrent state belongs to the end of its slot, so only the last cells take it along.
         """
-        llama_cpp.llama_memory_seq_cp(self._memory, slot, self._scratch_slot, start, end)
+        self._copy(slot, self._scratch_slot, start, end)
         if self._no_state and not is_last:
             self._load_scratch(self._no_state, _STATE_ONLY)
         state = self._save_scratch(_EVERYTHING)
-        self.run(Plan([Drop(self._scratch_slot, 0)]))
+        self._drop(self._scratch_slot)
         return state
 
     def load_cells(self, state: bytes, slot: int, start: int) -> bool:
         """Needs free cells for all of `state`, but keeps only those from `start` on."""
         if read := self._load_scratch(state, _EVERYTHING):
-            llama_cpp.llama_memory_seq_cp(self._memory, self._scratch_slot, slot, start, -1)
-        self.run(Plan([Drop(self._scratch_slot, 0)]))
+            self._copy(self._scratch_slot, slot, start)
+        self._drop(self._scratch_slot)
         return read
 
     def calibrate(self) -> CostModel:
@@ -95,6 +97,26 @@ class Context(NativeContext):
         costs = calibration.calibrate(self._time_prompt, self._batch_tokens, attention)
         self.decode_seconds = 0
         return costs
+
+    def _copy(self, source: int, slot: int, start: int = 0, end: int = -1) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, self._ids[source], self._ids[slot], start, end)
+
+    def _drop(self, slot: int, start: int = 0) -> None:
+        if not llama_cpp.llama_memory_seq_rm(self._memory, self._ids[slot], start or -1, -1):
+            raise RuntimeError(f"llama.cpp cannot take a state back to position {start}")
+
+    def _renumber(self, chunks: Pass) -> Pass:
+        """llama.cpp computes a purely recurrent model's sequences together only if their ids are
+        consecutive. So slots swap their ids. Each copy replaces a reference, and moves no state."""
+        ids, scratch = self._ids, self._scratch_slot
+        for wanted, chunk in enumerate(chunks):
+            if ids[chunk.slot] != wanted:
+                other = ids.index(wanted)
+                for source, slot in (other, scratch), (chunk.slot, other), (scratch, chunk.slot):
+                    self._copy(source, slot)
+                self._drop(scratch)
+                ids[other], ids[chunk.slot] = ids[chunk.slot], wanted
+        return [chunk._replace(slot=ids[chunk.slot]) for chunk in chunks]
 
     def _save_scratch(self, flags: int) -> bytes:
         handle, slot = self._handle, self._scratch_slot
@@ -112,7 +134,7 @@ class Context(NativeContext):
         """Reads a prompt of that length in slot 0, which must be empty and is left so."""
         chunk = Chunk(sequence_id=0, slot=0, start=0, tokens=[0] * tokens, logits=1)
         _, (seconds,) = self.run(Plan(passes=[[chunk]]))
-        self.run(Plan([Drop(0, 0)]))
+        self._drop(0)
         return seconds
 
     def _logits(self, chunks: Pass) -> dict[int, Logits]:
