@@ -97,6 +97,7 @@ def _describe_model(
         yield "max_batch_total_tokens", cells
     else:
         yield from ((key, getattr(limits, key)) for key in LimitSettings.model_fields)
+        yield "cache", shape.cache_kind
         yield from _describe_chats(spec, file)
     use = "activations" if shape.task == "embed" else "KV cache"
     yield (
