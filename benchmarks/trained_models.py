@@ -43,8 +43,8 @@ async def _tool_loop(client: AsyncClient, strict: bool) -> None:
 async def _smollm3(client: AsyncClient) -> None:
     for strict in False, True:
         await _tool_loop(client, strict)
-    question = _ask("What is 12 times 12? Be brief.")
-    answer = await client.generate(messages=question, temperature=0, max_new_tokens=600)
+    question = _ask("What is 12 times 12?")
+    answer = await client.generate(messages=question, temperature=0, max_new_tokens=2000)
     is_apart = answer.reasoning and "think>" not in answer.reasoning + answer.text
     thought = f"it answers after {answer.finish.usage.reasoning_tokens} tokens of reasoning"
     _expect(is_apart and "144" in answer.text, thought, answer)

@@ -63,6 +63,8 @@ class Cluster(contextlib.ExitStack):
 
     def wait_until_whole(self):
         def is_whole(router):
+            for name, service in self.services.items():
+                assert service.process.poll() is None, f"{name} ended: {service.process.returncode}"
             status = self.status(router)
             serving = [e.state == admin_pb2.ENGINE_STATE_SERVING for e in status.engines]
             return serving == [True, True] and status.limits_shared and status.HasField("warmer")

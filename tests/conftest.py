@@ -44,6 +44,9 @@ def model_path():
 @pytest.fixture(scope="session")
 def checkpoint():
     """The folder of the test model's original weights and tokenizer."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    # By name, since not every mirror can list a commit's files.
+    for name in "config", "generation_config", "tokenizer", "tokenizer_config":
+        hf_hub_download(MODEL, f"{name}.json")
+    return Path(hf_hub_download(MODEL, "model.safetensors")).parent

@@ -82,6 +82,5 @@ def test_check_says_what_the_model_supports_and_names_a_broken_template(thinker,
     assert "reasoning between <think> and </think>" in printed and "not its own" in printed
     (config := tmp_path / "warmlane.toml").write_text(thinker.config_path.read_text())
     (tmp_path / "thinking.jinja").write_text("{% for %}")
-    assert (
-        "thinking.jinja: this model's chat template is broken" in warmlane("check", config).stderr
-    )
+    fault = "thinking.jinja: this model's chat template is broken"
+    assert fault in warmlane("check", config).stderr and "cache every prefix" in printed

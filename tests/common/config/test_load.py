@@ -50,6 +50,7 @@ def test_flags_add_to_the_file(tmp_path):
         ("[models.chat]", "models.chat.source is required"),
         ('[models]\nchat = "org/repo"', "models.chat should be a table"),
         ('[models."a b"]\nsource = "x"', "models.a b: a name is"),
+        (MODEL + "sampling = {temprature = 1}", "Did you mean temperature?"),
         (MODEL + "max_total_token = 5", "Did you mean max_total_tokens?"),
         (
             MODEL + 'max_total_tokens = "5"',

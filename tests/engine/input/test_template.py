@@ -3,7 +3,8 @@ from datetime import date
 import pytest
 
 from tests.chats import ask
-from warmlane_common.errors import RequestError
+from warmlane_common.errors import RequestError, UserError
+from warmlane_engine.input.chats import read_template
 from warmlane_engine.input.template import ChatTemplate
 
 
@@ -39,3 +40,10 @@ def test_templates_get_what_hugging_face_gives_them(source, text):
 def test_a_template_that_fails_refuses_the_request(source, message):
     with pytest.raises(RequestError, match=message):
         render(source)
+
+
+@pytest.mark.parametrize(("text", "fault"), [("\n", "is empty"), ("chatml", "never uses")])
+def test_a_file_that_is_no_template_is_named(tmp_path, text, fault):
+    (path := tmp_path / "chat.jinja").write_text(text)
+    with pytest.raises(UserError, match=f"chat.jinja .*{fault}"):
+        read_template(str(path))

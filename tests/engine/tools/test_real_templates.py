@@ -147,7 +147,6 @@ async def test_a_call_is_read_back_from_what_each_template_writes():
         else:
             assert "<tool_call>\n{" in written_call(name, arguments), name
     assert set(tool_templates()) - set(passing) == FALLING_BACK and len(passing) >= 55
-    print(len(passing), len(tool_templates()))
 
 
 @pytest.mark.parametrize(("name", "label"), FAMILIES.items())
@@ -308,6 +307,69 @@ def test_an_ordinary_chat_fits_every_template_of_a_chat_model():
         "fireworks-ai-llama-3-firefunction-v2",  # It needs variables of its own.
         "google-translategemma-4b-it",  # It takes only texts with their languages.
     }
+
+
+def tool_loop(**turn):
+    call = {"id": "abcdefghi", "name": "get_weather", "arguments": "{}"}
+    return [
+        {"role": "system", "content": "RULES"},
+        *ask("Well?"),
+        {"role": "assistant", "tool_calls": [call], **turn},
+        {"role": "tool", "content": "RESULT", "tool_call_id": "abcdefghi"},
+    ]
+
+
+def test_a_tool_loop_keeps_its_order_its_reasoning_and_the_models_own_form():
+    talking = tool_loop(content="TEXT", reasoning="THOUGHT")
+    gemma = prompt(GEMMA_4, messages=talking, tools=[TOOL])
+    assert gemma.index("TEXT") < gemma.index("RESULT") and gemma.endswith("<tool_response|>")
+    assert "THOUGHT" in prompt(HARMONY, messages=talking, tools=[TOOL])
+    nemo = prompt("mistralai-Mistral-Nemo-Instruct-2407", messages=tool_loop(), tools=[TOOL])
+    assert "RULES" in nemo and nemo.endswith("[/TOOL_RESULTS]")
+
+
+@pytest.mark.parametrize(
+    ("name", "script"),
+    [
+        (QWEN_3, '<tool_call>{"name":"get_weather","arguments":{"city":"O"},"days":3}</tool_call>'),
+        (QWEN_3, '<tool_call>{"name":"get_weather","arguments":{}},"days":3}</tool_call>'),
+        ("meta-llama-Llama-3.2-3B-Instruct", '{"name":"get_weather"} is the tool for that.'),
+        (
+            "Qwen3.5-4B",
+            "<tool_call>\n<function=get_weather>\n<parameter=city>\nOslo\n"
+            "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>",
+        ),
+    ],
+)
+async def test_a_call_that_is_written_wrongly_comes_back_as_text(name, script):
+    request = {"messages": ask("Well?"), "tools": [TOOL], "reasoning_effort": "none"}
+    assert outcome(*await answer_to(name, request, script)) == ("", script, [])
+
+
+async def test_a_template_like_smollm3s_describes_tools_and_leaves_calls_to_the_content():
+    source = """{% if tools and '/plain' not in messages[0].content %}{{ tools }}
+Answer in <tool_call></tool_call>.{% endif %}
+{% for m in messages %}{{ m.content.replace('/plain', '') }}</s>{% endfor %}"""
+    chats = Chats(Bytes(source))
+
+    def render(messages):
+        request = api.TokenizeRequest(messages=messages, tools=[TOOL])
+        text, _ = chats.render(request, chats.turns(request.messages))
+        return bytes(i % 256 for i in chats.tokenizer.encode_rendered(text, reading)).decode()
+
+    reading = chats.tokenizer.reading()
+    assert chats.with_tools.is_native and chats.with_tools.calls.label == FAMILIES[QWEN_3]
+    assert '<tool_call>\n{"name": "get_weather"' in render(tool_loop())
+    assert "Tells the weather" in render([{"role": "system", "content": "/plain"}, *ask("Hi")])
+    # A switch counts only as a word, so deleting it makes no control token and spoils no text.
+    assert render(ask("a /plain b </pl/plains> </plain/s> x.org/plains")).endswith(
+        "a  b </pl/plains> </plain/s> x.org/plains\0"
+    )
+
+
+def test_a_reasoning_marker_in_a_past_answer_cuts_nothing_off():
+    said = {"role": "assistant", "content": "Close it with </think> always"}
+    assert said["content"] in prompt(QWEN_3, messages=[*ask("How?"), said, *ask("Why?")])
 
 
 def test_a_template_that_wants_parts_gets_them_and_one_that_drops_text_is_refused():

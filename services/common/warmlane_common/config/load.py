@@ -118,12 +118,13 @@ def _explain(schema: type[BaseModel], problem: ErrorDetails) -> str:
     return f"{key} is {quote(value) if isinstance(value, str) else value}, but {message}."
 
 
-def _section_at(schema: type[BaseModel], path: list[str]) -> type[BaseModel]:
-    """Every table in a config is the root, `[kind]` or `[kind.name]`."""
-    if not path:
-        return schema
-    kind: Any = schema.model_fields[path[0]].annotation
-    section: type[BaseModel] = (typing.get_args(kind) or [kind])[1 if path[1:] else 0]
+def _section_at(kind: Any, path: list[str]) -> type[BaseModel]:
+    for name in path:
+        if typing.get_origin(kind) is dict:
+            kind = typing.get_args(kind)[1]
+        elif typing.get_origin(kind := kind.model_fields[name].annotation) is not dict:
+            kind = (typing.get_args(kind) or [kind])[0]  # It may be optional.
+    section: type[BaseModel] = kind
     return section
 
 

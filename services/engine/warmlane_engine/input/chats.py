@@ -36,7 +36,9 @@ class Chats:
         self.thinking = probe.thinking_of(self.plain, special)
         self.markup = self.with_tools.calls.markup + (self.thinking.markup if self.thinking else "")
         sources = self.plain.template.source + self.with_tools.template.source
-        self.tokenizer = Tokenizer(vocabulary, self.markup + sources)
+        separators = self.thinking[:2] if self.thinking else ()
+        switches = self.plain.template.switches | self.with_tools.template.switches
+        self.tokenizer = Tokenizer(vocabulary, self.markup + sources, separators, switches)
         self._options = options or {}
 
     def turns(self, messages: Sequence[Message]) -> Turns:
@@ -82,6 +84,10 @@ class Chats:
 def read_template(path: str | None) -> str | None:
     if path is None:
         return None
-    if problem := ChatTemplate(source := read_text(Path(path)), "", "").problem:
+    if not (source := read_text(Path(path))).strip():
+        raise UserError(f"{path} is empty.")
+    if problem := ChatTemplate(source, "", "").problem:
         raise UserError(f"{path}: {problem}.")
+    if "messages" not in source:
+        raise UserError(f"{path} is no chat template: it never uses `messages`.")
     return source

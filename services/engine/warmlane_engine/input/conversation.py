@@ -78,21 +78,33 @@ def with_one_system_turn(turns: Turns) -> Turns:
     ]
 
 
-def with_one_call_a_turn(turns: Turns) -> Turns:
-    """Each call is followed by its result, and the text beside calls gets a turn before them."""
+def with_text_before_calls(turns: Turns) -> Turns:
+    """The text beside calls gets a turn of its own. The reasoning stays with the calls."""
     reshaped: Turns = []
-    waiting: list[Call] = []
     for turn in turns:
+        if turn.calls and turn.content:
+            reshaped += [replace(turn, calls=(), reasoning=""), replace(turn, content="")]
+        else:
+            reshaped.append(turn)
+    return reshaped
+
+
+def with_one_call_a_turn(turns: Turns) -> Turns:
+    """Each call is followed by its result."""
+    reshaped: Turns = []
+    waiting: Turns = []
+    for turn in with_text_before_calls(turns):
         if turn.role == "tool" and waiting:
-            call = next((call for call in waiting if call.id == turn.call_id), waiting[0])
-            waiting.remove(call)
-            reshaped += [Turn("assistant", calls=(call,)), turn]
+            called = next((t for t in waiting if t.calls[0].id == turn.call_id), waiting[0])
+            waiting.remove(called)
+            reshaped += [called, turn]
             continue
-        reshaped += [Turn("assistant", calls=(call,)) for call in waiting]
-        waiting = list(turn.calls)
-        if turn.content or not turn.calls:
-            reshaped.append(replace(turn, calls=()))
-    return reshaped + [Turn("assistant", calls=(call,)) for call in waiting]
+        reshaped += waiting + [turn] * (not turn.calls)
+        waiting = [
+            replace(turn, calls=(call,), reasoning="" if number else turn.reasoning)
+            for number, call in enumerate(turn.calls)
+        ]
+    return reshaped + waiting
 
 
 def with_calls_as_text(turns: Turns, calls: CallFormat) -> Turns:

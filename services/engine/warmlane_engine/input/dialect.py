@@ -34,6 +34,7 @@ class Dialect:
     describes_tools: bool = False
     writes_calls: bool = False
     shows_names: bool = False
+    misplaces_text: bool = False  # It writes the text beside a call after the call's result.
     wants_parts: bool = False
     wants_reasoning: bool = False  # It fails on an assistant's turn that has no such field.
     wants_tools: bool = False  # It fails unless `tools` is a list.
@@ -44,8 +45,14 @@ class Dialect:
         return self.describes_tools or self.writes_calls
 
     def render(self, turns: Turns, tools: list[Json], options: Json) -> str:
-        if tools and not self.describes_tools:
-            turns, tools = conversation.with_system_text(turns, self._describe(tools)), []
+        if self.describes_tools or not tools:
+            text = self._render_some_shape(turns, tools, options)
+            if all(tool["function"]["name"] in text for tool in tools):  # A switch may hide them.
+                return text
+        turns = conversation.with_system_text(turns, self._describe(tools))
+        return self._render_some_shape(turns, [], options)
+
+    def _render_some_shape(self, turns: Turns, tools: list[Json], options: Json) -> str:
         refusal = None
         for shape in self._shapes(turns):
             try:
@@ -68,6 +75,8 @@ class Dialect:
             turns = conversation.with_calls_as_text(turns, self.calls)
         if not self.is_native:
             turns = conversation.with_results_as_text(turns)
+        if self.misplaces_text:
+            turns = conversation.with_text_before_calls(turns)
         shapes = [turns]
         yield turns
         merged = conversation.with_one_system_turn(turns)
@@ -78,9 +87,9 @@ class Dialect:
             merged,
             alternating,
             conversation.with_one_call_a_turn(alternating),
+            conversation.with_no_system_turn(alternating),
             as_text,
             plain,
-            conversation.with_no_system_turn(alternating),
             conversation.with_no_system_turn(plain),
         ):
             if shape not in shapes:

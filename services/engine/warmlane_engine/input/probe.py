@@ -43,7 +43,10 @@ def dialect_of(template: ChatTemplate, special_texts: Collection[str] = ()) -> D
     opening, whole = _render(plain, [_QUESTION], _TOOLS), _render(plain, _ROUND_TRIP, _TOOLS)
     describes = "probe_purpose" in opening
     if calls := next((calls for calls in FORMATS if _reads_probe(calls, whole)), None):
-        return replace(plain, calls=calls, describes_tools=describes, writes_calls=True)
+        beside = [replace(turn, content=turn.content or "probe_text") for turn in _ROUND_TRIP]
+        late = "probe_text" in _render(plain, beside, _TOOLS).partition("probe_result")[2]
+        plain = replace(plain, describes_tools=describes, misplaces_text=late)
+        return replace(plain, calls=calls, writes_calls=True)
     if describes and whole and not _shows_call(whole):  # Its past calls belong in the content.
         for calls in FORMATS:
             if any(m and (m in opening or m in special_texts) for m in calls.markers):

@@ -1,6 +1,7 @@
 """A model's chat template, run in Jinja's sandbox with what Hugging Face gives templates."""
 
 import json
+import re
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -13,6 +14,8 @@ from jinja2.sandbox import SandboxedEnvironment
 from warmlane_common.errors import Reason, RequestError, quote
 
 Json = dict[str, Any]
+
+_DELETION = re.compile(r"""replace\(\s*(["'])([^"'\\]{2,})\1\s*,\s*(?:''|"")""")
 
 
 class ChatTemplate:
@@ -30,6 +33,7 @@ class ChatTemplate:
             eos_token=eos_token,
         )
         self.source = source or ""
+        self.switches = {match[2] for match in _DELETION.finditer(self.source)}  # As "/no_think".
         self._template: jinja2.Template | None = None
         self.problem = "" if source else "this model has no chat template"
         if source:

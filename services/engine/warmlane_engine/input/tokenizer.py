@@ -43,8 +43,17 @@ class Reading:
 
 
 class Tokenizer:
-    def __init__(self, vocabulary: Vocabulary, markup: str = "") -> None:
-        """A user-defined token counts as markup if it looks like it, or if `markup` has it."""
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        markup: str = "",
+        separators: Iterable[str] = (),
+        switches: Iterable[str] = (),
+    ) -> None:
+        """A user-defined token counts as markup if it looks like it, or if `markup` has it.
+
+        The template cuts a text at `separators`, and deletes `switches` from it.
+        """
         self._vocabulary = vocabulary
         self._controls = vocabulary.control_tokens
         self._control_pattern = re.compile(f"({_any_of(self._controls)})")
@@ -53,9 +62,12 @@ class Tokenizer:
             for text in vocabulary.user_ids
             if text[:1] in "<[\uff5c" and (text in markup or _LOOKS_LIKE_MARKUP.fullmatch(text))
         }
-        guarded = [*_ESCAPED, *self._controls, *self._user_markup]
+        guarded = [*_ESCAPED, *self._controls, *self._user_markup, *separators]
         self._guarded_pattern = re.compile(_any_of(guarded))
         self._guarded_starts = {t[:n]: self._mark_for(t) for t in guarded for n in range(1, len(t))}
+        # Deleting one from within a word would change the word, and could make markup of it.
+        switch = _any_of(switches)
+        self._switch_in_word = re.compile(rf"(?={switch})(?:(?<=\S).|(?={switch}\S).)")
         self._longest_guarded = max(map(len, guarded))
 
     def reading(self, most_tokens: float = math.inf) -> Reading:
@@ -93,6 +105,7 @@ class Tokenizer:
             text = self._guarded_pattern.sub(
                 lambda m: m[0][0] + self._mark_for(m[0]) + m[0][1:], text
             )
+        text = self._switch_in_word.sub(lambda first: first[0] + _MARK, text)
         # What follows in the template could complete a token that the text begins.
         end = len(text.rstrip())
         for start in range(max(0, end - self._longest_guarded), end):

@@ -30,7 +30,7 @@ class CallFormat:
 
     @property
     def markup(self) -> str:
-        pairs = self.syntax if isinstance(self.syntax, Pairs) else ()
+        pairs = self.syntax[:4] if isinstance(self.syntax, Pairs) else ()
         return "".join([self.opening, *self.heads, *pairs, self.tail, self.separator, self.closing])
 
     @functools.cached_property
@@ -67,7 +67,13 @@ class CallFormat:
             with contextlib.suppress(ValueError, RecursionError):
                 call = self.syntax.read(text, head.end(), head.groupdict().get("name", ""), schemas)
                 end = patterns.skip(text, call.end, self.tail)
-                # JSON shows its own end. Pairs without their tail may have been cut off.
-                if call.name in schemas and (end > call.end or not isinstance(self.syntax, Pairs)):
+                if call.name in schemas and (end > call.end or self._needs_no_tail(text, end)):
                     return call._replace(end=end)
         return None
+
+    def _needs_no_tail(self, text: str, end: int) -> bool:
+        """JSON shows its own end, unless other text follows it. Pairs may have been cut off."""
+        if isinstance(self.syntax, Pairs):
+            return False
+        start = patterns.skip_space(text, end)
+        return not self.tail or start == len(text) or text.startswith(tuple(self.markers), start)

@@ -96,7 +96,7 @@ FORMATS = (
     CallFormat(
         "<function name=...>",
         '<function name="$name">',
-        Pairs('<param name="$key">', "</param>"),
+        Pairs('<param name="$key">', "</param>", cdata=True),
         "</function>",
         separator="\n",
     ),

@@ -20,6 +20,8 @@ def _refuse(constant: str) -> NoReturn:
 
 
 _DECODER = json.JSONDecoder(parse_int=float, parse_constant=_refuse)
+_ENVELOPE_KEYS = "arguments", "parameters", "args", "id", "tool_call_id", "type"
+_CDATA = re.compile(r"<!\[CDATA\[(.*?)\]\]>", re.DOTALL)
 _ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters|args)"\s*:\s*')
 
 
@@ -57,8 +59,10 @@ class Envelope(NamedTuple):
     def read(self, text: str, position: int, name: str, schemas: Mapping[str, Json]) -> Found:
         call, written, end = _read_object(text, position)
         key = _ARGUMENTS_KEY.search(written)
-        if len(call) > 1 and not key:
-            raise ValueError("it is some other object")
+        if (len(call) > 1 and not key) or call.keys() - {self.name_key, *_ENVELOPE_KEYS}:
+            raise ValueError("it is some other object, or an argument is out of place")
+        if not key and text[end:].lstrip()[:1].isalnum():
+            raise ValueError("it only names the tool, in a sentence")
         arguments = _read_object(written, key.end())[1] if key else "{}"
         return Found(str(call.get(self.name_key)), arguments, end)
 
@@ -73,6 +77,7 @@ class Pairs(NamedTuple):
     end: str = ""
     separator: str = ""
     quote: str = ""  # For strings, in place of JSON's quotes and escapes.
+    cdata: bool = False  # A string may be wrapped as in XML.
 
     def read(self, text: str, position: int, name: str, schemas: Mapping[str, Json]) -> Found:
         if text.startswith("{", patterns.skip_space(text, position)):  # As a grammar may demand.
@@ -102,12 +107,17 @@ class Pairs(NamedTuple):
         return f"{self.quote}{value}{self.quote}" if is_bare else dump(value)
 
     def _read_bare(self, text: str, key: re.Match[str], schema: Json) -> tuple[Any, int]:
-        end = text.index(closing := self.end.strip(), key.end())
+        closing = self.end.strip()
+        if self.cdata and (wrapped := _CDATA.match(text, key.end())):
+            return wrapped[1], text.index(closing, wrapped.end()) + len(closing)
+        end = text.index(closing, key.end())
         value = text[key.end() : end]
         if self.key.endswith("\n"):  # Only the format's own line ends are not part of the value.
             value = value.removeprefix("\n").removesuffix("\n")
-        properties = schema.get("properties")
-        own = properties.get(key["key"]) if isinstance(properties, dict) else None
+        properties = given if isinstance(given := schema.get("properties"), dict) else {}
+        if any(self.before(name, True).strip() in value for name in properties):
+            raise ValueError("a value has no end, and runs into the next")
+        own = properties.get(key["key"])
         types = {"string"} if key.groupdict().get("kind") == "true" else types_of(own, schema)
         return typed(value, types), end + len(closing)
 
