@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warmlane_gateway import bodies, codec
-from warmlane_gateway.errors import HttpError
-from warmlane_gateway.openai.chat_request import ChatRequest
-from warmlane_gateway.openai.completion import CompletionRequest
-from warmlane_gateway.tgi.requests import Generation, Parameters
+from warmlane_common.dialects import bodies
+from warmlane_common.dialects.errors import HttpError
+from warmlane_common.dialects.openai.chat_request import ChatRequest
+from warmlane_common.dialects.openai.completion import CompletionRequest
+from warmlane_common.dialects.tgi.requests import Generation, Parameters
+from warmlane_gateway import codec
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "object", "properties": {"b": {}, "a": {}}}

@@ -4,11 +4,11 @@ import json
 import math
 
 from warmlane.v1 import inference_pb2 as api
-from warmlane_gateway.openai.chat import ChatChoices
-from warmlane_gateway.openai.chat_request import ChatRequest
-from warmlane_gateway.openai.choices import usage
-from warmlane_gateway.tgi.requests import Generation
-from warmlane_gateway.tgi.responses import Answer, token_spans
+from warmlane_common.dialects.openai.chat import ChatChoices
+from warmlane_common.dialects.openai.chat_request import ChatRequest
+from warmlane_common.dialects.openai.choices import usage
+from warmlane_common.dialects.tgi.requests import Generation
+from warmlane_common.dialects.tgi.responses import Answer, token_spans
 
 
 def chat(**fields):

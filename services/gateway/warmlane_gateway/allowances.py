@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import TypeVar
 
+from warmlane_common.dialects.errors import HttpError
 from warmlane_common.side_work import SMALL_BYTES, SideWork
-from warmlane_gateway.errors import HttpError
 
 Result = TypeVar("Result")
 

@@ -13,17 +13,16 @@ from opentelemetry.trace import Span, SpanKind
 
 from warmlane.client import WarmlaneError
 from warmlane_common.config import keys
+from warmlane_common.dialects import errors
+from warmlane_common.dialects.errors import HttpError
 from warmlane_common.errors import Reason, drop_frames, internal_error, quote
 from warmlane_common.telemetry import tracing
-from warmlane_gateway import errors
 from warmlane_gateway.access import Access
 from warmlane_gateway.allowances import Allowances
 from warmlane_gateway.connections import Connection
-from warmlane_gateway.errors import HttpError
 from warmlane_gateway.exchange import Exchange, Handler
-from warmlane_gateway.openai import routes as openai
 from warmlane_gateway.router import Router, Rpcs
-from warmlane_gateway.tgi import routes as tgi
+from warmlane_gateway.routes import openai, tgi
 
 log = structlog.get_logger()
 

@@ -11,8 +11,8 @@ import pydantic_core
 
 from warmlane_common import files
 from warmlane_common.config.units import format_bytes
+from warmlane_common.dialects.errors import HttpError, too_large
 from warmlane_common.requests import MAX_JSON_VALUES, has_too_many_values
-from warmlane_gateway.errors import HttpError, too_large
 
 # JSON's escapes can triple the size of the router's largest request.
 MAX_BODY_BYTES = 4 * 2**20

@@ -13,10 +13,11 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.dialects import bodies
+from warmlane_common.dialects.errors import HttpError, Json
 from warmlane_common.requests import MAX_JSON_VALUES
-from warmlane_gateway import bodies, codec
+from warmlane_gateway import codec
 from warmlane_gateway.allowances import Allowance
-from warmlane_gateway.errors import HttpError, Json
 from warmlane_gateway.router import Rpcs
 
 Built = TypeVar("Built")

@@ -6,9 +6,9 @@ import itertools
 from aiohttp import web
 
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.dialects.tgi import responses
+from warmlane_common.dialects.tgi.requests import Embedding, Generation
 from warmlane_gateway.exchange import Exchange
-from warmlane_gateway.tgi import responses
-from warmlane_gateway.tgi.requests import Embedding, Generation
 
 _VERSION = importlib.metadata.version("warmlane")
 

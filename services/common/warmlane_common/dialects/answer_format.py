@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from warmlane_gateway.bodies import Fields, JsonText, Refused
+from warmlane_common.dialects.bodies import Fields, JsonText, Refused
 
 
 class _NamedSchema(Fields):

@@ -8,11 +8,19 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.dialects.answer_format import ANY_TEXT, AnswerFormat
+from warmlane_common.dialects.bodies import (
+    MAX_INT32,
+    Count,
+    Fields,
+    JsonText,
+    Neutral,
+    Positive,
+    Texts,
+)
+from warmlane_common.dialects.errors import invalid, too_large
 from warmlane_common.requests import MAX_REQUEST_BYTES
 from warmlane_common.rpc.router_address import OVERSIZED
-from warmlane_gateway.bodies import MAX_INT32, Count, Fields, JsonText, Neutral, Positive, Texts
-from warmlane_gateway.constraints import ANY_TEXT, AnswerFormat
-from warmlane_gateway.errors import invalid, too_large
 
 MAX_CHOICES = 32  # Each is a request of its own to the router.
 UNLIMITED = -1  # llama-server's value for no limit, no top_k or no seed.

@@ -11,8 +11,8 @@ from typing import Annotated, Any, ClassVar, TypeVar
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from warmlane_common.dialects.errors import HttpError, invalid
 from warmlane_common.errors import quote
-from warmlane_gateway.errors import HttpError, invalid
 
 Parsed = TypeVar("Parsed", bound="Fields")
 Item = TypeVar("Item")

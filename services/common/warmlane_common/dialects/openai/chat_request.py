@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.dialects.bodies import Count, Fields, Items, JsonText, Neutral, Refused
+from warmlane_common.dialects.openai.options import UNLIMITED, Options
 from warmlane_common.errors import quote
 from warmlane_common.requests import MAX_LOGPROBS, TOOL_MODES
-from warmlane_gateway.bodies import Count, Fields, Items, JsonText, Neutral, Refused
-from warmlane_gateway.openai.options import UNLIMITED, Options
 
 
 def _require_type(expected: str) -> BeforeValidator:

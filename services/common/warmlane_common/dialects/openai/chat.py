@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from warmlane.v1 import inference_pb2 as api
-from warmlane_gateway.errors import Json
-from warmlane_gateway.logprobs import logprob
-from warmlane_gateway.openai.chat_request import ChatRequest
-from warmlane_gateway.openai.choices import Choices, finish_reason
+from warmlane_common.dialects.errors import Json
+from warmlane_common.dialects.logprobs import logprob
+from warmlane_common.dialects.openai.chat_request import ChatRequest
+from warmlane_common.dialects.openai.choices import Choices, finish_reason
 
 
 class ChatChoices(Choices):

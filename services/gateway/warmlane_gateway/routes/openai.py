@@ -7,15 +7,15 @@ from http import HTTPStatus
 from aiohttp import web
 
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.dialects.errors import HttpError, Json
+from warmlane_common.dialects.openai.chat import ChatChoices
+from warmlane_common.dialects.openai.chat_request import ChatRequest
+from warmlane_common.dialects.openai.choices import Choices
+from warmlane_common.dialects.openai.completion import CompletionChoices, CompletionRequest
+from warmlane_common.dialects.openai.embeddings import EmbeddingRequest
+from warmlane_common.dialects.openai.options import Options
 from warmlane_common.errors import Reason, quote
-from warmlane_gateway.errors import HttpError, Json
 from warmlane_gateway.exchange import Exchange
-from warmlane_gateway.openai.chat import ChatChoices
-from warmlane_gateway.openai.chat_request import ChatRequest
-from warmlane_gateway.openai.choices import Choices
-from warmlane_gateway.openai.completion import CompletionChoices, CompletionRequest
-from warmlane_gateway.openai.embeddings import EmbeddingRequest
-from warmlane_gateway.openai.options import Options
 
 
 async def chat(exchange: Exchange) -> web.StreamResponse:

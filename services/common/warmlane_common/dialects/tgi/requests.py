@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.dialects.answer_format import ANY_TEXT, AnswerFormat
+from warmlane_common.dialects.bodies import Count, Fields, Neutral, Positive, Texts
 from warmlane_common.requests import MAX_LOGPROBS
-from warmlane_gateway.bodies import Count, Fields, Neutral, Positive, Texts
-from warmlane_gateway.constraints import ANY_TEXT, AnswerFormat
 
 
 class Parameters(Fields):

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from warmlane.v1 import inference_pb2 as api
-from warmlane_gateway.errors import Json
-from warmlane_gateway.logprobs import logprob
-from warmlane_gateway.tgi.requests import Generation
+from warmlane_common.dialects.errors import Json
+from warmlane_common.dialects.logprobs import logprob
+from warmlane_common.dialects.tgi.requests import Generation
 
 _REASONS = {
     api.FINISH_REASON_END_OF_TEXT: "eos_token",

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from warmlane.v1 import inference_pb2 as api
-from warmlane_gateway.bodies import Fields, Positive, Texts
-from warmlane_gateway.errors import Json, invalid
-from warmlane_gateway.openai.options import ModelName
+from warmlane_common.dialects.bodies import Fields, Positive, Texts
+from warmlane_common.dialects.errors import Json, invalid
+from warmlane_common.dialects.openai.options import ModelName
 
 
 class EmbeddingRequest(Fields):

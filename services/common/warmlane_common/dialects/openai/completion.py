@@ -6,11 +6,11 @@ from typing import ClassVar, Self
 from pydantic import model_validator
 
 from warmlane.v1 import inference_pb2 as api
-from warmlane_gateway.bodies import Count, Neutral, Refused, Texts
-from warmlane_gateway.errors import Json
-from warmlane_gateway.logprobs import logprob
-from warmlane_gateway.openai.choices import Choices, finish_reason
-from warmlane_gateway.openai.options import Options
+from warmlane_common.dialects.bodies import Count, Neutral, Refused, Texts
+from warmlane_common.dialects.errors import Json
+from warmlane_common.dialects.logprobs import logprob
+from warmlane_common.dialects.openai.choices import Choices, finish_reason
+from warmlane_common.dialects.openai.options import Options
 
 _DEFAULT_TOKENS = 16
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from warmlane.v1 import inference_pb2 as api
-from warmlane_gateway.errors import Json
-from warmlane_gateway.openai.options import Options
+from warmlane_common.dialects.errors import Json
+from warmlane_common.dialects.openai.options import Options
 
 _REASONS = {
     api.FINISH_REASON_END_OF_TEXT: "stop",

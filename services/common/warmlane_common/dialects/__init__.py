@@ -1,0 +1,1 @@
+"""Other servers' JSON, translated to and from the gRPC API. Nothing here does I/O."""
