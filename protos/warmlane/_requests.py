@@ -36,6 +36,7 @@ class GenerateOptions(Input, total=False):
     allowed_tools: Sequence[str]
     max_reasoning_tokens: int | None
     logprobs: int | None
+    prompt_logprobs: bool
     min_new_tokens: int
     max_input_length: int
     batch_priority: bool
@@ -51,13 +52,23 @@ class GenerateOptions(Input, total=False):
     logit_bias: Mapping[int, float]
 
 
-class EmbedOptions(TypedDict, total=False):
-    """The other fields of EmbedRequest."""
-
+class _EncoderOptions(TypedDict, total=False):
     model: str
     routing_key: str
     truncate: bool
     batch_priority: bool
+
+
+class EmbedOptions(_EncoderOptions, total=False):
+    """The other fields of EmbedRequest."""
+
+    dimensions: int
+
+
+class RerankOptions(_EncoderOptions, total=False):
+    """The other fields of RerankRequest."""
+
+    top_n: int
 
 
 def generate_request(options: Mapping[str, Any]) -> api.GenerateRequest:
@@ -75,6 +86,12 @@ def tokenize_request(options: Mapping[str, Any]) -> api.TokenizeRequest:
 
 def embed_request(inputs: str | Sequence[str], options: Mapping[str, Any]) -> api.EmbedRequest:
     return api.EmbedRequest(inputs=_as_list(inputs), **options)
+
+
+def rerank_request(
+    query: str, documents: Sequence[str], options: Mapping[str, Any]
+) -> api.RerankRequest:
+    return api.RerankRequest(query=query, documents=_as_list(documents), **options)
 
 
 def _as_list(texts: str | Sequence[str]) -> Sequence[str]:

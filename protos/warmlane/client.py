@@ -20,8 +20,10 @@ from warmlane._requests import (
     EmbedOptions,
     GenerateOptions,
     Input,
+    RerankOptions,
     embed_request,
     generate_request,
+    rerank_request,
     tokenize_request,
 )
 from warmlane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
@@ -33,6 +35,7 @@ __all__ = [
     "EmbedOptions",
     "GenerateOptions",
     "Input",
+    "RerankOptions",
     "WarmlaneError",
     "tls_credentials",
 ]
@@ -97,6 +100,12 @@ class Client(_Connection):
     def tokenize(self, *, timeout: float | None = None, **text: Unpack[Input]) -> list[int]:
         return list(self._send(self._stub.Tokenize, tokenize_request(text), timeout).token_ids)
 
+    def detokenize(
+        self, token_ids: Sequence[int], *, model: str = "", timeout: float | None = None
+    ) -> str:
+        request = api.DetokenizeRequest(model=model, token_ids=token_ids)
+        return (self._send(self._stub.Detokenize, request, timeout)).text
+
     def embed(
         self,
         inputs: str | Sequence[str],
@@ -105,6 +114,16 @@ class Client(_Connection):
         **options: Unpack[EmbedOptions],
     ) -> api.EmbedResponse:
         return self._send(self._stub.Embed, embed_request(inputs, options), timeout)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> api.RerankResponse:
+        return self._send(self._stub.Rerank, rerank_request(query, documents, options), timeout)
 
     def list_models(self, *, timeout: float | None = None) -> list[api.Model]:
         return list(self._send(self._stub.ListModels, api.ListModelsRequest(), timeout).models)
@@ -166,6 +185,12 @@ class AsyncClient(_Connection):
         response = await self._send(self._stub.Tokenize, tokenize_request(text), timeout)
         return list(response.token_ids)
 
+    async def detokenize(
+        self, token_ids: Sequence[int], *, model: str = "", timeout: float | None = None
+    ) -> str:
+        request = api.DetokenizeRequest(model=model, token_ids=token_ids)
+        return (await self._send(self._stub.Detokenize, request, timeout)).text
+
     async def embed(
         self,
         inputs: str | Sequence[str],
@@ -174,6 +199,18 @@ class AsyncClient(_Connection):
         **options: Unpack[EmbedOptions],
     ) -> api.EmbedResponse:
         return await self._send(self._stub.Embed, embed_request(inputs, options), timeout)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> api.RerankResponse:
+        return await self._send(
+            self._stub.Rerank, rerank_request(query, documents, options), timeout
+        )
 
     async def list_models(self, *, timeout: float | None = None) -> list[api.Model]:
         response = await self._send(self._stub.ListModels, api.ListModelsRequest(), timeout)

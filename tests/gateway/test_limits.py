@@ -7,7 +7,8 @@ import grpc
 import pytest
 
 from warmlane.client import WarmlaneError
-from warmlane_gateway import codec, errors
+from warmlane_common.dialects import errors
+from warmlane_gateway import codec
 from warmlane_gateway.allowances import MEMORY_BYTES, Allowances
 
 

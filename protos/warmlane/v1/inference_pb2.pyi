@@ -86,6 +86,7 @@ class GenerateRequest(google.protobuf.message.Message):
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: builtins.int
     ALLOWED_TOOLS_FIELD_NUMBER: builtins.int
     DEFAULT_TEMPERATURE_FIELD_NUMBER: builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """A name from ListModels. Empty means the tenant's default."""
     prompt: builtins.str
@@ -147,6 +148,10 @@ class GenerateRequest(google.protobuf.message.Message):
     """Goes on with the last message, which must be the assistant's, instead of answering it."""
     default_temperature: builtins.float
     """The temperature if neither sampling nor the model's config sets one. Unset means 0.7."""
+    prompt_logprobs: builtins.bool
+    """Also returns the prompt's tokens, with what logprobs asks for. It needs logprobs. The whole
+    prompt is then computed, even if it is cached.
+    """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """A conversation, oldest turn first, for the model's own chat template. At most 1,024."""
@@ -196,9 +201,10 @@ class GenerateRequest(google.protobuf.message.Message):
         continue_final_message: builtins.bool = ...,
         allowed_tools: collections.abc.Iterable[builtins.str] | None = ...,
         default_temperature: builtins.float | None = ...,
+        prompt_logprobs: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_default_temperature", b"_default_temperature", "_logprobs", b"_logprobs", "_max_new_tokens", b"_max_new_tokens", "_max_reasoning_tokens", b"_max_reasoning_tokens", "default_temperature", b"default_temperature", "logprobs", b"logprobs", "max_new_tokens", b"max_new_tokens", "max_reasoning_tokens", b"max_reasoning_tokens", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_default_temperature", b"_default_temperature", "_logprobs", b"_logprobs", "_max_new_tokens", b"_max_new_tokens", "_max_reasoning_tokens", b"_max_reasoning_tokens", "allowed_tools", b"allowed_tools", "batch_priority", b"batch_priority", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "default_temperature", b"default_temperature", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "max_reasoning_tokens", b"max_reasoning_tokens", "messages", b"messages", "min_new_tokens", b"min_new_tokens", "model", b"model", "prompt", b"prompt", "reasoning_effort", b"reasoning_effort", "regex", b"regex", "routing_key", b"routing_key", "sampling", b"sampling", "stop", b"stop", "tool_choice", b"tool_choice", "tools", b"tools", "truncate", b"truncate"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_default_temperature", b"_default_temperature", "_logprobs", b"_logprobs", "_max_new_tokens", b"_max_new_tokens", "_max_reasoning_tokens", b"_max_reasoning_tokens", "allowed_tools", b"allowed_tools", "batch_priority", b"batch_priority", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "default_temperature", b"default_temperature", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "max_reasoning_tokens", b"max_reasoning_tokens", "messages", b"messages", "min_new_tokens", b"min_new_tokens", "model", b"model", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_effort", b"reasoning_effort", "regex", b"regex", "routing_key", b"routing_key", "sampling", b"sampling", "stop", b"stop", "tool_choice", b"tool_choice", "tools", b"tools", "truncate", b"truncate"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_default_temperature", b"_default_temperature"]) -> typing.Literal["default_temperature"] | None: ...
     @typing.overload
@@ -404,6 +410,7 @@ class GenerateResponse(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The answer, without the stop string that may have ended it."""
     request_id: builtins.str
@@ -424,6 +431,10 @@ class GenerateResponse(google.protobuf.message.Message):
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
         """The tool calls that the model made. They are not part of text."""
 
+    @property
+    def prompt_tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Token]:
+        """The prompt's tokens, if the request has prompt_logprobs. The first has no logprob."""
+
     def __init__(
         self,
         *,
@@ -434,9 +445,10 @@ class GenerateResponse(google.protobuf.message.Message):
         model: builtins.str = ...,
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         reasoning: builtins.str = ...,
+        prompt_tokens: collections.abc.Iterable[global___Token] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["finish", b"finish"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish", b"finish", "model", b"model", "reasoning", b"reasoning", "request_id", b"request_id", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish", b"finish", "model", b"model", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "request_id", b"request_id", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
 
@@ -453,6 +465,7 @@ class GenerateStreamResponse(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Valid UTF-8, possibly empty. The text of all messages, joined, is the whole answer."""
     request_id: builtins.str
@@ -473,6 +486,10 @@ class GenerateStreamResponse(google.protobuf.message.Message):
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
         """The tool calls that the model made, each whole. Set in the last message only."""
 
+    @property
+    def prompt_tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Token]:
+        """As in GenerateResponse. Set in the first message only."""
+
     def __init__(
         self,
         *,
@@ -483,15 +500,16 @@ class GenerateStreamResponse(google.protobuf.message.Message):
         model: builtins.str = ...,
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         reasoning: builtins.str = ...,
+        prompt_tokens: collections.abc.Iterable[global___Token] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["finish", b"finish"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish", b"finish", "model", b"model", "reasoning", b"reasoning", "request_id", b"request_id", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish", b"finish", "model", b"model", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "request_id", b"request_id", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___GenerateStreamResponse = GenerateStreamResponse
 
 @typing.final
 class Token(google.protobuf.message.Message):
-    """One generated token."""
+    """One token of an answer or of a prompt."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -501,6 +519,7 @@ class Token(google.protobuf.message.Message):
     ALTERNATIVES_FIELD_NUMBER: builtins.int
     CONTROL_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
+    PIECE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id in the model's vocabulary."""
     text: builtins.str
@@ -515,6 +534,8 @@ class Token(google.protobuf.message.Message):
     """Whether it is a control token, such as the one that ends an answer."""
     reasoning: builtins.str
     """The text that it adds to the reasoning."""
+    piece: builtins.bytes
+    """Its own bytes, which may be part of a character. Set only if the request has logprobs."""
     @property
     def alternatives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Alternative]:
         """The likeliest tokens at this position, likeliest first. The request's logprobs sets how many."""
@@ -528,9 +549,10 @@ class Token(google.protobuf.message.Message):
         alternatives: collections.abc.Iterable[global___Alternative] | None = ...,
         control: builtins.bool = ...,
         reasoning: builtins.str = ...,
+        piece: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprob", b"_logprob", "alternatives", b"alternatives", "control", b"control", "id", b"id", "logprob", b"logprob", "reasoning", b"reasoning", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_logprob", b"_logprob", "alternatives", b"alternatives", "control", b"control", "id", b"id", "logprob", b"logprob", "piece", b"piece", "reasoning", b"reasoning", "text", b"text"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_logprob", b"_logprob"]) -> typing.Literal["logprob"] | None: ...
 
 global___Token = Token
@@ -544,11 +566,14 @@ class Alternative(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     LOGPROB_FIELD_NUMBER: builtins.int
+    PIECE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id in the model's vocabulary."""
     text: builtins.str
     """Its text when decoded alone. The bytes of an incomplete character are left out."""
     logprob: builtins.float
+    """As in Token."""
+    piece: builtins.bytes
     """As in Token."""
     def __init__(
         self,
@@ -556,8 +581,9 @@ class Alternative(google.protobuf.message.Message):
         id: builtins.int = ...,
         text: builtins.str = ...,
         logprob: builtins.float = ...,
+        piece: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "logprob", b"logprob", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "logprob", b"logprob", "piece", b"piece", "text", b"text"]) -> None: ...
 
 global___Alternative = Alternative
 
@@ -572,6 +598,7 @@ class Finish(google.protobuf.message.Message):
     TIMINGS_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
     STOP_FIELD_NUMBER: builtins.int
+    UNENFORCED_FIELD_NUMBER: builtins.int
     reason: global___FinishReason.ValueType
     """Why it ended."""
     seed: builtins.int
@@ -586,6 +613,12 @@ class Finish(google.protobuf.message.Message):
     def usage(self) -> global___Usage:
         """What it cost."""
 
+    @property
+    def unenforced(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The keywords of the request's schemas that the answer was not held to, each as its field and a
+        JSON pointer, such as "json_schema#/properties/tags/uniqueItems". Check those yourself.
+        """
+
     def __init__(
         self,
         *,
@@ -594,9 +627,10 @@ class Finish(google.protobuf.message.Message):
         timings: global___Timings | None = ...,
         usage: global___Usage | None = ...,
         stop: builtins.str = ...,
+        unenforced: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["reason", b"reason", "seed", b"seed", "stop", b"stop", "timings", b"timings", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reason", b"reason", "seed", b"seed", "stop", b"stop", "timings", b"timings", "unenforced", b"unenforced", "usage", b"usage"]) -> None: ...
 
 global___Finish = Finish
 
@@ -746,6 +780,52 @@ class TokenizeResponse(google.protobuf.message.Message):
 global___TokenizeResponse = TokenizeResponse
 
 @typing.final
+class DetokenizeRequest(google.protobuf.message.Message):
+    """What to turn back into text."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    ROUTING_KEY_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """As in GenerateRequest."""
+    routing_key: builtins.str
+    """As in GenerateRequest."""
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Ids of the model's vocabulary. At most 131,072."""
+
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        routing_key: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "routing_key", b"routing_key", "token_ids", b"token_ids"]) -> None: ...
+
+global___DetokenizeRequest = DetokenizeRequest
+
+@typing.final
+class DetokenizeResponse(google.protobuf.message.Message):
+    """The text of a DetokenizeRequest."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """With its control tokens. The bytes of an incomplete character are left out."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
+
+global___DetokenizeResponse = DetokenizeResponse
+
+@typing.final
 class EmbedRequest(google.protobuf.message.Message):
     """What to embed. At most 1 MiB, serialized."""
 
@@ -756,16 +836,23 @@ class EmbedRequest(google.protobuf.message.Message):
     TRUNCATE_FIELD_NUMBER: builtins.int
     ROUTING_KEY_FIELD_NUMBER: builtins.int
     BATCH_PRIORITY_FIELD_NUMBER: builtins.int
+    DIMENSIONS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """A name from ListModels. Empty means the tenant's default if that is an embedding model, and
     otherwise the first embedding model that the tenant may use.
     """
     truncate: builtins.bool
-    """Cuts the end off an input that is too long, instead of refusing the request."""
+    """Cuts the end off an input that is too long, instead of refusing the request. A model's config
+    can turn this on for all requests.
+    """
     routing_key: builtins.str
     """As in GenerateRequest."""
     batch_priority: builtins.bool
     """As in GenerateRequest."""
+    dimensions: builtins.int
+    """Keeps this many leading values of each vector, and scales them to length 1 if the model does so.
+    Only a model that was trained for it (Matryoshka) keeps its quality. 0, the default, keeps all.
+    """
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """1 to 2,048 texts, none of them empty."""
@@ -778,8 +865,9 @@ class EmbedRequest(google.protobuf.message.Message):
         truncate: builtins.bool = ...,
         routing_key: builtins.str = ...,
         batch_priority: builtins.bool = ...,
+        dimensions: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch_priority", b"batch_priority", "inputs", b"inputs", "model", b"model", "routing_key", b"routing_key", "truncate", b"truncate"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_priority", b"batch_priority", "dimensions", b"dimensions", "inputs", b"inputs", "model", b"model", "routing_key", b"routing_key", "truncate", b"truncate"]) -> None: ...
 
 global___EmbedRequest = EmbedRequest
 
@@ -839,6 +927,115 @@ class Embedding(google.protobuf.message.Message):
 global___Embedding = Embedding
 
 @typing.final
+class RerankRequest(google.protobuf.message.Message):
+    """What to rerank. At most 1 MiB, serialized."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    QUERY_FIELD_NUMBER: builtins.int
+    DOCUMENTS_FIELD_NUMBER: builtins.int
+    TOP_N_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    ROUTING_KEY_FIELD_NUMBER: builtins.int
+    BATCH_PRIORITY_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """A name from ListModels. Empty means the tenant's default if that reranks, and otherwise the
+    first reranking model that the tenant may use.
+    """
+    query: builtins.str
+    """Not empty."""
+    top_n: builtins.int
+    """Returns only this many of the best. 0, the default, returns all."""
+    truncate: builtins.bool
+    """Cuts the end off a document that does not fit beside the query, instead of refusing the
+    request. A model's config can turn this on for all requests.
+    """
+    routing_key: builtins.str
+    """As in GenerateRequest."""
+    batch_priority: builtins.bool
+    """As in GenerateRequest."""
+    @property
+    def documents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """1 to 2,048 texts. The query is read once for each, and those copies count toward the 1 MiB."""
+
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        query: builtins.str = ...,
+        documents: collections.abc.Iterable[builtins.str] | None = ...,
+        top_n: builtins.int = ...,
+        truncate: builtins.bool = ...,
+        routing_key: builtins.str = ...,
+        batch_priority: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_priority", b"batch_priority", "documents", b"documents", "model", b"model", "query", b"query", "routing_key", b"routing_key", "top_n", b"top_n", "truncate", b"truncate"]) -> None: ...
+
+global___RerankRequest = RerankRequest
+
+@typing.final
+class RerankResponse(google.protobuf.message.Message):
+    """The order of a RerankRequest's documents."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """Names this request in the server's logs."""
+    model: builtins.str
+    """The model that scored them, never an alias."""
+    @property
+    def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RerankResult]:
+        """Best first. Equal documents keep their order."""
+
+    @property
+    def usage(self) -> global___Usage:
+        """What the whole request cost."""
+
+    def __init__(
+        self,
+        *,
+        results: collections.abc.Iterable[global___RerankResult] | None = ...,
+        usage: global___Usage | None = ...,
+        request_id: builtins.str = ...,
+        model: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "request_id", b"request_id", "results", b"results", "usage", b"usage"]) -> None: ...
+
+global___RerankResponse = RerankResponse
+
+@typing.final
+class RerankResult(google.protobuf.message.Message):
+    """How well one document answers the query."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    SCORE_FIELD_NUMBER: builtins.int
+    LOGIT_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """Its position in the request's documents, from 0."""
+    score: builtins.float
+    """From 0 to 1: the logistic function of logit."""
+    logit: builtins.float
+    """The model's own output."""
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        score: builtins.float = ...,
+        logit: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["index", b"index", "logit", b"logit", "score", b"score"]) -> None: ...
+
+global___RerankResult = RerankResult
+
+@typing.final
 class ListModelsRequest(google.protobuf.message.Message):
     """Takes no parameters."""
 
@@ -882,6 +1079,7 @@ class Model(google.protobuf.message.Message):
     MAX_TOTAL_TOKENS_FIELD_NUMBER: builtins.int
     EMBEDDING_DIMENSIONS_FIELD_NUMBER: builtins.int
     IS_DEFAULT_FIELD_NUMBER: builtins.int
+    RERANKS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """What to put in a request's model field."""
     digest: builtins.str
@@ -893,11 +1091,13 @@ class Model(google.protobuf.message.Message):
     max_total_tokens: builtins.int
     """The most tokens in a prompt and its answer together."""
     embedding_dimensions: builtins.int
-    """The length of an embedding model's vectors. 0 for a model that generates text."""
+    """The length of an embedding model's vectors. 0 for any other model."""
     is_default: builtins.bool
-    """Whether the caller's requests get this model when they name none. There can be two defaults:
-    one model that generates and one that embeds.
+    """Whether the caller's requests get this model when they name none. There can be three defaults:
+    one model that generates, one that embeds and one that reranks.
     """
+    reranks: builtins.bool
+    """Whether it is a reranking model."""
     def __init__(
         self,
         *,
@@ -907,7 +1107,8 @@ class Model(google.protobuf.message.Message):
         max_total_tokens: builtins.int = ...,
         embedding_dimensions: builtins.int = ...,
         is_default: builtins.bool = ...,
+        reranks: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "embedding_dimensions", b"embedding_dimensions", "is_default", b"is_default", "max_input_length", b"max_input_length", "max_total_tokens", b"max_total_tokens", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "embedding_dimensions", b"embedding_dimensions", "is_default", b"is_default", "max_input_length", b"max_input_length", "max_total_tokens", b"max_total_tokens", "name", b"name", "reranks", b"reranks"]) -> None: ...
 
 global___Model = Model

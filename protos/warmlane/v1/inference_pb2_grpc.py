@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceServiceStub(object):
-    """Generates text and embeddings with the models behind a warmlane router.
+    """Generates text, embeds and reranks with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
     Every error carries a google.rpc.ErrorInfo whose reason is stable. A RESOURCE_EXHAUSTED error
@@ -54,10 +54,20 @@ class InferenceServiceStub(object):
                 request_serializer=warmlane_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=warmlane_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/warmlane.v1.InferenceService/Detokenize',
+                request_serializer=warmlane_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=warmlane_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.Embed = channel.unary_unary(
                 '/warmlane.v1.InferenceService/Embed',
                 request_serializer=warmlane_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=warmlane_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/warmlane.v1.InferenceService/Rerank',
+                request_serializer=warmlane_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=warmlane_dot_v1_dot_inference__pb2.RerankResponse.FromString,
                 _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/warmlane.v1.InferenceService/ListModels',
@@ -67,7 +77,7 @@ class InferenceServiceStub(object):
 
 
 class InferenceServiceServicer(object):
-    """Generates text and embeddings with the models behind a warmlane router.
+    """Generates text, embeds and reranks with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
     Every error carries a google.rpc.ErrorInfo whose reason is stable. A RESOURCE_EXHAUSTED error
@@ -95,8 +105,22 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Detokenize(self, request, context):
+        """Returns the text of token ids.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Embed(self, request, context):
         """Returns a vector for each input, from an embedding model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Orders documents by how well they answer a query, with a reranking model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -127,10 +151,20 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=warmlane_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
                     response_serializer=warmlane_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
             ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=warmlane_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=warmlane_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
             'Embed': grpc.unary_unary_rpc_method_handler(
                     servicer.Embed,
                     request_deserializer=warmlane_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
                     response_serializer=warmlane_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=warmlane_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=warmlane_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
@@ -146,7 +180,7 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
-    """Generates text and embeddings with the models behind a warmlane router.
+    """Generates text, embeds and reranks with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
     Every error carries a google.rpc.ErrorInfo whose reason is stable. A RESOURCE_EXHAUSTED error
@@ -235,6 +269,33 @@ class InferenceService(object):
             _registered_method=True)
 
     @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmlane.v1.InferenceService/Detokenize',
+            warmlane_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            warmlane_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Embed(request,
             target,
             options=(),
@@ -251,6 +312,33 @@ class InferenceService(object):
             '/warmlane.v1.InferenceService/Embed',
             warmlane_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
             warmlane_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmlane.v1.InferenceService/Rerank',
+            warmlane_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            warmlane_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class InferenceServiceStub:
-    """Generates text and embeddings with the models behind a warmlane router.
+    """Generates text, embeds and reranks with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
     Every error carries a google.rpc.ErrorInfo whose reason is stable. A RESOURCE_EXHAUSTED error
@@ -44,11 +44,23 @@ class InferenceServiceStub:
     ]
     """Returns the token ids that Generate would feed the model."""
 
+    Detokenize: grpc.UnaryUnaryMultiCallable[
+        warmlane.v1.inference_pb2.DetokenizeRequest,
+        warmlane.v1.inference_pb2.DetokenizeResponse,
+    ]
+    """Returns the text of token ids."""
+
     Embed: grpc.UnaryUnaryMultiCallable[
         warmlane.v1.inference_pb2.EmbedRequest,
         warmlane.v1.inference_pb2.EmbedResponse,
     ]
     """Returns a vector for each input, from an embedding model."""
+
+    Rerank: grpc.UnaryUnaryMultiCallable[
+        warmlane.v1.inference_pb2.RerankRequest,
+        warmlane.v1.inference_pb2.RerankResponse,
+    ]
+    """Orders documents by how well they answer a query, with a reranking model."""
 
     ListModels: grpc.UnaryUnaryMultiCallable[
         warmlane.v1.inference_pb2.ListModelsRequest,
@@ -57,7 +69,7 @@ class InferenceServiceStub:
     """Lists the models that the caller may use."""
 
 class InferenceServiceAsyncStub:
-    """Generates text and embeddings with the models behind a warmlane router.
+    """Generates text, embeds and reranks with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
     Every error carries a google.rpc.ErrorInfo whose reason is stable. A RESOURCE_EXHAUSTED error
@@ -82,11 +94,23 @@ class InferenceServiceAsyncStub:
     ]
     """Returns the token ids that Generate would feed the model."""
 
+    Detokenize: grpc.aio.UnaryUnaryMultiCallable[
+        warmlane.v1.inference_pb2.DetokenizeRequest,
+        warmlane.v1.inference_pb2.DetokenizeResponse,
+    ]
+    """Returns the text of token ids."""
+
     Embed: grpc.aio.UnaryUnaryMultiCallable[
         warmlane.v1.inference_pb2.EmbedRequest,
         warmlane.v1.inference_pb2.EmbedResponse,
     ]
     """Returns a vector for each input, from an embedding model."""
+
+    Rerank: grpc.aio.UnaryUnaryMultiCallable[
+        warmlane.v1.inference_pb2.RerankRequest,
+        warmlane.v1.inference_pb2.RerankResponse,
+    ]
+    """Orders documents by how well they answer a query, with a reranking model."""
 
     ListModels: grpc.aio.UnaryUnaryMultiCallable[
         warmlane.v1.inference_pb2.ListModelsRequest,
@@ -95,7 +119,7 @@ class InferenceServiceAsyncStub:
     """Lists the models that the caller may use."""
 
 class InferenceServiceServicer(metaclass=abc.ABCMeta):
-    """Generates text and embeddings with the models behind a warmlane router.
+    """Generates text, embeds and reranks with the models behind a warmlane router.
 
     If the router has tenants, send the metadata "authorization: Bearer KEY".
     Every error carries a google.rpc.ErrorInfo whose reason is stable. A RESOURCE_EXHAUSTED error
@@ -127,12 +151,28 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         """Returns the token ids that Generate would feed the model."""
 
     @abc.abstractmethod
+    def Detokenize(
+        self,
+        request: warmlane.v1.inference_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmlane.v1.inference_pb2.DetokenizeResponse, collections.abc.Awaitable[warmlane.v1.inference_pb2.DetokenizeResponse]]:
+        """Returns the text of token ids."""
+
+    @abc.abstractmethod
     def Embed(
         self,
         request: warmlane.v1.inference_pb2.EmbedRequest,
         context: _ServicerContext,
     ) -> typing.Union[warmlane.v1.inference_pb2.EmbedResponse, collections.abc.Awaitable[warmlane.v1.inference_pb2.EmbedResponse]]:
         """Returns a vector for each input, from an embedding model."""
+
+    @abc.abstractmethod
+    def Rerank(
+        self,
+        request: warmlane.v1.inference_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmlane.v1.inference_pb2.RerankResponse, collections.abc.Awaitable[warmlane.v1.inference_pb2.RerankResponse]]:
+        """Orders documents by how well they answer a query, with a reranking model."""
 
     @abc.abstractmethod
     def ListModels(

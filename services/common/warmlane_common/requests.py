@@ -2,13 +2,22 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest, Message, TokenizeRequest, Tool
+from warmlane.v1.inference_pb2 import (
+    DetokenizeRequest,
+    EmbedRequest,
+    GenerateRequest,
+    Message,
+    RerankRequest,
+    TokenizeRequest,
+    Tool,
+)
 from warmlane_common.errors import Reason, RequestError, invalid, quote
 
 MAX_REQUEST_BYTES = 2**20
+MAX_ROUTING_KEY_BYTES = 256
 MAX_MESSAGES = 1024
 MAX_TOOLS = 128
 MAX_TOOL_CALLS = 4096  # In all of a chat's messages.
@@ -24,20 +33,36 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 TOOL_MODES = ("auto", "none", "required")
 
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:/=+@|-]{1,128}")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
-Request = GenerateRequest | TokenizeRequest | EmbedRequest
+Request = GenerateRequest | TokenizeRequest | DetokenizeRequest | EmbedRequest | RerankRequest
 Show = Callable[[str], str]  # Formats a bad value for an error message.
 
 
-def lacks_system_message(request: GenerateRequest | TokenizeRequest) -> bool:
-    """Whether it is a chat that gets its tenant's system prompt."""
-    return bool(request.messages) and all(message.role != "system" for message in request.messages)
+class SystemPrompt(NamedTuple):
+    """A tenant's. A chat gets it if it has no system message, or else if it is `prepended`."""
+
+    text: str = ""
+    prepended: bool = False
+
+    def applies_to(self, request: GenerateRequest | TokenizeRequest) -> bool:
+        roles = (message.role for message in request.messages)
+        return bool(self.text and request.messages) and (self.prepended or "system" not in roles)
+
+    def add_to(self, request: GenerateRequest | TokenizeRequest) -> None:
+        if not self.applies_to(request):
+            return
+        if (first := request.messages[0]).role == "system":
+            first.content = f"{self.text}\n\n{first.content}"
+        else:
+            request.messages.insert(0, Message(role="system", content=self.text))
 
 
-def add_system_prompt(request: GenerateRequest | TokenizeRequest, system_prompt: str) -> None:
-    if system_prompt and lacks_system_message(request):
-        request.messages.insert(0, Message(role="system", content=system_prompt))
+def caller_request_id(headers: Mapping[str, str]) -> str:
+    """The caller's own id for its request, if that looks like an id and so is safe to log."""
+    given = headers.get("x-request-id", "")
+    return given if _REQUEST_ID.fullmatch(given) else ""
 
 
 def check_input(request: GenerateRequest | TokenizeRequest, show: Show = quote) -> None:

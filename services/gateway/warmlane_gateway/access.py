@@ -1,6 +1,6 @@
 """Keeps other machines and web pages from reaching a router that asks for no keys."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from warmlane_common.rpc.addresses import is_local
@@ -10,6 +10,7 @@ from warmlane_common.rpc.addresses import is_local
 class Access:
     listen: str
     allow_anonymous: bool
+    origins: Collection[str] = ()  # Of the web pages that may call.
 
     @property
     def exposure(self) -> str:
@@ -24,8 +25,11 @@ class Access:
     def objection(self, headers: Mapping[str, str]) -> str:
         """Why this request is unsafe unless the router asks for keys, or "" if it is safe."""
         # Any page can have its visitor's browser post to a port of the visitor's own machine.
-        if "Origin" in headers:
-            return "requests from web pages are refused, since there are no tenants."
+        if "Origin" in headers and headers["Origin"] not in self.origins:
+            return (
+                "requests from web pages are refused, since there are no tenants. "
+                "List this one's origin in cors_origins."
+            )
         # A page whose own name resolves to 127.0.0.1 sends no Origin with a GET.
         host = headers.get("Host", "localhost")
         if not (self.allow_anonymous or self.exposure or is_local(host) or is_local(f"{host}:80")):

@@ -16,13 +16,15 @@ from warmlane_common.config import keys
 from warmlane_common.dialects import errors
 from warmlane_common.dialects.errors import HttpError
 from warmlane_common.errors import Reason, drop_frames, internal_error, quote
+from warmlane_common.requests import caller_request_id
 from warmlane_common.telemetry import tracing
+from warmlane_gateway import cors
 from warmlane_gateway.access import Access
 from warmlane_gateway.allowances import Allowances
 from warmlane_gateway.connections import Connection
 from warmlane_gateway.exchange import Exchange, Handler
 from warmlane_gateway.router import Router, Rpcs
-from warmlane_gateway.routes import openai, tgi
+from warmlane_gateway.routes import anthropic, openai, others, tgi
 
 log = structlog.get_logger()
 
@@ -31,10 +33,18 @@ _ROUTES: dict[str, tuple[str, Handler]] = {
     "/generate": ("POST", tgi.generate),
     "/generate_stream": ("POST", functools.partial(tgi.generate, streamed=True)),
     "/tokenize": ("POST", tgi.tokenize),
+    "/detokenize": ("POST", others.detokenize),
+    "/rerank": ("POST", others.rerank),
+    "/v1/rerank": ("POST", others.rerank),
+    "/v2/rerank": ("POST", others.rerank),
     "/embed": ("POST", tgi.embed),
     "/info": ("GET", tgi.info),
     "/v1/chat/completions": ("POST", openai.chat),
     "/v1/completions": ("POST", openai.complete),
+    "/v1/responses": ("POST", openai.respond),
+    "/v1/responses/input_tokens": ("POST", openai.count_tokens),
+    "/v1/messages": ("POST", anthropic.create_message),
+    "/v1/messages/count_tokens": ("POST", anthropic.count_tokens),
     "/v1/embeddings": ("POST", openai.embed),
     "/v1/models": ("GET", openai.list_models),
     "/v1/models/{name:.+}": ("GET", openai.describe_model),  # A name may have slashes.
@@ -45,6 +55,8 @@ _LONGEST_METADATA = 1024  # gRPC drops RPCs at random once their metadata passes
 def create_app(router: Router, access: Access) -> web.Application:
     gateway = _Gateway(router, access)
     app = web.Application(middlewares=[_tell_connection])
+    if access.origins:
+        cors.allow_origins(app, access.origins)
     app.router.add_route(hdrs.METH_ANY, "/health", gateway.health)
     for path, (method, handler) in _ROUTES.items():
         app.router.add_route(hdrs.METH_ANY, path, functools.partial(gateway.serve, method, handler))
@@ -122,7 +134,7 @@ class _Gateway:
             error = cause
         elif isinstance(cause, grpc.RpcError):
             failure = WarmlaneError.from_rpc_error(cause)
-            error = errors.from_router(failure, exchange.rpcs.most_at_once)
+            error = errors.from_router(failure, exchange.rpcs.most_at_once, exchange.asked.name_of)
             if not failure.reason:
                 fields["cause"] = str(self._router.address.explain(failure))
         else:
@@ -131,16 +143,24 @@ class _Gateway:
             error = HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, bug.reason, str(bug))
         if error.reason == Reason.INVALID_KEY or not error.request_id:  # It may have been revoked.
             self._router.forget_key(_key_digest(exchange.request))
-        is_openai = exchange.request.path.startswith("/v1/")
-        status, body = (errors.as_openai if is_openai else errors.as_tgi)(error)
+        status, body = _written(error, exchange)
         if error.request_id:
             exchange.rpcs.request_id = error.request_id
         else:
             fields |= {"reason": error.reason, "request_id": exchange.request_id}
+            if own_id := caller_request_id(exchange.request.headers):
+                fields["caller_request_id"] = own_id
             log.info("request refused", status=int(status), **fields)
         tracing.fail(span, str(error.reason), our_fault=status >= 500)
         allow = {"Allow": method} if status == HTTPStatus.METHOD_NOT_ALLOWED else {}
         return await exchange.fail(status, body, error.headers | allow)
+
+
+def _written(error: HttpError, exchange: Exchange) -> tuple[int, errors.Json]:
+    if exchange.is_anthropic:
+        return errors.as_anthropic(error)
+    is_openai = exchange.request.path.startswith(("/v1/", "/v2/"))
+    return errors.as_openai(error) if is_openai else errors.as_tgi(error)
 
 
 async def _absent(exchange: Exchange) -> web.StreamResponse:
@@ -166,15 +186,24 @@ def _start_span(request: web.Request) -> Span:
 
 def _metadata(request: web.Request, span: Span) -> list[tuple[str, str]]:
     metadata = [pair for pair in tracing.carrier(span).items() if _is_sendable(pair[1])]
-    if key := request.headers.get("Authorization"):
+    if own_id := caller_request_id(request.headers):
+        metadata.append(("x-request-id", own_id))
+    if key := _authorization(request):
         # A header that gRPC cannot carry is no valid key, so send another invalid one instead.
         metadata.append(("authorization", key if _is_sendable(key) else "Bearer not a key"))
     return metadata
 
 
+def _authorization(request: web.Request) -> str:
+    """Anthropic's clients send their key in a header of its own."""
+    if authorization := request.headers.get("Authorization"):
+        return authorization
+    return f"Bearer {key}" if (key := request.headers.get("x-api-key")) else ""
+
+
 def _key_digest(request: web.Request) -> str:
     """The same for every spelling of a key's header that the router takes."""
-    scheme, _, key = request.headers.get("Authorization", "").strip().partition(" ")
+    scheme, _, key = _authorization(request).strip().partition(" ")
     return keys.digest(f"{scheme.lower()} {key.strip()}")
 
 

@@ -14,6 +14,7 @@ from aiohttp.http import HttpProcessingError
 
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.dialects import bodies
+from warmlane_common.dialects.blocks import Blocks
 from warmlane_common.dialects.errors import HttpError, Json
 from warmlane_common.requests import MAX_JSON_VALUES
 from warmlane_gateway import codec
@@ -42,12 +43,24 @@ class Exchange:
         self.request = request
         self.rpcs = rpcs
         self._allowance = allowance
+        self.asked = bodies.Fields()  # Once the body has been read.
+        self._as_event: Callable[[Json], Json] = dict
         self._own_id = uuid.uuid4().hex
         self._begun: web.StreamResponse | None = None
 
     @property
     def request_id(self) -> str:
         return self.rpcs.request_id or self._own_id
+
+    @property
+    def is_anthropic(self) -> bool:
+        """Whether its caller expects Anthropic's shapes. /v1/models is in both APIs."""
+        request = self.request
+        return request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+
+    @property
+    def _id_headers(self) -> dict[str, str]:
+        return dict.fromkeys(["x-request-id"] + ["request-id"] * self.is_anthropic, self.request_id)
 
     async def read(
         self, kind: type[bodies.Parsed], build: Callable[[bodies.Parsed], Built]
@@ -66,7 +79,15 @@ class Exchange:
         size_bytes = codec.MAX_BODY_BYTES if compressed else len(body)
         asked, built, held_bytes = await self._allowance.work(parse, size_bytes)
         self._allowance.hold(held_bytes)
+        self.asked = asked
         return asked, built
+
+    async def answer(self, blocks: Blocks, streamed: bool) -> web.StreamResponse:
+        if streamed:
+            self._as_event = blocks.failure
+            return await self.stream([blocks.request], blocks.events)
+        (answer,) = await self.rpcs.generate([blocks.request])
+        return await self.reply(lambda: blocks.whole(answer))
 
     async def reply(
         self, build: Callable[[], object], headers: Mapping[str, str] | None = None
@@ -75,7 +96,7 @@ class Exchange:
         encode = functools.partial(next, codec.encode(build), b"")
         piece = await self._allowance.work(encode, self.rpcs.received_bytes)
         headers = {"Content-Type": "application/json", **(headers or {})}
-        response = web.StreamResponse(headers={"x-request-id": self.request_id, **headers})
+        response = web.StreamResponse(headers={**self._id_headers, **headers})
         if len(piece) < codec.PIECE_BYTES:
             response.content_length = len(piece)
         await response.prepare(self.request)
@@ -95,7 +116,7 @@ class Exchange:
             async for index, chunk in chunks:
                 if self._begun is None:
                     self._begun = events
-                    events.headers["x-request-id"] = self.request_id
+                    events.headers.update(self._id_headers)
                     await events.prepare(self.request)
                 frame = functools.partial(_translated, translate, index, chunk)
                 if data := await self._allowance.work(frame, chunk.ByteSize()):
@@ -108,11 +129,11 @@ class Exchange:
             return web.Response(
                 body=b"".join(codec.encode(lambda: body)),
                 status=status,
-                headers={"x-request-id": self.request_id, **headers},
+                headers={**self._id_headers, **headers},
                 content_type="application/json",
             )
         with contextlib.suppress(ConnectionError):
-            await self._begun.write_eof(_frame([body]))
+            await self._begun.write_eof(_frame([self._as_event(body)]))
         return self._begun
 
     async def _receive(self) -> bytes:
@@ -138,4 +159,8 @@ def _translated(translate: Translate, index: int, chunk: api.GenerateStreamRespo
 
 
 def _frame(events: Iterable[Json]) -> bytes:
-    return "".join([f"data: {_encode(event)}\n\n" for event in events]).encode()
+    return "".join([f"{_name_line(e)}data: {_encode(e)}\n\n" for e in events]).encode()
+
+
+def _name_line(event: Json) -> str:
+    return f"event: {event['type']}\n" if "type" in event else ""

@@ -28,9 +28,9 @@ _NEVER_SECONDS = 365 * 86_400.0
 
 
 async def serve(address: RouterAddress, listen: str, config: Config) -> None:
-    """Uses only the config's `tls`, `allow_anonymous` and `drain_timeout`."""
+    """Uses only the config's `tls`, `allow_anonymous`, `cors_origins` and `drain_timeout`."""
     https = Https(config.tls) if config.tls else None
-    access = Access(listen, config.allow_anonymous)
+    access = Access(listen, config.allow_anonymous, config.cors_origins)
     stop = lifecycle.stop_on_signal()
     machine.allow_many_connections()
     # aiohttp would log a traceback for each malformed request. Our own bugs are logged in app.py.

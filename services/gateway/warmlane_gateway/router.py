@@ -137,16 +137,26 @@ class Rpcs:
                 await asyncio.gather(*reads, return_exceptions=True)
 
     async def tokenize(self, request: api.TokenizeRequest) -> api.TokenizeResponse:
-        async with self._started(self._stub.Tokenize, [request]) as (rpc,):
-            return await self._answer(rpc)
+        return await self._one(self._stub.Tokenize, request)
 
     async def embed(self, request: api.EmbedRequest) -> api.EmbedResponse:
-        async with self._started(self._stub.Embed, [request]) as (rpc,):
-            return await self._answer(rpc)
+        return await self._one(self._stub.Embed, request)
+
+    async def detokenize(self, request: api.DetokenizeRequest) -> api.DetokenizeResponse:
+        return await self._one(self._stub.Detokenize, request)
+
+    async def rerank(self, request: api.RerankRequest) -> api.RerankResponse:
+        return await self._one(self._stub.Rerank, request)
 
     async def models(self) -> Sequence[api.Model]:
         rpc = self._stub.ListModels(api.ListModelsRequest(), metadata=self.metadata)
         return (await self._answer(rpc)).models
+
+    async def _one(
+        self, method: "Callable[..., grpc.aio.UnaryUnaryCall[Any, Response]]", request: Message
+    ) -> Response:
+        async with self._started(method, [request]) as (rpc,):
+            return await self._answer(rpc)
 
     @contextlib.asynccontextmanager
     async def _started(

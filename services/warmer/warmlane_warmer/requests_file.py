@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warmlane.v1.inference_pb2 import GenerateRequest
-from warmlane_common.config.schema import Config
+from warmlane_common.config.schema import Config, TenantSettings
 from warmlane_common.errors import RequestError, UserError, quote
 from warmlane_common.files import parse_object, read_lines
 from warmlane_common.proto_json import fill
 from warmlane_common.requests import (
     CONSTRAINTS,
-    add_system_prompt,
+    SystemPrompt,
     check_constraints,
     check_input,
     check_items,
@@ -38,11 +38,11 @@ class Line(NamedTuple):
     request: GenerateRequest
     models_by_tenant: dict[str, list[str]]
 
-    def request_of(self, system_prompt: str) -> GenerateRequest:
+    def request_of(self, tenant: TenantSettings) -> GenerateRequest:
         """As the router would pass it on."""
         given = self.request.ListFields()
         request = GenerateRequest(**{f.name: value for f, value in given if f.name in _WARMING})
-        add_system_prompt(request, system_prompt)
+        SystemPrompt(tenant.system_prompt, tenant.prepend_system_prompt).add_to(request)
         return request
 
 

@@ -123,6 +123,8 @@ class Submission(google.protobuf.message.Message):
     EMBEDDED_INPUTS_FIELD_NUMBER: builtins.int
     RESUMED_FIELD_NUMBER: builtins.int
     TOKENIZE_FIELD_NUMBER: builtins.int
+    RERANK_FIELD_NUMBER: builtins.int
+    DETOKENIZE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the link."""
     timeout_seconds: builtins.float
@@ -165,6 +167,16 @@ class Submission(google.protobuf.message.Message):
     def tokenize(self) -> warmlane.v1.inference_pb2.TokenizeRequest:
         """Validated. Set instead of request, for an input that is only to be tokenized."""
 
+    @property
+    def rerank(self) -> warmlane.v1.inference_pb2.RerankRequest:
+        """Validated. Set instead of request, for a reranking model. Each document counts as an input, and
+        its vector is one value: its logit.
+        """
+
+    @property
+    def detokenize(self) -> warmlane.v1.inference_pb2.DetokenizeRequest:
+        """Validated. Set instead of request, for ids that are only to be turned into text."""
+
     def __init__(
         self,
         *,
@@ -183,9 +195,11 @@ class Submission(google.protobuf.message.Message):
         embedded_inputs: builtins.int = ...,
         resumed: builtins.bool = ...,
         tokenize: warmlane.v1.inference_pb2.TokenizeRequest | None = ...,
+        rerank: warmlane.v1.inference_pb2.RerankRequest | None = ...,
+        detokenize: warmlane.v1.inference_pb2.DetokenizeRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "embed", b"embed", "request", b"request", "timeout_seconds", b"timeout_seconds", "tokenize", b"tokenize"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "embed", b"embed", "embedded_inputs", b"embedded_inputs", "generated_ids", b"generated_ids", "id", b"id", "lane", b"lane", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "request_id", b"request_id", "resumed", b"resumed", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "tokenize", b"tokenize", "trace_context", b"trace_context", "uncached", b"uncached"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "detokenize", b"detokenize", "embed", b"embed", "request", b"request", "rerank", b"rerank", "timeout_seconds", b"timeout_seconds", "tokenize", b"tokenize"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "detokenize", b"detokenize", "embed", b"embed", "embedded_inputs", b"embedded_inputs", "generated_ids", b"generated_ids", "id", b"id", "lane", b"lane", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "request_id", b"request_id", "rerank", b"rerank", "resumed", b"resumed", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "tokenize", b"tokenize", "trace_context", b"trace_context", "uncached", b"uncached"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_timeout_seconds", b"_timeout_seconds"]) -> typing.Literal["timeout_seconds"] | None: ...
 
 global___Submission = Submission
@@ -365,6 +379,8 @@ class Progress(google.protobuf.message.Message):
     STOP_FIELD_NUMBER: builtins.int
     EMBEDDINGS_FIELD_NUMBER: builtins.int
     TOKENIZED_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    UNENFORCED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id of its Submission."""
     finished: warmlane.v1.inference_pb2.FinishReason.ValueType
@@ -376,7 +392,9 @@ class Progress(google.protobuf.message.Message):
     stop: builtins.str
     """The stop string that ended the answer. Set only beside finished."""
     tokenized: builtins.bytes
-    """A warmlane.v1.TokenizeResponse, which the router need not parse. Set only beside finished."""
+    """A warmlane.v1.TokenizeResponse or DetokenizeResponse, which the router need not parse. Set only
+    beside finished.
+    """
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmlane.v1.inference_pb2.Token]:
         """New tokens that are safe to show."""
@@ -397,6 +415,16 @@ class Progress(google.protobuf.message.Message):
     def embeddings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmlane.v1.inference_pb2.Embedding]:
         """The vectors of its next inputs. The last comes beside finished."""
 
+    @property
+    def prompt_tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmlane.v1.inference_pb2.Token]:
+        """All of the prompt's tokens, if the request has prompt_logprobs and no generated_ids. Set once,
+        no later than the first of tokens.
+        """
+
+    @property
+    def unenforced(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in warmlane.v1.Finish. Set only beside finished."""
+
     def __init__(
         self,
         *,
@@ -411,9 +439,11 @@ class Progress(google.protobuf.message.Message):
         stop: builtins.str = ...,
         embeddings: collections.abc.Iterable[warmlane.v1.inference_pb2.Embedding] | None = ...,
         tokenized: builtins.bytes = ...,
+        prompt_tokens: collections.abc.Iterable[warmlane.v1.inference_pb2.Token] | None = ...,
+        unenforced: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cancelled", b"cancelled", "end", b"end", "finished", b"finished", "refused", b"refused", "timed_out", b"timed_out", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "embeddings", b"embeddings", "end", b"end", "finished", b"finished", "id", b"id", "refused", b"refused", "stop", b"stop", "timed_out", b"timed_out", "tokenized", b"tokenized", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "embeddings", b"embeddings", "end", b"end", "finished", b"finished", "id", b"id", "prompt_tokens", b"prompt_tokens", "refused", b"refused", "stop", b"stop", "timed_out", b"timed_out", "tokenized", b"tokenized", "tokens", b"tokens", "tool_calls", b"tool_calls", "unenforced", b"unenforced", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["end", b"end"]) -> typing.Literal["finished", "refused", "cancelled", "timed_out"] | None: ...
 
 global___Progress = Progress

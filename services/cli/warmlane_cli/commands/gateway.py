@@ -21,11 +21,11 @@ def gateway(
     ca_file: CaFile = None,
     config: Annotated[
         Path | None,
-        Option(metavar="FILE", help="A config, for its [tls], allow_anonymous and drain_timeout."),
+        Option(metavar="FILE", help="A config, for the settings that a gateway uses."),
     ] = None,
     allow_anonymous: AllowAnonymous = False,
 ) -> None:
-    """Serve the HTTP APIs of TGI and OpenAI alone, in front of a router.
+    """Serve the HTTP APIs alone, in front of a router.
 
     --tls and --ca-file are for its connection to the router.
     """

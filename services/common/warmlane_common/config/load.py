@@ -20,6 +20,8 @@ from warmlane_common.rpc.addresses import is_local
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
+_GATEWAY_SETTINGS = {"tls", "allow_anonymous", "cors_origins", "drain_timeout"}
+
 
 @dataclass(frozen=True)
 class ConfigSource:
@@ -50,7 +52,7 @@ class ConfigSource:
     def load_for_gateway(self) -> Config:
         """Reads only a gateway's settings, so it can share a router's file without its keys."""
         table = _read_table(self.path) if self.path else {}
-        for name in Config.model_fields.keys() - {"tls", "allow_anonymous", "drain_timeout"}:
+        for name in Config.model_fields.keys() - _GATEWAY_SETTINGS:
             table.pop(name, None)
         if self.allow_anonymous:
             table["allow_anonymous"] = True
@@ -108,7 +110,9 @@ def _explain(schema: type[BaseModel], problem: ErrorDetails) -> str:
     if problem["type"] in ("model_type", "dict_type"):
         return f"{key} should be a table."
     if problem["type"] == "string_pattern_mismatch":
-        return f"{key}: a name is 1 to 64 letters, digits and . _ / -"
+        if path[0] == "tenants":
+            return f"{key}: a name is 1 to 64 letters, digits and . _ / -"
+        return f"{key}: a name is 1 to 128 letters, digits and . _ / : -"
     if {"api_keys", "admin_keys"} & set(path):  # The value is a secret.
         if problem["type"] in ("list_type", "string_type"):
             return f"{key.rstrip('.0123456789')} should be a list of strings."

@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -20,9 +21,11 @@ from warmlane_common import machine
 from warmlane_common.config import keys
 from warmlane_common.config.units import parse_bytes, parse_seconds
 from warmlane_common.errors import RequestError, UserError
+from warmlane_common.files import read_text
 from warmlane_common.rpc.addresses import DEFAULT_ADDRESS, check_address
 
 ANONYMOUS = "anonymous"
+_LONGEST_SYSTEM_PROMPT = 100_000
 
 
 def _anchor_file(path: str, info: ValidationInfo) -> str:
@@ -33,6 +36,12 @@ def _anchor_file(path: str, info: ValidationInfo) -> str:
 
 def _to_digests(entries: list[str], info: ValidationInfo) -> list[str]:
     return [digest for entry in entries for digest in keys.resolve(entry, info.context or Path())]
+
+
+def _check_origin(origin: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]+", origin):
+        raise ValueError('should be as a browser sends it, like "https://app.example.com:8443"')
+    return origin
 
 
 def _as_template_kwargs(given: object) -> str:
@@ -52,6 +61,8 @@ Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
 Bytes = Annotated[int, BeforeValidator(parse_bytes), Field(gt=0)]
 Address = Annotated[str, AfterValidator(check_address)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]{0,63}$")]
+ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/:-]{0,127}$")]
+Origin = Annotated[str, AfterValidator(_check_origin)]
 Threads = Annotated[float, Field(ge=0.01, le=100_000)]
 File = Annotated[str, Field(min_length=1), AfterValidator(_anchor_file)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -112,6 +123,7 @@ class ModelSettings(LimitSettings, ChatSettings):
     engines: Annotated[int, Field(ge=1, le=64)] | None = None
     dedicated_to: str | None = None
     sampling: SamplingSettings = SamplingSettings()
+    truncate: bool = False
 
     @field_validator("source")
     @classmethod
@@ -128,7 +140,7 @@ class EngineSettings(LimitSettings, ChatSettings):
 
     model: str
     listen: Address
-    name: Name = "default"
+    name: ModelName = "default"
     threads: Annotated[int, Field(ge=1, le=512)] = Field(default_factory=machine.usable_cores)
     memory_budget: Bytes = Field(default_factory=machine.default_memory_budget)
     drain_timeout: Seconds = 30.0
@@ -159,7 +171,9 @@ class TenantSettings(Section):
     api_keys: KeyDigests = Field(repr=False)
     models: Annotated[list[str], Field(min_length=1)] | None = None
     default_model: str | None = None
-    system_prompt: Annotated[str, Field(max_length=100_000)] = ""
+    system_prompt: Annotated[str, Field(max_length=_LONGEST_SYSTEM_PROMPT)] = ""
+    system_prompt_file: File | None = None  # Loading a config puts its text in system_prompt.
+    prepend_system_prompt: bool = False
     priority: Literal["interactive", "batch"] = "interactive"
     threads: Threads = 1.0
     max_threads: Threads | None = None
@@ -171,8 +185,25 @@ class TenantSettings(Section):
     tokens_per_minute: Count | None = None
     max_input_length: Count | None = None
     max_new_tokens: Count | None = None
+    clamp_max_new_tokens: bool = False
     max_reasoning_tokens: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
     cache: Literal["disk", "memory", "off"] = "disk"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_system_prompt(cls, given: Any, info: ValidationInfo) -> Any:
+        match given:
+            case {"system_prompt_file": _, "system_prompt": _}:
+                raise ValueError("system_prompt and system_prompt_file are both set. Keep one")
+            case {"system_prompt_file": str(name)} if name:
+                try:
+                    text = read_text(path := Path(_anchor_file(name, info))).strip()
+                except UserError as error:
+                    raise ValueError(str(error).removesuffix(".")) from None
+                if not 0 < len(text) <= _LONGEST_SYSTEM_PROMPT:
+                    raise ValueError(f"{path} must hold 1 to {_LONGEST_SYSTEM_PROMPT:,} characters")
+                return given | {"system_prompt": text}
+        return given
 
     @model_validator(mode="after")
     def _check_threads(self) -> Self:
@@ -206,12 +237,13 @@ class Config(Section):
     memory_budget: Bytes | None = None
     drain_timeout: Seconds = 30.0
     allow_anonymous: bool = False
+    cors_origins: list[Origin] = []
     admin_keys: KeyDigests = Field(default=[], repr=False)
     router_memory: Bytes = 2**30
     request_memory_limit: Bytes = 2**20
-    models: dict[Name, ModelSettings] = {}
+    models: dict[ModelName, ModelSettings] = {}
     warming: WarmingSettings = WarmingSettings()
-    aliases: dict[Name, AliasSettings] = {}
+    aliases: dict[ModelName, AliasSettings] = {}
     tenants: dict[Name, TenantSettings] = {}
 
     @property

@@ -4,11 +4,13 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from warmlane.v1 import inference_pb2 as api
 from warmlane_common.dialects.bodies import Fields, JsonText, Refused
+from warmlane_common.dialects.errors import Json
 
 
 class _NamedSchema(Fields):
-    harmless = ("name", "description", "strict")  # Every schema is enforced.
+    harmless = ("name", "description", "strict")  # A schema is enforced without `strict` too.
 
     text: JsonText | None = Field(default=None, alias="schema")
 
@@ -50,3 +52,10 @@ class AnswerFormat(Fields):
 
 
 ANY_TEXT = AnswerFormat(type="text")
+
+
+def unenforced(finish: api.Finish, asked: Fields) -> Json:
+    """The member of a response that names the keywords that its answer was not held to, if any."""
+    places = (place.partition("#") for place in finish.unenforced)
+    named = [f"{asked.name_of(field)}#{pointer}" for field, _, pointer in places]
+    return {"unenforced": named} if named else {}

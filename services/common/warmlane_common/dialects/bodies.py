@@ -5,11 +5,21 @@ Only types and what protobuf can hold are checked here. The limits are the route
 
 import difflib
 import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 
 from warmlane_common.dialects.errors import HttpError, invalid
 from warmlane_common.errors import quote
@@ -17,6 +27,7 @@ from warmlane_common.errors import quote
 Parsed = TypeVar("Parsed", bound="Fields")
 Item = TypeVar("Item")
 Neutral = Mapping[str, list[Any]]  # For each unsupported parameter, the values with no effect.
+Names = Mapping[str, str]  # From patterns of gRPC's fields to what a caller calls them.
 
 MAX_INT32 = 2**31 - 1
 Count = Annotated[int, Field(ge=0, le=MAX_INT32)]
@@ -41,6 +52,14 @@ class Fields(BaseModel):
 
     harmless: ClassVar[Collection[str]] = ()  # No value of these changes the answer.
     unsupported: ClassVar[Neutral] = {}
+    names: ClassVar[Names] = {}
+
+    def name_of(self, field: str) -> str:
+        """The caller's name for a field of the gRPC request that this one became."""
+        for pattern, name in self.names.items():
+            if match := re.fullmatch(pattern, field):
+                return match.expand(name)
+        return field
 
     @model_validator(mode="before")
     @classmethod
@@ -61,9 +80,39 @@ class Fields(BaseModel):
         return given
 
 
+def by_type(**kinds: type[Fields]) -> PlainValidator:
+    """Reads an object as the kind that its `type` names, or as the first kind if it has none."""
+
+    def read(given: Any) -> Fields:
+        if not isinstance(given, dict):
+            return next(iter(kinds.values())).model_validate(given)
+        name = str(given.get("type") or next(iter(kinds)))
+        if name not in kinds:
+            supported = " or ".join(map(quote, kinds))
+            raise Refused("type", f"is {quote(name)}, but only {supported} is supported")
+        return kinds[name].model_validate(given | {"type": None})
+
+    return PlainValidator(read)
+
+
+def no_token_ids(cure: str) -> BeforeValidator:
+    """A client may have taken them from another vocabulary, and nothing would tell."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], int | list):
+            raise ValueError(f"should be text. Token ids are not supported. {cure}")
+        return value
+
+    return BeforeValidator(check)
+
+
+def _as_parts(content: Any) -> Any:
+    if not isinstance(content, str | list):
+        raise ValueError("should be a string or an array of parts")
+    return [{"text": content}] if isinstance(content, str) else content
+
+
 def _as_texts(value: Any) -> Any:
-    if isinstance(value, list) and value and isinstance(value[0], int | list):
-        raise ValueError("should be text. Token ids are not supported")
     if not isinstance(value, str | list):
         raise ValueError("should be a string or an array of strings")
     return [value] if isinstance(value, str) else value
@@ -75,7 +124,9 @@ def _as_json_text(value: Any) -> Any:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+OR_TEXT = BeforeValidator(_as_parts)  # For a list of parts that may be given as one string.
 Texts = Annotated[Items[str], BeforeValidator(_as_texts)]
+Stops = Annotated[Texts, AfterValidator(lambda stops: [stop for stop in stops if stop])]
 JsonText = Annotated[str, BeforeValidator(_as_json_text), Field(min_length=1)]
 
 

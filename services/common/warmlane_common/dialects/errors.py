@@ -1,6 +1,8 @@
-"""A failed HTTP request: its status, and its body as TGI and as OpenAI would write it."""
+"""A failed HTTP request: its status, and its body as each API would write it."""
 
 import math
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
@@ -33,6 +35,17 @@ _TGI_TYPES = {
     503: "overloaded",
 }
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+# In a router's message, a quotation is the caller's text and a word in brackets is a config key.
+# Any other word is a field if it comes first or after "set", or if it is spelled like no word.
+_PATH = r"[a-z]\w*(?:\[\d+\]|\.\w+)*"
+_FIELD = re.compile(rf'"[^"]*"|\(\w+\)|(?P<field>(?:^|(?<=set )|\b(?=[a-z]+(?:_|\[|\.\w))){_PATH})')
+_NO_FIELDS = None, "the", "this"
 # Where OpenAI has a code that its callers match on. Others are our reason, in lower case.
 _OPENAI_CODES: dict[str, str] = {
     Reason.INVALID_KEY: "invalid_api_key",
@@ -74,18 +87,28 @@ def too_large(message: str) -> HttpError:
     return HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, Reason.REQUEST_TOO_LARGE, message)
 
 
-def from_router(error: WarmlaneError, rpcs: int = 1) -> HttpError:
-    """`rpcs` is how many the HTTP request made at once."""
+def from_router(
+    error: WarmlaneError, rpcs: int = 1, name_of: Callable[[str], str] = str
+) -> HttpError:
+    """`rpcs` is how many the HTTP request made at once. `name_of` gives the caller's names."""
     if is_oversized(error):
         return too_large(OVERSIZED)
     if not error.reason:  # gRPC's own message would tell the caller our addresses.
         message = "the gateway cannot reach its router. Retry."
         return HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "NO_ROUTER", message)
     status = _STATUSES.get(error.code, HTTPStatus.INTERNAL_SERVER_ERROR)
+    message = error.message.replace("ListModels", "GET /v1/models")
+    parameter = "model" if error.reason.startswith("MODEL_") else None
+    if error.code is grpc.StatusCode.INVALID_ARGUMENT:
+        first = _FIELD.match(message)
+        if error.reason == Reason.INVALID_FIELD and first and first["field"] not in _NO_FIELDS:
+            parameter = name_of(first["field"])
+        message = _FIELD.sub(lambda m: name_of(m[0]) if m["field"] else m[0], message)
     return HttpError(
         HTTPStatus.REQUEST_ENTITY_TOO_LARGE if error.reason == Reason.REQUEST_TOO_LARGE else status,
         error.reason,
-        error.message.replace("ListModels", "GET /v1/models"),
+        message,
+        parameter,
         retry_seconds=error.retry_after_seconds,
         request_id=error.request_id,
         never_fits=0 < error.limit < rpcs,
@@ -100,10 +123,28 @@ def as_tgi(error: HttpError) -> tuple[int, Json]:
 def as_openai(error: HttpError) -> tuple[int, Json]:
     usual = "invalid_request_error" if error.status < 500 else "server_error"
     details = {
-        "message": error.message,
+        "message": _worded(error, too_long="this model's maximum context length is exceeded"),
         "type": _OPENAI_TYPES.get(error.status, usual),
         "param": error.parameter,
         "code": _OPENAI_CODES.get(error.reason, error.reason.lower()),
     }
-    is_invalid = error.status == HTTPStatus.UNPROCESSABLE_ENTITY
-    return HTTPStatus.BAD_REQUEST if is_invalid else error.status, {"error": details}
+    return _without_422(error.status), {"error": details}
+
+
+def as_anthropic(error: HttpError) -> tuple[int, Json]:
+    usual = "invalid_request_error" if error.status < 500 else "api_error"
+    details = {
+        "type": _ANTHROPIC_TYPES.get(error.status, usual),
+        "message": _worded(error, too_long="prompt is too long"),
+    }
+    return _without_422(error.status), {"type": "error", "error": details}
+
+
+def _worded(error: HttpError, too_long: str) -> str:
+    """Clients such as LiteLLM look for those words, and then fall back to a longer context."""
+    is_too_long = error.reason == Reason.PROMPT_TOO_LONG
+    return f"{too_long}: {error.message}" if is_too_long else error.message
+
+
+def _without_422(status: int) -> int:
+    return HTTPStatus.BAD_REQUEST if status == HTTPStatus.UNPROCESSABLE_ENTITY else status

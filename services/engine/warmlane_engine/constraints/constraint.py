@@ -24,6 +24,7 @@ class Grammar(NamedTuple):
     field: str
     matcher: LLMatcher
     first_mask: bytes
+    unenforced: tuple[str, ...] = ()  # As Finish lists them.
 
 
 def unusable(field: str, cause: str) -> RequestError:
@@ -44,6 +45,7 @@ class Constraint:
         self._mask.set_result(grammar.first_mask)
         self._credit_seconds = _MOST_CREDIT_SECONDS
         self.complete = False  # Nothing can follow.
+        self.unenforced = grammar.unenforced
 
     def is_ready(self, patience_seconds: float = 0) -> bool:
         """Whether the next mask has been computed."""

@@ -97,6 +97,7 @@ class Answer:
         if self._reason:
             progress.tool_calls.extend(self._flush(self._reason != api.FINISH_REASON_MAX_TOKENS))
             progress.stop = self._detokenizer.stopped_by
+            progress.unenforced.extend(self._constraint.unenforced if self._constraint else ())
             progress.finished = (
                 api.FINISH_REASON_TOOL_CALLS if progress.tool_calls else self._reason
             )

@@ -7,6 +7,7 @@ from http import HTTPStatus
 from aiohttp import web
 
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.dialects.anthropic import message as anthropic
 from warmlane_common.dialects.errors import HttpError, Json
 from warmlane_common.dialects.openai.chat import ChatChoices
 from warmlane_common.dialects.openai.chat_request import ChatRequest
@@ -14,6 +15,8 @@ from warmlane_common.dialects.openai.choices import Choices
 from warmlane_common.dialects.openai.completion import CompletionChoices, CompletionRequest
 from warmlane_common.dialects.openai.embeddings import EmbeddingRequest
 from warmlane_common.dialects.openai.options import Options
+from warmlane_common.dialects.openai.response import Response
+from warmlane_common.dialects.openai.response_request import ResponseRequest
 from warmlane_common.errors import Reason, quote
 from warmlane_gateway.exchange import Exchange
 
@@ -28,6 +31,18 @@ async def complete(exchange: Exchange) -> web.StreamResponse:
     return await _answer(exchange, *await exchange.read(CompletionRequest, build))
 
 
+async def respond(exchange: Exchange) -> web.StreamResponse:
+    build = functools.partial(Response, created=int(time.time()))
+    asked, response = await exchange.read(ResponseRequest, build)
+    return await exchange.answer(response, asked.stream)
+
+
+async def count_tokens(exchange: Exchange) -> web.StreamResponse:
+    _, request = await exchange.read(ResponseRequest, ResponseRequest.tokenize_request)
+    count = len((await exchange.rpcs.tokenize(request)).token_ids)
+    return await exchange.reply(lambda: {"object": "response.input_tokens", "input_tokens": count})
+
+
 async def embed(exchange: Exchange) -> web.StreamResponse:
     asked, request = await exchange.read(EmbeddingRequest, EmbeddingRequest.request)
     embedded = await exchange.rpcs.embed(request)
@@ -36,14 +51,17 @@ async def embed(exchange: Exchange) -> web.StreamResponse:
 
 async def list_models(exchange: Exchange) -> web.StreamResponse:
     models = await exchange.rpcs.models()
+    if exchange.is_anthropic:
+        return await exchange.reply(lambda: anthropic.listing(models))
     return await exchange.reply(lambda: {"object": "list", "data": map(_describe, models)})
 
 
 async def describe_model(exchange: Exchange) -> web.StreamResponse:
     name = exchange.request.match_info["name"]
+    describe = anthropic.describe if exchange.is_anthropic else _describe
     for model in await exchange.rpcs.models():
         if model.name == name:
-            return await exchange.reply(functools.partial(_describe, model))
+            return await exchange.reply(functools.partial(describe, model))
     message = f"there is no model {quote(name)}. GET /v1/models names them."
     raise HttpError(HTTPStatus.NOT_FOUND, Reason.MODEL_NOT_FOUND, message, "model")
 
@@ -64,4 +82,5 @@ def _describe(model: api.Model) -> Json:
         "max_input_length": model.max_input_length,
         "max_total_tokens": model.max_total_tokens,
         "embedding_dimensions": model.embedding_dimensions,
+        "reranks": model.reranks,
     }

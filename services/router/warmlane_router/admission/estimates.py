@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warmlane.internal.v1.engine_pb2 import Load
-from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest, Model
-from warmlane_common.requests import lacks_system_message
+from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest, Model, RerankRequest
+from warmlane_common.requests import SystemPrompt
 from warmlane_router.policy.tenants import Tenant
 
 BYTES_PER_TOKEN = 4
@@ -33,7 +33,7 @@ class Backlog:
 
 
 def estimate(
-    request: GenerateRequest | EmbedRequest,
+    request: GenerateRequest | EmbedRequest | RerankRequest,
     tenant: Tenant,
     model: Model,
     usual_answer_tokens: float,
@@ -41,21 +41,28 @@ def estimate(
     """The request is not validated yet, so its fields may hold anything."""
     most_prompt_tokens = tenant.settings.max_input_length or model.max_input_length
     if isinstance(request, EmbedRequest):
-        sizes = (_FRAME_TOKENS + len(text.encode()) // BYTES_PER_TOKEN for text in request.inputs)
-        return Estimate(sum(min(tokens, most_prompt_tokens) for tokens in sizes))
+        return _encoded(request.inputs, "", most_prompt_tokens)
+    if isinstance(request, RerankRequest):
+        return _encoded(request.documents, request.query, most_prompt_tokens)
     answer = tenant.settings.max_new_tokens or model.max_total_tokens
     if request.max_new_tokens > 0:
         answer = min(answer, request.max_new_tokens)
     if not request.ignore_eos:  # Callers set generous limits that few answers reach.
         answer = min(answer, round(usual_answer_tokens))
-    return Estimate(min(_prompt_tokens(request, tenant.system_prompt), most_prompt_tokens), answer)
+    return Estimate(min(_prompt_tokens(request, tenant.opening), most_prompt_tokens), answer)
 
 
-def _prompt_tokens(request: GenerateRequest, system_prompt: str) -> int:
+def _encoded(texts: Sequence[str], query: str, most_tokens: int) -> Estimate:
+    shared_tokens = _FRAME_TOKENS + len(query.encode()) // BYTES_PER_TOKEN
+    sizes = (shared_tokens + len(text.encode()) // BYTES_PER_TOKEN for text in texts)
+    return Estimate(sum(min(tokens, most_tokens) for tokens in sizes))
+
+
+def _prompt_tokens(request: GenerateRequest, system_prompt: SystemPrompt) -> int:
     size = len(request.prompt.encode())
     size += sum(part.ByteSize() for part in (*request.messages, *request.tools))
-    if lacks_system_message(request):
-        size += len(system_prompt.encode())
+    if system_prompt.applies_to(request):
+        size += len(system_prompt.text.encode())
     return 1 + size // BYTES_PER_TOKEN + _TEMPLATE_TOKENS_PER_MESSAGE * len(request.messages)
 
 

@@ -9,9 +9,8 @@ from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common.config.schema import SamplingSettings
 from warmlane_common.errors import Reason, RequestError
-from warmlane_common.requests import Request, add_system_prompt, check_size
+from warmlane_common.requests import Request, check_size
 from warmlane_common.side_work import SMALL_BYTES, SideWork
 from warmlane_common.telemetry import tracing
 from warmlane_router.admission.accounts import Account, Ticket
@@ -27,9 +26,10 @@ from warmlane_router.jobs.rpc import Rpc
 from warmlane_router.jobs.spans import admission_attributes, operation_name
 from warmlane_router.live_config import LiveConfig
 from warmlane_router.policy.defaults import apply_defaults
+from warmlane_router.policy.tasks import task_for
 from warmlane_router.policy.tenants import Tenant
 
-Kind = TypeVar("Kind", api.GenerateRequest, api.TokenizeRequest, api.EmbedRequest)
+Kind = TypeVar("Kind", bound=Request)
 Result = TypeVar("Result")
 
 # What an open request holds at most: gRPC's state, its own copies on the way to an engine, and a
@@ -63,13 +63,7 @@ class Entrance:
             ticket = await self._admit(rpc, tenant, request, held)
             await self._work(rpc, account, size_bytes, functools.partial(validate, request, tenant))
             ticket.usage.thread_seconds = rpc.thread_seconds
-            if not isinstance(request, api.EmbedRequest):
-                add_system_prompt(request, tenant.system_prompt)
-            if isinstance(request, api.GenerateRequest):
-                model = self._live.policy.config.models.get(rpc.model)
-                apply_defaults(
-                    request, model.sampling if model else SamplingSettings(), tenant.settings
-                )
+            apply_defaults(request, self._live.policy.config.models.get(rpc.model), tenant)
             try:
                 yield request, ticket
             except RequestError as error:
@@ -136,8 +130,8 @@ class Entrance:
 
     def _route(self, rpc: Rpc, tenant: Tenant, request: Request) -> None:
         """Chooses the model, from the name or alias in the request or from the tenant's default."""
-        policy, embeds = self._live.policy, isinstance(request, api.EmbedRequest)
-        name = request.model or policy.default_for(tenant, embeds, self._pool.embeds)
+        policy = self._live.policy
+        name = request.model or policy.default_for(tenant, task_for(request), self._pool.tasks)
         rpc.model = policy.resolve(tenant, name, request.routing_key or rpc.request_id)
         rpc.standbys = policy.standbys(tenant, name)
         rpc.log_fields["model"] = rpc.model
@@ -147,7 +141,7 @@ class Entrance:
         self, rpc: Rpc, tenant: Tenant, request: Request, held: contextlib.AsyncExitStack
     ) -> Ticket:
         admission = self._live.admission
-        if isinstance(request, api.TokenizeRequest):  # It waits for no step.
+        if isinstance(request, api.TokenizeRequest | api.DetokenizeRequest):  # They need no step.
             lane, cost, loads = admission.lane(tenant.name), Estimate(), []
         else:
             lane = admission.lane(tenant.name, request.batch_priority)

@@ -7,16 +7,18 @@ last. Responses are written within that scope, so a request holds its memory unt
 
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from warmlane.v1 import inference_pb2 as api
-from warmlane_router.api.entrance import Entrance
+from warmlane_router.admission.accounts import Ticket
+from warmlane_router.api.entrance import Entrance, Kind
 from warmlane_router.api.reading import Context
 from warmlane_router.engines.dispatch import Dispatcher
 from warmlane_router.engines.pool import Pool
 from warmlane_router.jobs.embedding import Embedding
 from warmlane_router.jobs.generation import Generation
 from warmlane_router.jobs.job import EngineLost, Job
+from warmlane_router.jobs.reranking import Reranking
 from warmlane_router.jobs.rpc import Rpc
 from warmlane_router.jobs.tokenization import Tokenization
 from warmlane_router.live_config import LiveConfig
@@ -63,17 +65,32 @@ class InferenceService:
             async with self._dispatched(embedding := Embedding(rpc, ticket, request, dimensions)):
                 await context.write(await embedding.response())
 
+    async def Rerank(self, rpc: Rpc, context: Context) -> None:
+        await self._respond(api.RerankRequest, Reranking, rpc, context)
+
     async def Tokenize(self, rpc: Rpc, context: Context) -> None:
-        async with (
-            self._entrance.admitted(api.TokenizeRequest, rpc, context) as (request, ticket),
-            self._dispatched(tokenization := Tokenization(rpc, ticket, request)),
-        ):
-            await context.write(await tokenization.response())
+        await self._respond(api.TokenizeRequest, Tokenization, rpc, context)
+
+    async def Detokenize(self, rpc: Rpc, context: Context) -> None:
+        await self._respond(api.DetokenizeRequest, Tokenization, rpc, context)
 
     async def ListModels(self, rpc: Rpc, context: Context) -> None:
         async with self._entrance.listing(rpc, context) as tenant:
-            models = self._live.policy.list_models(tenant, self._pool.models, self._pool.embeds)
+            models = self._live.policy.list_models(tenant, self._pool.models, self._pool.tasks)
             await context.write(api.ListModelsResponse(models=models).SerializeToString())
+
+    async def _respond(
+        self,
+        kind: type[Kind],
+        new_job: Callable[[Rpc, Ticket, Kind], Reranking | Tokenization],
+        rpc: Rpc,
+        context: Context,
+    ) -> None:
+        async with (
+            self._entrance.admitted(kind, rpc, context) as (request, ticket),
+            self._dispatched(job := new_job(rpc, ticket, request)),
+        ):
+            await context.write(await job.response())
 
     @contextlib.asynccontextmanager
     async def _dispatched(self, job: Job) -> AsyncIterator[None]:

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 import grpc
 import structlog
@@ -12,6 +12,7 @@ from opentelemetry import trace
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind
 
 from warmlane_common.errors import Reason, RequestError, drop_frames, internal_error
+from warmlane_common.requests import caller_request_id
 from warmlane_common.telemetry import tracing
 from warmlane_router.api.reading import Context
 from warmlane_router.api.statuses import CODES, to_status
@@ -52,7 +53,11 @@ class RpcScopes:
     ) -> None:
         remaining = context.time_remaining()
         rpc = Rpc(deadline=None if remaining is None else time.monotonic() + remaining)
-        rpc.span = _start_span(method, rpc, context)
+        sent = {name: v for name, v in context.invocation_metadata() or () if isinstance(v, str)}
+        rpc.span = _start_span(method, rpc, sent)
+        if own_id := caller_request_id(sent):
+            rpc.log_fields["caller_request_id"] = own_id
+            rpc.span.set_attribute("warmlane.caller_request_id", own_id)
         code, error = grpc.StatusCode.CANCELLED, None
         self._open += 1
         with (
@@ -96,8 +101,7 @@ def bearer_key(context: Context) -> str:
     return ""
 
 
-def _start_span(method: MethodDescriptor, rpc: Rpc, context: Context) -> Span:
-    sent = {name: v for name, v in context.invocation_metadata() or () if isinstance(v, str)}
+def _start_span(method: MethodDescriptor, rpc: Rpc, sent: Mapping[str, str]) -> Span:
     parent = tracing.extract(sent)
     if method.name in _POLLED and not parent:
         return INVALID_SPAN

@@ -2,11 +2,19 @@
 
 from collections.abc import Sequence
 
-from warmlane.v1.inference_pb2 import EmbedRequest, GenerateRequest, Sampling
-from warmlane_common.errors import invalid
+from warmlane.v1.inference_pb2 import (
+    DetokenizeRequest,
+    EmbedRequest,
+    GenerateRequest,
+    RerankRequest,
+    Sampling,
+)
+from warmlane_common.errors import Reason, RequestError, invalid
 from warmlane_common.requests import (
     MAX_ALTERNATIVES,
     MAX_LOGPROBS,
+    MAX_REQUEST_BYTES,
+    MAX_ROUTING_KEY_BYTES,
     MAX_TOOLS,
     Request,
     check_constraints,
@@ -16,11 +24,11 @@ from warmlane_common.requests import (
 )
 from warmlane_router.policy.tenants import Tenant
 
-MAX_ROUTING_KEY_BYTES = 256
 MAX_STOPS = 16
 MAX_STOP_BYTES = 256
 MAX_BIASES = 1024
 MAX_INPUTS = 2048
+MAX_TOKEN_IDS = 2**17
 
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
@@ -38,9 +46,12 @@ _SAMPLING_RANGES = {
 def count_items(request: Request) -> int:
     """Bounds every list in a request, since a parsed item is far larger than its bytes."""
     if isinstance(request, EmbedRequest):
-        if not 1 <= (count := len(request.inputs)) <= MAX_INPUTS:
-            raise invalid(f"inputs has {count:,} texts; it must have 1 to {MAX_INPUTS:,}.")
-        return count
+        return _count_texts("inputs", request.inputs)
+    if isinstance(request, RerankRequest):
+        return _count_texts("documents", request.documents)
+    if isinstance(request, DetokenizeRequest):
+        check_count("token_ids", len(request.token_ids), MAX_TOKEN_IDS)
+        return 0  # Numbers are packed.
     count = check_items(request)
     if isinstance(request, GenerateRequest):
         if (stops := len(request.stop)) > MAX_STOPS:
@@ -55,9 +66,11 @@ def validate(request: Request, tenant: Tenant) -> None:
     if (size := len(request.routing_key.encode())) > MAX_ROUTING_KEY_BYTES:
         raise invalid(f"routing_key has {size:,} bytes; the limit is {MAX_ROUTING_KEY_BYTES}.")
     if isinstance(request, EmbedRequest):
-        _check_inputs(request.inputs)
-        return
-    check_input(request)
+        _check_embedding(request)
+    elif isinstance(request, RerankRequest):
+        _check_reranking(request)
+    elif not isinstance(request, DetokenizeRequest):
+        check_input(request)
     if isinstance(request, GenerateRequest):
         _check_lengths(request, tenant)
         _check_sampling(request.sampling)
@@ -67,10 +80,32 @@ def validate(request: Request, tenant: Tenant) -> None:
         check_constraints(request)
 
 
-def _check_inputs(inputs: Sequence[str]) -> None:
-    for index, text in enumerate(inputs):
+def _count_texts(field: str, texts: Sequence[str]) -> int:
+    if not 1 <= len(texts) <= MAX_INPUTS:
+        raise invalid(f"{field} has {len(texts):,} texts; it must have 1 to {MAX_INPUTS:,}.")
+    return len(texts)
+
+
+def _check_embedding(request: EmbedRequest) -> None:
+    if request.dimensions < 0:
+        raise invalid(f"dimensions is {request.dimensions}; it must be 0 or more.")
+    for index, text in enumerate(request.inputs):
         if not text:
             raise invalid(f"inputs[{index}] is empty.")
+
+
+def _check_reranking(request: RerankRequest) -> None:
+    if not request.query:
+        raise invalid("query is empty.")
+    if request.top_n < 0:
+        raise invalid(f"top_n is {request.top_n}; it must be 0 or more.")
+    copies_bytes = len(request.query.encode()) * (len(request.documents) - 1)
+    if (size := request.ByteSize() + copies_bytes) > MAX_REQUEST_BYTES:
+        raise RequestError(
+            Reason.REQUEST_TOO_LARGE,
+            f"the documents, each with the query, have {size:,} bytes; the limit is "
+            f"{MAX_REQUEST_BYTES:,}. Send fewer at once.",
+        )
 
 
 def _check_stops(stops: Sequence[str]) -> None:
@@ -83,7 +118,8 @@ def _check_lengths(request: GenerateRequest, tenant: Tenant) -> None:
     most, least, logprobs = request.max_new_tokens, request.min_new_tokens, request.logprobs
     if request.HasField("max_new_tokens") and most < 1:
         raise invalid(f"max_new_tokens is {most}; it must be 1 or more, or unset.")
-    if (limit := tenant.settings.max_new_tokens) and most > limit:
+    clamps = tenant.settings.clamp_max_new_tokens
+    if (limit := tenant.settings.max_new_tokens) and most > limit and not clamps:
         raise invalid(
             f'max_new_tokens is {most:,}; tenant "{tenant.name}" may ask for {limit:,} '
             "(max_new_tokens). Lower it."
@@ -95,7 +131,9 @@ def _check_lengths(request: GenerateRequest, tenant: Tenant) -> None:
         raise invalid(f"min_new_tokens is {least:,}, which is above max_new_tokens, {most:,}.")
     if not 0 <= logprobs <= MAX_LOGPROBS:
         raise invalid(f"logprobs is {logprobs}; it must be from 0 to {MAX_LOGPROBS}.")
-    if most * logprobs > MAX_ALTERNATIVES:
+    if request.prompt_logprobs and not request.HasField("logprobs"):
+        raise invalid("prompt_logprobs needs logprobs, which may be 0.")
+    if most * logprobs > MAX_ALTERNATIVES and not clamps:
         raise invalid(
             f"max_new_tokens is {most:,}; with logprobs of {logprobs} the limit is "
             f"{MAX_ALTERNATIVES // logprobs:,}. Lower one of them."

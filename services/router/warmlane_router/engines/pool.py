@@ -7,18 +7,19 @@ from collections.abc import Iterable
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import Reason, RequestError
 from warmlane_router.engines.link import Link, Listener
+from warmlane_router.policy.tasks import Task, task_of
 
 # A new engine may be ready while our link to it is still waiting out gRPC's reconnect backoff.
 _HANDOVER_SECONDS = 2.0
 
 
 class Pool:
-    def __init__(self, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, group: asyncio.TaskGroup) -> None:
         self.changed = asyncio.Event()
         self.models: dict[str, api.Model] = {}  # Those that some engine takes work for now.
-        self.embeds: dict[str, bool] = {}  # Whether each model that was ever served embeds.
+        self.tasks: dict[str, Task] = {}  # Of each model that was ever served.
         self.links: dict[Link, asyncio.Task[None]] = {}
-        self._tasks = tasks
+        self._group = group
         self._handover_until: dict[str, float] = {}
         self._closed = False
 
@@ -40,7 +41,7 @@ class Pool:
     def refresh(self) -> None:
         earlier = self.models
         self.models = {link.model.name: link.model for link in self.links if link.serving}
-        self.embeds |= {name: m.embedding_dimensions > 0 for name, m in self.models.items()}
+        self.tasks |= {name: task_of(model) for name, model in self.models.items()}
         for name in earlier.keys() - self.models.keys():
             self._handover_until[name] = time.monotonic() + _HANDOVER_SECONDS
         self.changed.set()
@@ -64,5 +65,5 @@ class Pool:
             task.cancel()
 
     def _add(self, link: Link) -> None:
-        self.links[link] = task = self._tasks.create_task(link.run())
+        self.links[link] = task = self._group.create_task(link.run())
         task.add_done_callback(lambda _: self.links.pop(link))

@@ -31,7 +31,7 @@ class Generation(Job):
         self.delivery_seconds = 0.0  # Spent waiting for the caller to take chunks.
         self._streamed = streamed
         self._has_been_read = False
-        self._delivered_tokens = 0
+        self._delivered_tokens = self._scored_prompt_tokens = 0
         self._generated_ids = array("i")
         self._unread = api.GenerateStreamResponse(request_id=rpc.request_id, model=self.model)
         self._news = asyncio.Event()
@@ -39,6 +39,11 @@ class Generation(Job):
         if not request.sampling.HasField("seed"):
             request.sampling.seed = secrets.randbits(48)  # Small enough to survive JavaScript.
         rpc.span.set_attributes(request_attributes(request, streamed))
+        ceilings = [self.settings.max_new_tokens]  # Unlike the request's limit, these need not fit.
+        if self.settings.clamp_max_new_tokens:
+            ceilings.append(request.max_new_tokens)
+            request.ClearField("max_new_tokens")
+        self._ceiling_tokens = min(filter(None, ceilings), default=0)
 
     @property
     def cached(self) -> bool:
@@ -112,14 +117,19 @@ class Generation(Job):
     def _submission(self) -> Submission:
         return Submission(
             request=self.request,
-            max_new_tokens=self.settings.max_new_tokens or 0,
+            max_new_tokens=self._ceiling_tokens,
             generated_ids=self._generated_ids,
             uncached=not self.cached,
         )
 
     def _collect(self, progress: Progress) -> None:
+        if progress.prompt_tokens:  # They replace those of an engine that was lost just after.
+            self._scored_prompt_tokens = len(progress.prompt_tokens)
+            del self._unread.prompt_tokens[:]
+            self._unread.prompt_tokens.extend(progress.prompt_tokens)
         if progress.tokens:
             held_tokens = self.results + len(progress.tokens) - self._delivered_tokens
+            held_tokens += self._scored_prompt_tokens
             self.rpc.fit_answer(held_tokens * (1 + self.request.logprobs) * _TOKEN_BYTES)
             self._generated_ids.extend(token.id for token in progress.tokens)
             self._unread.tokens.extend(progress.tokens)
@@ -127,6 +137,7 @@ class Generation(Job):
         if progress.finished:
             self._unread.tool_calls.extend(progress.tool_calls)
             self._unread.finish.stop = progress.stop
+            self._unread.finish.unenforced.extend(progress.unenforced)
 
     def _note_speed(self) -> None:
         if tokens := self.ticket.usage.generated_tokens:

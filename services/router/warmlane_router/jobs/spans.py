@@ -43,6 +43,8 @@ def operation_name(request: Request) -> str:
     """As OpenTelemetry's GenAI conventions name it, or "" for a request that runs no model."""
     if isinstance(request, api.GenerateRequest):
         return "chat" if request.messages else "text_completion"
+    if isinstance(request, api.RerankRequest):
+        return "rerank"  # The conventions have no name for it.
     return "embeddings" if isinstance(request, api.EmbedRequest) else ""
 
 

@@ -1,4 +1,4 @@
-"""The router's record of one Tokenize request."""
+"""The router's record of one Tokenize or Detokenize request."""
 
 from warmlane.internal.v1.engine_pb2 import Progress, Submission
 from warmlane.v1 import inference_pb2 as api
@@ -10,7 +10,9 @@ _USUAL_GROWTH = 3  # A response is this many times its request, unless tokens ar
 
 
 class Tokenization(Job):
-    def __init__(self, rpc: Rpc, ticket: Ticket, request: api.TokenizeRequest) -> None:
+    def __init__(
+        self, rpc: Rpc, ticket: Ticket, request: api.TokenizeRequest | api.DetokenizeRequest
+    ) -> None:
         super().__init__(rpc, ticket)
         rpc.fit_answer(RESPONSE_COPIES * _USUAL_GROWTH * request.ByteSize())
         self._request = request
@@ -28,6 +30,8 @@ class Tokenization(Job):
         return {"thread_seconds": super().log_fields()["thread_seconds"]}
 
     def _submission(self) -> Submission:
+        if isinstance(self._request, api.DetokenizeRequest):
+            return Submission(detokenize=self._request)
         return Submission(tokenize=self._request)
 
     def _collect(self, progress: Progress) -> None:

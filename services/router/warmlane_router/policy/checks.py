@@ -21,8 +21,9 @@ def mismatches(config: Config, served: Mapping[str, api.Model]) -> Iterator[str]
                     f"Unless `up` is replacing it, start it with --{key.replace('_', '-')}."
                 )
     for name, alias in config.aliases.items():
-        if len({served[m].embedding_dimensions for m in alias.targets if m in served}) > 1:
+        models = [served[target] for target in alias.targets if target in served]
+        if len({(model.reranks, model.embedding_dimensions) for model in models}) > 1:
             yield (
-                f"aliases.{name} mixes models that generate and embed, or whose vectors differ in "
-                "length. Keep one kind."
+                f"aliases.{name} mixes models that generate, embed and rerank, or whose vectors "
+                "differ in length. Keep one kind."
             )

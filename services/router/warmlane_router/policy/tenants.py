@@ -11,6 +11,8 @@ from warmlane.v1 import inference_pb2 as api
 from warmlane_common.config import keys
 from warmlane_common.config.schema import ANONYMOUS, Config, TenantSettings
 from warmlane_common.errors import Reason, RequestError, quote
+from warmlane_common.requests import SystemPrompt
+from warmlane_router.policy.tasks import TASKS, Task, task_of
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Tenant:
     default_name: str
     fallbacks: tuple[str, ...]  # Tried in order when its default is the wrong kind of model.
     system_prompt: str  # The one in force. It lags `settings` while a new one is being warmed.
+
+    @property
+    def opening(self) -> SystemPrompt:
+        return SystemPrompt(self.system_prompt, self.settings.prepend_system_prompt)
 
 
 @dataclass(frozen=True)
@@ -55,15 +61,15 @@ class Policy:
     def _by_key_digest(self) -> dict[str, Tenant]:
         return {digest: t for t in self.tenants.values() for digest in t.settings.api_keys}
 
-    def default_for(self, tenant: Tenant, embeds: bool, kinds: Mapping[str, bool]) -> str:
-        """The tenant's first name of the right kind. `kinds` says which known models embed.
+    def default_for(self, tenant: Tenant, task: Task, tasks: Mapping[str, Task]) -> str:
+        """The tenant's first name of the right kind. `tasks` says what each known model does.
 
         A model that is still loading counts as the right kind. If it were skipped, callers would
         get another model's vectors for a while, without knowing.
         """
         for name in (tenant.default_name, *tenant.fallbacks):
             if name in tenant.names and all(
-                kinds.get(model, embeds) == embeds for model in self.routes[name]
+                tasks.get(model, task) == task for model in self.routes[name]
             ):
                 return name
         return tenant.default_name
@@ -89,12 +95,12 @@ class Policy:
         return [model for model, weight in alias.targets.items() if not weight] if alias else []
 
     def list_models(
-        self, tenant: Tenant, served: Mapping[str, api.Model], kinds: Mapping[str, bool]
+        self, tenant: Tenant, served: Mapping[str, api.Model], tasks: Mapping[str, Task]
     ) -> list[api.Model]:
-        defaults = {embeds: self.default_for(tenant, embeds, kinds) for embeds in (False, True)}
+        defaults = {task: self.default_for(tenant, task, tasks) for task in TASKS}
         models = [self.describe(tenant, name, served) for name in sorted(tenant.names)]
         for model in models:
-            model.is_default = model.name == defaults[model.embedding_dimensions > 0]
+            model.is_default = model.name == defaults[task_of(model)]
         return models
 
     def describe(self, tenant: Tenant, name: str, served: Mapping[str, api.Model]) -> api.Model:
@@ -107,6 +113,7 @@ class Policy:
         return api.Model(
             name=name,
             embedding_dimensions=dimensions.pop() if len(dimensions) == 1 else 0,
+            reranks=all(model.reranks for model in models),
             digest=models[0].digest if len({model.digest for model in models}) == 1 else "",
             max_input_length=min(input_length, tenant.settings.max_input_length or input_length),
             max_total_tokens=min(model.max_total_tokens for model in models),

@@ -143,7 +143,7 @@ async def _replay_configured(state: WarmerState, engine: Connection, counts: Cou
         for name, models in line.models_by_tenant.items():
             if name not in tenants or engine.model not in models:
                 continue
-            request = line.request_of(tenants[name].system_prompt)
+            request = line.request_of(tenants[name])
             with _if_room(counts):
                 if await _replay(state, engine, name, request):
                     counts["replayed"] += 1

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.dialects.answer_format import unenforced
 from warmlane_common.dialects.errors import Json
 from warmlane_common.dialects.logprobs import logprob
 from warmlane_common.dialects.openai.chat_request import ChatRequest
@@ -29,6 +30,7 @@ class ChatChoices(Choices):
             "message": message,
             "logprobs": self._logprobs(answer.tokens),
             "finish_reason": finish_reason(answer.finish),
+            **unenforced(answer.finish, self._asked),
         }
 
     def _opening(self) -> list[Json]:
@@ -45,7 +47,8 @@ class ChatChoices(Choices):
         if chunk.HasField("finish"):
             for number, call in enumerate(self._calls(chunk.tool_calls)):
                 parts.append(_part(index, {"tool_calls": [{"index": number, **call}]}))
-            parts.append(_part(index, {}, reason=finish_reason(chunk.finish)))
+            last = _part(index, {}, reason=finish_reason(chunk.finish))
+            parts.append(last | unenforced(chunk.finish, self._asked))
         return parts
 
     def _calls(self, calls: Sequence[api.ToolCall]) -> list[Json]:
@@ -55,7 +58,7 @@ class ChatChoices(Choices):
                 "type": "function",
                 "function": {"name": call.name, "arguments": call.arguments},
             }
-            for call in (calls if self._asked.parallel_tool_calls else calls[:1])
+            for call in self._asked.wanted_calls(calls)
         ]
 
     def _logprobs(self, tokens: Sequence[api.Token]) -> Json | None:
@@ -74,4 +77,4 @@ def _part(index: int, delta: Json, logprobs: Json | None = None, reason: str | N
 
 
 def _scored(token: api.Token | api.Alternative) -> Json:
-    return {"token": token.text, "logprob": logprob(token), "bytes": list(token.text.encode())}
+    return {"token": token.text, "logprob": logprob(token), "bytes": list(token.piece)}

@@ -1,31 +1,24 @@
 """A chat completion's request."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common.dialects.bodies import Count, Fields, Items, JsonText, Neutral, Refused
+from warmlane_common.dialects.bodies import (
+    OR_TEXT,
+    Count,
+    Fields,
+    Items,
+    JsonText,
+    Names,
+    Neutral,
+    Refused,
+    by_type,
+)
 from warmlane_common.dialects.openai.options import UNLIMITED, Options
-from warmlane_common.errors import quote
 from warmlane_common.requests import MAX_LOGPROBS, TOOL_MODES
-
-
-def _require_type(expected: str) -> BeforeValidator:
-    """Checks `type` first, or a wrong type would be reported as a missing field."""
-
-    def check(given: Any) -> Any:
-        if isinstance(given, dict) and (kind := given.get("type") or expected) != expected:
-            raise Refused("type", f'is {quote(str(kind))}, but only "{expected}" is supported')
-        return given
-
-    return BeforeValidator(check)
-
-
-def _as_parts(content: Any) -> Any:
-    if not isinstance(content, str | list):
-        raise ValueError("should be a string or an array of parts")
-    return [{"text": content}] if isinstance(content, str) else content
 
 
 class _ToolChoice(NamedTuple):
@@ -50,7 +43,7 @@ def _name_of(tool: Any) -> str:
 
 
 class _Part(Fields):
-    harmless = ("type", "cache_control", "prompt_cache_breakpoint")
+    harmless = ("cache_control", "prompt_cache_breakpoint")
 
     text: str
 
@@ -63,7 +56,7 @@ class _Invocation(Fields):
 
 
 class _Call(Fields):
-    harmless = ("type", "index")
+    harmless = ("index",)
 
     id: str = ""
     function: _Invocation
@@ -78,13 +71,11 @@ class _Message(Fields):
     }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        Items[Annotated[_Part, _require_type("text")]], BeforeValidator(_as_parts)
-    ] = Field(default=[])
+    content: Annotated[Items[Annotated[_Part, by_type(text=_Part)]], OR_TEXT] = Field(default=[])
     name: str = ""
     reasoning_content: str = ""
     reasoning: str = ""  # As vLLM and Ollama call it.
-    tool_calls: Items[Annotated[_Call, _require_type("function")]] = Field(default=[])
+    tool_calls: Items[Annotated[_Call, by_type(function=_Call)]] = Field(default=[])
     tool_call_id: str = ""
 
     @model_validator(mode="after")
@@ -107,7 +98,7 @@ class _Message(Fields):
         )
 
 
-class _Function(Fields):
+class Function(Fields):
     name: str
     description: str = ""
     parameters: JsonText | None = None
@@ -115,9 +106,7 @@ class _Function(Fields):
 
 
 class _Tool(Fields):
-    harmless = ("type",)
-
-    function: _Function
+    function: Function
 
 
 class ChatRequest(Options):
@@ -130,9 +119,14 @@ class ChatRequest(Options):
         "tool_prompt": [""],
         "verbosity": ["medium"],
     }
+    names: ClassVar[Names] = {
+        **Options.names,
+        "allowed_tools": "tool_choice.allowed_tools",
+        r"(tools\[\d+\]|.*tool_calls\[\d+\])\.(\w+)": r"\1.function.\2",
+    }
 
     messages: Annotated[Items[_Message], Field(min_length=1)]
-    tools: Items[Annotated[_Tool, _require_type("function")]] = Field(default=[])
+    tools: Items[Annotated[_Tool, by_type(function=_Tool)]] = Field(default=[])
     tool_choice: Annotated[_ToolChoice, PlainValidator(_as_tool_choice)] = _ToolChoice()
     reasoning_effort: str = ""
     max_reasoning_tokens: Count | None = None
@@ -150,6 +144,9 @@ class ChatRequest(Options):
         if self.add_generation_prompt == self.continue_final_message:
             raise Refused("add_generation_prompt", "must be the opposite of continue_final_message")
         return self
+
+    def wanted_calls(self, calls: Sequence[api.ToolCall]) -> Sequence[api.ToolCall]:
+        return calls if self.parallel_tool_calls else calls[:1]
 
     def requests(self) -> list[api.GenerateRequest]:
         functions = [tool.function for tool in self.tools]

@@ -1,24 +1,25 @@
 """A completion of raw text: its request and its choices."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import model_validator
 
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common.dialects.bodies import Count, Neutral, Refused, Texts
+from warmlane_common.dialects.bodies import Count, Neutral, Refused, Texts, no_token_ids
 from warmlane_common.dialects.errors import Json
 from warmlane_common.dialects.logprobs import logprob
 from warmlane_common.dialects.openai.choices import Choices, finish_reason
 from warmlane_common.dialects.openai.options import Options
 
 _DEFAULT_TOKENS = 16
+_CURE = "With lm-eval, add tokenized_requests=False to --model_args"
 
 
 class CompletionRequest(Options):
     unsupported: ClassVar[Neutral] = {**Options.unsupported, "suffix": [""]}
 
-    prompt: Texts
+    prompt: Annotated[Texts, no_token_ids(_CURE)]
     echo: bool = False
     best_of: Count = 1
     logprobs: Count | None = None

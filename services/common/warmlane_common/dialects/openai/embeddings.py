@@ -3,36 +3,33 @@
 import base64
 import struct
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, ClassVar, Literal
 
 from warmlane.v1 import inference_pb2 as api
-from warmlane_common.dialects.bodies import Fields, Positive, Texts
-from warmlane_common.dialects.errors import Json, invalid
-from warmlane_common.dialects.openai.options import ModelName
+from warmlane_common.dialects.bodies import Names, Positive, Texts, no_token_ids
+from warmlane_common.dialects.errors import Json
+from warmlane_common.dialects.openai.options import Routed
+
+_CURE = "With LangChain, pass check_embedding_ctx_length=False to OpenAIEmbeddings"
 
 
-class EmbeddingRequest(Fields):
-    harmless = ("user",)
+class EmbeddingRequest(Routed):
+    names: ClassVar[Names] = {r"inputs(\[\d+\])?": r"input\1"}
 
-    model: ModelName = ""
-    routing_key: str = ""
-    input: Texts
+    input: Annotated[Texts, no_token_ids(_CURE)]
     truncate: bool = False
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Positive | None = None
 
     def request(self) -> api.EmbedRequest:
         return api.EmbedRequest(
-            model=self.model,
-            routing_key=self.routing_key,
+            **self.routing(),
             inputs=self.input,
             truncate=self.truncate,
+            dimensions=self.dimensions or 0,
         )
 
     def response(self, embedded: api.EmbedResponse) -> Json:
-        length = len(embedded.embeddings[0].values)
-        if self.dimensions not in (None, length):  # Truncation ruins most models' vectors.
-            raise invalid("dimensions", f"is not supported. Leave it out, or send {length}")
         encode = _as_base64 if self.encoding_format == "base64" else list
         tokens = embedded.usage.prompt_tokens
         return {

@@ -1,5 +1,6 @@
 """What chats and completions have in common, with OpenAI's defaults and llama-server's extras."""
 
+import hashlib
 import re
 import secrets
 from collections.abc import Collection, Sequence
@@ -14,19 +15,30 @@ from warmlane_common.dialects.bodies import (
     Count,
     Fields,
     JsonText,
+    Names,
     Neutral,
     Positive,
-    Texts,
+    Stops,
 )
 from warmlane_common.dialects.errors import invalid, too_large
-from warmlane_common.requests import MAX_REQUEST_BYTES
+from warmlane_common.requests import MAX_REQUEST_BYTES, MAX_ROUTING_KEY_BYTES
 from warmlane_common.rpc.router_address import OVERSIZED
 
 MAX_CHOICES = 32  # Each is a request of its own to the router.
 UNLIMITED = -1  # llama-server's value for no limit, no top_k or no seed.
 
+BOOKKEEPING = (
+    *("metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+)
+
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # With a stride of 1, seeds 1 and 2 would share choices.
 _MOST_BIASES = 2048
+_SYNONYMS = {
+    "max_new_tokens": ("max_tokens", "max_completion_tokens", "n_predict"),
+    "sampling.repetition_penalty": ("repetition_penalty", "repeat_penalty"),
+    "json_schema": ("response_format", "json_schema"),
+}
 
 
 def _real_name(model: str) -> str:
@@ -55,10 +67,37 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class Options(Fields):
+class Routed(Fields):
+    """A request that names its model."""
+
+    model: ModelName = ""
+    routing_key: str = ""
+    user: Any = ""
+    batch_priority: bool = False
+
+    def routing(self) -> dict[str, Any]:
+        """The gRPC request's fields. Without a routing_key, the user keeps to one of its models."""
+        key = self.routing_key or str(self.user)
+        if not self.routing_key and len(key.encode()) > MAX_ROUTING_KEY_BYTES:
+            key = hashlib.sha256(key.encode()).hexdigest()
+        return {"model": self.model, "routing_key": key, "batch_priority": self.batch_priority}
+
+
+class Basics(Routed):
+    """What every API that generates calls by the same names."""
+
+    names: ClassVar[Names] = {r"sampling\.(.*)": r"\1"}
+
+    stream: bool = False
+    temperature: float | None = None
+    top_k: Limit = 0
+    top_p: float | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = UNLIMITED
+
+
+class Options(Basics):
     harmless: ClassVar[Collection[str]] = (
-        *("user", "metadata", "store", "service_tier", "safety_identifier"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        *BOOKKEEPING,
         *("cache_prompt", "id_slot", "timings_per_token"),
         # These only tune samplers that must be off.
         *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold"),
@@ -74,23 +113,21 @@ class Options(Fields):
         "top_n_sigma": [-1],
         "xtc_probability": [0],
     }
+    names: ClassVar[Names] = {
+        **Basics.names,
+        "min_new_tokens": "min_tokens",
+        "regex": "response_format.value",
+    }
 
-    model: ModelName = ""
-    routing_key: str = ""
-    batch_priority: bool = False
     truncate: bool = False
     n: Positive = 1
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_completion_tokens: Limit | None = None
     max_tokens: Limit | None = None
     n_predict: Limit | None = None
     min_tokens: Count = 0
-    stop: Texts = Field(default=[])
+    stop: Stops = Field(default=[])
     ignore_eos: bool = False
-    temperature: float | None = None
-    top_k: Limit = 0
-    top_p: float | None = None
     min_p: float = 0
     typical_p: float | None = None
     repetition_penalty: float | None = None
@@ -98,10 +135,14 @@ class Options(Fields):
     frequency_penalty: float = 0
     presence_penalty: float = 0
     logit_bias: Annotated[dict[int, float], BeforeValidator(_by_token_id)] = Field(default={})
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = UNLIMITED
     response_format: AnswerFormat = ANY_TEXT
     json_schema: JsonText | None = None
     grammar: str = ""
+
+    def name_of(self, field: str) -> str:
+        if synonyms := _SYNONYMS.get(field):
+            return next((name for name in synonyms if name in self.model_fields_set), synonyms[0])
+        return super().name_of(field)
 
     def fan_out(
         self, inputs: Sequence[api.GenerateRequest], default_tokens: int
@@ -112,7 +153,7 @@ class Options(Fields):
             raise invalid("n" if self.n > 1 else "prompt", fault)
         shared = self._shared(default_tokens)
         # One key, so that an alias gives every choice to the same model.
-        shared.routing_key = self.routing_key or (secrets.token_hex(8) if choices > 1 else "")
+        shared.routing_key = shared.routing_key or (secrets.token_hex(8) if choices > 1 else "")
         requests = []
         for choice in range(choices):
             requests.append(request := api.GenerateRequest())
@@ -139,8 +180,7 @@ class Options(Fields):
                 raise invalid("json_schema", "and response_format are both set. Set one of them")
             constraint = {"json_schema": self.json_schema}
         return api.GenerateRequest(
-            model=self.model,
-            batch_priority=self.batch_priority,
+            **self.routing(),
             truncate=self.truncate,
             max_new_tokens=None if tokens == UNLIMITED else tokens,
             min_new_tokens=self.min_tokens,

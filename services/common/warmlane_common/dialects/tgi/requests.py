@@ -6,7 +6,7 @@ from pydantic import Field
 
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.dialects.answer_format import ANY_TEXT, AnswerFormat
-from warmlane_common.dialects.bodies import Count, Fields, Neutral, Positive, Texts
+from warmlane_common.dialects.bodies import Count, Fields, Names, Neutral, Positive, Stops, Texts
 from warmlane_common.requests import MAX_LOGPROBS
 
 
@@ -28,7 +28,7 @@ class Parameters(Fields):
     repetition_penalty: float = 1
     frequency_penalty: float = 0
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
-    stop: Texts = Field(default=[])
+    stop: Stops = Field(default=[])
     truncate: Positive | None = None
     grammar: AnswerFormat = ANY_TEXT
     return_full_text: bool | None = None
@@ -44,6 +44,10 @@ class Parameters(Fields):
 
 class Generation(Fields):
     harmless = ("options",)  # Those of Hugging Face's hosted API, such as wait_for_model.
+    names: ClassVar[Names] = {
+        "json_schema|regex": "parameters.grammar",
+        r"(?:sampling\.|(?=stop|max_new_tokens))(.*)": r"parameters.\1",
+    }
 
     inputs: Annotated[str, Field(min_length=1)]
     parameters: Parameters = Parameters()
@@ -75,7 +79,6 @@ class Embedding(Fields):
     """As Text Embeddings Inference takes it, and huggingface_hub's feature_extraction sends it."""
 
     unsupported: ClassVar[Neutral] = {
-        "dimensions": [],
         "encoding_format": ["float"],
         "normalize": [True],
         "prompt_name": [],
@@ -84,6 +87,9 @@ class Embedding(Fields):
 
     inputs: Texts
     truncate: bool = False
+    dimensions: Count = 0
 
     def request(self) -> api.EmbedRequest:
-        return api.EmbedRequest(inputs=self.inputs, truncate=self.truncate)
+        return api.EmbedRequest(
+            inputs=self.inputs, truncate=self.truncate, dimensions=self.dimensions
+        )

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.dialects.answer_format import unenforced
 from warmlane_common.dialects.errors import Json
 from warmlane_common.dialects.logprobs import logprob
 from warmlane_common.dialects.tgi.requests import Generation
@@ -20,6 +21,7 @@ class Answer:
     """`full_text` is the route's default for return_full_text."""
 
     def __init__(self, asked: Generation, full_text: bool) -> None:
+        self._asked = asked
         self._given = given = asked.parameters
         full_text = full_text if given.return_full_text is None else given.return_full_text
         self._texts = [asked.inputs if full_text else ""]
@@ -35,7 +37,7 @@ class Answer:
             body["details"] = self._details(answer.finish) | {"prefill": [], "tokens": tokens}
             if self._given.top_n_tokens:
                 body["details"]["top_tokens"] = [_top_tokens(token) for token in answer.tokens]
-        return body
+        return body | unenforced(answer.finish, self._asked)
 
     def events(self, _: int, chunk: api.GenerateStreamResponse) -> list[Json]:
         """One event for each token. An answer's last event also has its whole text."""
@@ -45,6 +47,7 @@ class Answer:
             # A time limit can end an answer whose tokens have all been sent.
             events = events or [self._event(api.Token(control=True))]
             stop, last = chunk.finish.stop, events[-1]
+            last |= unenforced(chunk.finish, self._asked)
             last["token"]["text"] += stop
             last["generated_text"] = "".join([*self._texts, stop])
             if self._given.details:
@@ -113,7 +116,9 @@ def unit_vector(values: Sequence[float]) -> list[float]:
 
 
 def info(models: Sequence[api.Model], version: str) -> Json:
-    model = min(models, key=lambda model: (not model.is_default, model.embedding_dimensions > 0))
+    model = min(
+        models, key=lambda model: (not model.is_default, model.reranks, model.embedding_dimensions)
+    )
     embeds = model.embedding_dimensions > 0
     return {
         "model_id": model.name,
