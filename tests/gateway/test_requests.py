@@ -58,7 +58,7 @@ def test_tgi_samples_when_asked_to_or_given_a_filter(parameters, temperature):
 
 def test_nulls_neutral_values_and_harmless_parameters_change_nothing():
     assert tgi(best_of=1, watermark=False, adapter_id=None, top_k=None, stop=[]) == tgi()
-    assert chats(user="u", store=True, metadata={}, modalities=["text"], seed=-1) == chats()
+    assert chats(safety_identifier="u", store=True, metadata={}, modalities=["text"], seed=-1) == chats()
     assert chats(model="tgi", max_tokens=-1, top_k=-1, mirostat=0, cache_prompt=True) == chats()
 
 

@@ -5,6 +5,7 @@ import pytest
 from tests.processes import warmlane
 from tests.warmer.configs import config_of
 from warmlane_common.config.load import ConfigSource
+from warmlane_common.config.schema import TenantSettings
 from warmlane_common.errors import UserError
 from warmlane_warmer.requests_file import read_requests
 
@@ -51,8 +52,13 @@ def test_a_line_is_for_every_tenant_that_could_send_it(tmp_path, fields, audienc
 def test_a_chat_gets_its_tenants_system_prompt_unless_it_has_its_own(tmp_path):
     chats = [[{"role": role, "content": "mine"}] for role in ("user", "system")]
     lines, _ = read(tmp_path, "\n".join(json.dumps({"messages": chat}) for chat in chats))
-    contents = [[m.content for m in line.request_of("tenant's").messages] for line in lines]
-    assert contents == [["tenant's", "mine"], ["mine"]]
+
+    def contents(**settings):
+        tenant = TenantSettings(api_keys=[], system_prompt="tenant's", **settings)
+        return [[m.content for m in line.request_of(tenant).messages] for line in lines]
+
+    assert contents() == [["tenant's", "mine"], ["mine"]]
+    assert contents(prepend_system_prompt=True) == [["tenant's", "mine"], ["tenant's\n\nmine"]]
 
 
 def test_tools_and_constraints_are_replayed_and_a_schema_may_be_an_object(tmp_path):
@@ -60,7 +66,7 @@ def test_tools_and_constraints_are_replayed_and_a_schema_may_be_an_object(tmp_pa
     fields = {"tools": [{"name": "a", "parameters": schema}], "tool_choice": "none"}
     fields |= {"messages": [{"role": "user"}], "jsonSchema": schema, "logprobs": 999}
     (line,), _ = read(tmp_path, json.dumps(fields))
-    request = line.request_of("")
+    request = line.request_of(TenantSettings(api_keys=[]))
     assert request.json_schema == request.tools[0].parameters == json.dumps(schema)
     assert request.tool_choice == "none" and not request.HasField("logprobs")
 

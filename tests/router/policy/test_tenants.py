@@ -6,7 +6,6 @@ from tests.chats import ask
 from tests.router.configs import config, policy
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import RequestError
-from warmlane_common.requests import add_system_prompt
 from warmlane_router.policy.tenants import choose_target
 from warmlane_router.policy.transition import Transition
 
@@ -68,7 +67,7 @@ def test_the_system_prompt_goes_only_to_chats_that_bring_none():
     own = [{"role": "system", "content": ""}, *ask("Hi")]
     requests = [api.GenerateRequest(messages=m) for m in (ask("Hi"), own, [])]
     for request in requests:
-        add_system_prompt(request, tenant.system_prompt)
+        tenant.opening.add_to(request)
     contents = [[message.content for message in request.messages] for request in requests]
     assert contents == [["Be brief.", "Hi"], ["", "Hi"], []]
 
@@ -106,17 +105,18 @@ def test_an_alias_that_waits_does_not_lead_into_a_new_dedicated_lane():
 def test_an_empty_model_is_the_first_that_is_not_known_to_be_of_the_other_kind():
     rules = policy({"web": {"default_model": "b"}}, models=("e1", "e2", "a", "b"))
 
-    def defaults(**kinds):
-        return [rules.default_for(rules.tenants["web"], embeds, kinds) for embeds in (False, True)]
+    def defaults(**tasks):
+        return [rules.default_for(rules.tenants["web"], t, tasks) for t in ("generate", "embed")]
 
-    assert defaults(e1=True, e2=True, a=False, b=False) == ["b", "e1"]
-    assert defaults(e1=True, e2=True, a=False, b=True) == ["a", "b"]
-    assert defaults(e2=True, a=False, b=False) == ["b", "e1"]  # Never e2 while e1 loads.
-    assert defaults(e1=False, e2=False, a=False, b=False) == ["b", "b"]
+    assert defaults(e1="embed", e2="embed", a="generate", b="generate") == ["b", "e1"]
+    assert defaults(e1="embed", e2="embed", a="generate", b="embed") == ["a", "b"]
+    assert defaults(e2="embed", a="generate", b="generate") == ["b", "e1"]  # Not e2 while e1 loads.
+    assert defaults(e1="rerank", e2="embed", a="generate", b="rerank") == ["a", "e2"]
+    assert defaults(e1="generate", e2="generate", a="generate", b="generate") == ["b", "b"]
 
 
 def test_a_model_that_is_added_takes_no_embeddings_while_it_loads():
     switch = Transition(config({"web": {}}, models=("chat", "old")))
     switch.begin(config({"web": {}}, models=("chat", "new", "old")), ready={"chat", "old"})
-    rules, kinds = switch.policy, {"chat": False, "old": True}
-    assert rules.default_for(rules.tenants["web"], True, kinds) == "old"
+    rules, kinds = switch.policy, {"chat": "generate", "old": "embed"}
+    assert rules.default_for(rules.tenants["web"], "embed", kinds) == "old"

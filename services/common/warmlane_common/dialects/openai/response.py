@@ -99,11 +99,11 @@ class Response(Blocks):
         members |= {"logprobs": []} if block.kind == "text" else {}
         return self._about(block, f"{_EVENT_NAMES[block.kind]}.{stage}", **members)
 
-    def _about(self, block: Block, name: str, **members: object) -> Json:
+    def _about(self, block: Block, name: str, /, **members: object) -> Json:
         members |= {} if block.kind == "call" else {"content_index": 0}
         return self._event(name, item_id=self._id_of(block), output_index=block.index, **members)
 
-    def _event(self, name: str, **members: object) -> Json:
+    def _event(self, name: str, /, **members: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **members}
 
 
