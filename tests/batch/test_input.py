@@ -32,6 +32,35 @@ def test_utf_16_is_refused_as_a_whole(tmp_path, encoding):
         pass
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps([{"prompt": "a"}] * 2),
+        json.dumps([{"prompt": "a" * MAX_LINE_BYTES}]),
+        "\ufeff\r\n" + json.dumps([{"prompt": "a"}] * 2, indent=2) + "\r\n\r\n",
+        '[{"prompt": "a"},\n{"prompt": "b"}]\n',
+    ],
+    ids=itertools.count(),
+)
+def test_a_file_that_is_one_array_is_named_with_its_cure(tmp_path, text):
+    (path := tmp_path / "in.json").write_text(text)
+    with pytest.raises(UserError, match=r"is one JSON array.* jq -c '\.\[\]' "), open_input(path):
+        pass
+
+
+@pytest.mark.parametrize("text", ['["a"]\n{}\n["b"]', '[bad\n{}\n{"prompt": "a"}'])
+def test_a_first_line_with_a_bracket_is_only_a_bad_line(tmp_path, text):
+    (path := tmp_path / "in.jsonl").write_text(text)
+    with open_input(path) as source:
+        assert len(list(source)) == 3
+
+
+def test_content_may_be_empty_or_left_out_of_an_assistants_call():
+    call = {"role": "assistant", "content": None, "toolCalls": [{"name": "now"}]}
+    _, request = parse(json.dumps({"messages": [{"role": "user", "content": ""}, call]}).encode())
+    assert [message.role for message in request.messages] == ["user", "assistant"]
+
+
 def test_a_line_is_a_request_at_batch_priority_with_schemas_as_objects_or_text():
     schema = {"type": "object", "title": "é"}
     tools = [{"parameters": schema}, {"parameters": json.dumps(schema)}]
@@ -63,6 +92,10 @@ def test_a_line_is_a_request_at_batch_priority_with_schemas_as_objects_or_text()
         (b'{"input": ["secret"]}', "INVALID_FIELD", "Did you mean inputs?"),
         (b'{"messages": [{"contnt": ""}]}', "INVALID_FIELD", "messages[0]. Did you mean content?"),
         (b'{"messages": ["secret"]}', "INVALID_FIELD", "messages should be a list"),
+        (b'{"messages": [{"content": null}]}', "INVALID_FIELD", "[0].content is required"),
+        (b'{"messages": [{"role": "assistant"}]}', "INVALID_FIELD", "[0].content is required"),
+        (b'{"messages": [{"tool_calls": [{}]}]}', "INVALID_FIELD", "[0].content is required"),
+        (b'{"custom_id": "a", "prompt": "secret"}', "INVALID_FIELD", "its request in body"),
         (b'{"messages": 5}', "INVALID_FIELD", "messages should be a list"),
         (b'{"stop": "secret"}', "INVALID_FIELD", "stop should be a list"),
         (b'{"prompt": "secret\\ud800"}', "INVALID_FIELD", "prompt should be a string"),

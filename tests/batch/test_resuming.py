@@ -1,4 +1,5 @@
 import contextlib
+import hashlib
 import json
 import os
 import random
@@ -148,10 +149,31 @@ def test_a_doubled_damaged_or_newer_output_is_left_alone(files):
     for content, message in [
         (whole * 2, "two records for line 1"),
         (whole + whole[:60] + b"\n", "line 5 is not a record .* Delete that line"),
-        (whole.replace(b'"version":1', b'"version":2'), "a newer warmlane"),
+        (whole.replace(b'"version":1', b'"version":3'), "a newer warmlane"),
     ]:
         files.output.write_bytes(content)
         files.refuses(message)
+
+
+def test_records_of_the_first_release_resume_untouched(files):
+    lines = ['{"messages": [{"role": "user"}]}', '{"custom_id": "a"}', '{"custom_id": "a"}']
+    files.write(lines)
+    answer = '"response":{"text":"Hi","finish":{"reason":"FINISH_REASON_END_OF_TEXT"}}'
+    error = '"error":{"reason":"INVALID_FIELD","message":"no."}'
+    stored = ""
+    for number, (line, result) in enumerate(zip(lines, [answer, error, error], strict=True), 1):
+        digest = hashlib.sha256(line.encode()).hexdigest()[:16]
+        stored += f'{{"version":1,"line":{number},"line_digest":"{digest}","id":null,{result}}}\n'
+    files.output.write_text(stored)
+    assert files.run() == [] and files.output.read_text() == stored
+
+
+def test_a_repeated_custom_id_stops_the_job_even_if_the_first_has_its_record(files):
+    lines = [json.dumps({"custom_id": name}) for name in ("a", "b", None, None, "b", "a")]
+    files.write(lines[:4])
+    assert len(files.run()) == 4
+    files.write(lines)
+    files.refuses("line 5 has the same custom_id as line 2")
 
 
 def test_paths_that_cannot_work_are_refused(files, tmp_path):

@@ -5,11 +5,18 @@ import signal
 import subprocess
 
 import pytest
+from openai.types import Completion, CreateEmbeddingResponse
+from openai.types.chat import ChatCompletion
 
+from tests import embeddings
 from tests.chats import ask, counted
 from tests.processes import WARMLANE, Stack, free_address, wait_until, warmlane
 
 TENANTS = """
+[tenants.narrow]
+api_keys = ["narrow"]
+max_streams = 2
+
 [tenants.reports]
 api_keys = ["reports"]
 max_streams = 8
@@ -22,7 +29,7 @@ max_runtime = "2s"
 
 @pytest.fixture(scope="module")
 def own_stack(tmp_path_factory, model_table):
-    config = f"[models.chat]\n{model_table}{TENANTS}"
+    config = f'[models.chat]\n{model_table}[models.vectors]\nsource = "{embeddings.MODEL}"{TENANTS}'
     with Stack(tmp_path_factory.mktemp("batch"), config=config) as stack:
         yield stack
 
@@ -60,6 +67,49 @@ class Job:
 def counting(number):
     sampling = {"temperature": 0}
     return {"id": number, "prompt": "1, 2, 3, 4, 5, 6,", "max_new_tokens": 6, "sampling": sampling}
+
+
+def posted(custom_id, path, **body):
+    return {"custom_id": custom_id, "method": "POST", "url": f"/v1/{path}", "body": body}
+
+
+def test_openais_lines_get_openais_records_and_resume(own_stack, tmp_path):
+    count = {"prompt": counting(0)["prompt"], "max_tokens": 6, "temperature": 0}
+    chat = {"model": "chat", "messages": ask("Name a colour."), "max_tokens": 2}
+    lines = [
+        "not JSON",
+        posted("chat", "chat/completions", **chat, n=3, logprobs=True),  # Over max_streams.
+        posted("count", "completions", **count),
+        posted("vectors", "embeddings", model="vectors", input=["a cat", "a dog"]),
+        posted("hot", "chat/completions", **chat, n=2, top_p=7),
+        posted("absent", "completions", **count, model="gpt-4o"),
+        counting(7),
+    ]
+    job = Job(tmp_path, own_stack.address, lines, "narrow")
+    result = job.run()
+    assert result.returncode == 3 and result.stdout.startswith("4 answered, 3 failed.")
+    *records, own = job.records()
+    assert (own["version"], own["id"], own["response"]["text"]) == (1, 7, counted(8))
+    assert [r["custom_id"] for r in records] == [None, *(n["custom_id"] for n in lines[1:6])]
+    assert {r["version"] for r in records} == {2} and len({r["id"] for r in records}) == 6
+    codes = [r["error"] and r["error"]["code"] for r in records]
+    assert codes == ["invalid_json", None, None, None, "invalid_field", "model_not_found"]
+    responses = [record["response"] for record in records[1:]]
+    assert [response["status_code"] for response in responses] == [200, 200, 200, 400, 404]
+    assert all(response["request_id"] for response in responses)
+
+    bodies = [response["body"] for response in responses]
+    choices = ChatCompletion.model_validate(bodies[0], strict=True).choices
+    assert [choice.index for choice in choices if choice.logprobs.content] == [0, 1, 2]
+    assert Completion.model_validate(bodies[1], strict=True).choices[0].text == counted(8)
+    vectors = CreateEmbeddingResponse.model_validate(bodies[2], strict=True).data
+    assert [sum(v * v for v in each.embedding) for each in vectors] == [pytest.approx(1)] * 2
+    assert bodies[3]["error"]["param"] == "top_p" and "sampling" not in str(bodies[3])
+
+    *kept, last = job.output.read_bytes().splitlines(keepends=True)
+    job.output.write_bytes(b"".join(kept) + last[:-9])
+    assert job.run().stdout.startswith("4 answered, 3 failed.")
+    assert job.output.read_bytes().startswith(b"".join(kept)) and len(job.records()) == 7
 
 
 def test_a_job_outlives_a_kill_an_interrupt_and_its_router(own_stack, tmp_path):

@@ -1,6 +1,7 @@
 """Compares the input with the records that exist, and finds what is left to do."""
 
 import contextlib
+import hashlib
 import heapq
 import itertools
 from collections import Counter
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from warmlane_batch.disk_sort import DiskSort
 from warmlane_batch.input_file import InputFile, digest_of
+from warmlane_batch.openai_lines import custom_id_of
 from warmlane_batch.order import prefix_key
 from warmlane_batch.output_file import OutputFile
 from warmlane_batch.records import Outcome, Receipt
@@ -29,6 +31,11 @@ class _Stale(NamedTuple):
     offset: int
 
 
+class _Named(NamedTuple):
+    id_digest: bytes
+    number: int
+
+
 @dataclass(frozen=True)
 class Backlog:
     done: Counter[str]  # Lines, by outcome.
@@ -42,10 +49,12 @@ def find_backlog(source: InputFile, output: OutputFile) -> Iterator[Backlog]:
     """Leaves `output` ready for more records, or raises and leaves it as it was."""
     done = Counter[str]()
     with DiskSort(_Pending) as pending:
-        with DiskSort(Receipt) as receipts, DiskSort(_Stale) as stale:
+        with DiskSort(Receipt) as receipts, DiskSort(_Stale) as stale, DiskSort(_Named) as named:
             for receipt in output.receipts():
                 receipts.add(receipt)
             for line, found in _pairs(source, receipts, output):
+                if line and (custom_id := custom_id_of(line.content)) is not None:
+                    named.add(_Named(hashlib.sha256(str(custom_id).encode()).digest(), line.number))
                 if line and found and digest_of(line) == found.digest:
                     done[found.outcome] += 1
                     continue
@@ -60,9 +69,22 @@ def find_backlog(source: InputFile, output: OutputFile) -> Iterator[Backlog]:
                 if line:
                     key = prefix_key(line.content)
                     pending.add(_Pending(key, line.number, line.offset, digest_of(line)))
+            if pending.count:
+                _check_unique(named, source)
             output.repair(row.offset for row in stale)
         lines = (source.read_again(row.number, row.offset, row.digest) for row in pending)
         yield Backlog(done, stale.count, pending.count, lines)
+
+
+def _check_unique(named: DiskSort[_Named], source: InputFile) -> None:
+    """An error record would not do: in a table by custom_id, it would replace the answer."""
+    pairs = itertools.pairwise(named)
+    repeats = ((b.number, a.number) for a, b in pairs if a.id_digest == b.id_digest)
+    if first := min(repeats, default=None):
+        raise UserError(
+            f"{source.path}: line {first[0]} has the same custom_id as line {first[1]}. "
+            "Give each line its own, since answers are matched by it."
+        )
 
 
 def _pairs(

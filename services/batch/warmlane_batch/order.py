@@ -33,6 +33,7 @@ def prefix_key(content: bytes | None) -> bytes:
 
 def _texts(fields: Any) -> Iterator[object]:
     """Yields the fields that decide what the prefix cache can share, most significant first."""
+    fields = fields.get("body") or fields  # OpenAI's lines have the same names there.
     yield f"{fields.get('model') or ''}\n"
     yield fields.get("tools") or ""
     yield fields.get("prompt") or ""

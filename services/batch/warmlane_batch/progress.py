@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -24,23 +24,25 @@ class Tally:
     total_lines: int
     lines: Counter[str]
     started: float = field(default_factory=time.monotonic)
-    responses: int = 0
+    answered_lines: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
 
-    def add(self, response: Response) -> None:
-        usage = response.finish.usage if isinstance(response, GenerateResponse) else response.usage
-        self.responses += 1
-        self.prompt_tokens += usage.prompt_tokens
-        self.cached_tokens += usage.cached_prompt_tokens
-        self.generated_tokens += usage.generated_tokens
+    def add(self, responses: Sequence[Response]) -> None:
+        """Counts the responses to one line."""
+        self.answered_lines += 1
+        for each in responses:
+            usage = each.finish.usage if isinstance(each, GenerateResponse) else each.usage
+            self.prompt_tokens += usage.prompt_tokens
+            self.cached_tokens += usage.cached_prompt_tokens
+            self.generated_tokens += usage.generated_tokens
 
     def status(self, now: float) -> str:
         done = self.lines.total()
         text = f"{done:,} of {self.total_lines:,} lines, {self.lines[Outcome.FAILED]:,} failed"
-        if self.responses:
-            seconds = (self.total_lines - done) * (now - self.started) / self.responses
+        if self.answered_lines:
+            seconds = (self.total_lines - done) * (now - self.started) / self.answered_lines
             text += f", {timedelta(seconds=round(seconds))} left"
         return text
 
@@ -54,7 +56,8 @@ class Tally:
         if self.prompt_tokens:
             seconds = now - self.started
             text += (
-                f" This run answered {self.responses:,} in {timedelta(seconds=round(seconds))}: "
+                f" This run answered {self.answered_lines:,} "
+                f"in {timedelta(seconds=round(seconds))}: "
                 f"{self.prompt_tokens / seconds:,.0f} prompt tokens/s "
                 f"({self.cached_tokens / self.prompt_tokens:.0%} cached), "
                 f"{self.generated_tokens / seconds:,.1f} generated tokens/s."

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.message import Message
@@ -12,11 +13,11 @@ from warmlane.client import AsyncClient, WarmlaneError
 from warmlane.v1.inference_pb2 import EmbedRequest
 from warmlane_batch import retries
 from warmlane_batch.records import Response
-from warmlane_batch.requests import Failure, Request
+from warmlane_batch.requests import Request
 from warmlane_batch.retries import Verdict
 from warmlane_batch.stream_limit import StreamLimit
 from warmlane_common.errors import Reason, UserError
-from warmlane_common.rpc.router_address import OVERSIZED, RouterAddress, is_oversized
+from warmlane_common.rpc.router_address import RouterAddress, is_oversized
 
 _PROBE_SECONDS = 20
 
@@ -46,18 +47,28 @@ class Sender:
             except WarmlaneError as error:
                 self._note_failure(error, retries.judge(error))
 
-    async def answer(self, request: Request) -> Response | Failure:
+    async def answer_all(self, requests: Sequence[Request]) -> list[Response]:
+        """Each is retried alone, so a line may have more choices than its tenant has streams."""
+        tasks = [asyncio.create_task(self.answer(request)) for request in requests]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def answer(self, request: Request) -> Response:
+        """Raises WarmlaneError if the request is at fault, and UserError if the job must stop."""
         attempts, runtime_limits = itertools.count(), 0
         while True:
             try:
                 async with self._streams.hold():
                     response = await self._send(request)
             except WarmlaneError as error:
-                if is_oversized(error):
-                    return Failure(Reason.REQUEST_TOO_LARGE, OVERSIZED)
                 runtime_limits += error.reason == Reason.RUNTIME_LIMIT
-                if (verdict := retries.judge(error, runtime_limits)) is Verdict.BAD_LINE:
-                    return Failure(error.reason, error.message)
+                verdict = retries.judge(error, runtime_limits)
+                if verdict is Verdict.BAD_LINE or is_oversized(error):
+                    raise
                 self._note_failure(error, verdict)
                 await asyncio.sleep(retries.wait_seconds(error, next(attempts), random.random()))
             else:
