@@ -69,6 +69,7 @@ def test_a_line_that_reaches_no_endpoint_has_no_response(content, custom_id, cod
     [
         ({"stream": True}, "stream"),
         ({"n": 33}, "n"),
+        ({"max_tokens": 2.5}, "max_tokens"),
         ({"temperature": float("nan")}, "temperature"),
         ({"messages": [{"role": "user", "content": None}]}, "messages[0].content"),
         ({"messages": [HELLO, {"role": "assistant"}, HELLO]}, "messages[1].content"),
@@ -79,6 +80,11 @@ def test_a_bad_body_gets_the_endpoints_error(body, parameter):
     details = record["response"]["body"]["error"]
     assert (record["response"]["status_code"], details["param"]) == (400, parameter)
     assert record["error"] == {"code": "invalid_field", "message": details["message"]}
+
+
+def test_a_whole_number_may_have_a_point():
+    _, call = openai_lines.parse(line({"max_tokens": 20.0, "temperature": 1.0}))
+    assert (call.requests[0].max_new_tokens, call.requests[0].sampling.temperature) == (20, 1)
 
 
 def test_an_assistants_call_needs_no_content():

@@ -73,7 +73,7 @@ def parse(content: bytes | None) -> tuple[Id, Call | HttpError | Failure]:
     except HttpError as error:
         return custom_id, Failure(error.reason, error.message)
     try:
-        call = translate(envelope.body)
+        call = translate(_with_whole_numbers(envelope.body))
     except HttpError as error:
         return custom_id, error
     for request in call.requests:
@@ -98,6 +98,11 @@ def _endpoint(envelope: _Envelope) -> Callable[[Json], Call]:
             return translate
     message = f"url is {quote(envelope.url)}; it must be one of {', '.join(_ENDPOINTS)}."
     raise HttpError(HTTPStatus.NOT_FOUND, "INVALID_URL", message)
+
+
+def _with_whole_numbers(body: Json) -> Json:
+    """A table with a gap in a column of whole numbers exports 20 as 20.0."""
+    return {k: int(v) if type(v) is float and v.is_integer() else v for k, v in body.items()}
 
 
 def _chat(body: Json) -> Call:

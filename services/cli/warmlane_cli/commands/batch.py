@@ -25,6 +25,7 @@ def batch(
 ) -> None:
     """Answer a file of requests at batch priority. Run it again to resume.
 
+    Lines in OpenAI's batch format get records in OpenAI's format.
     The key is WARMLANE_API_KEY. Exits with 3 if any line got an error record.
     """
     from warmlane_batch.job import run
