@@ -1,10 +1,17 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from warmlane.internal.v1.engine_pb2 import Submission
-from warmlane.v1.inference_pb2 import FINISH_REASON_MAX_TOKENS, GenerateRequest, Sampling
-from warmlane_engine.output.answer import Answer
+from warmlane.v1.inference_pb2 import (
+    FINISH_REASON_END_OF_TEXT,
+    FINISH_REASON_MAX_TOKENS,
+    FINISH_REASON_STOP_SEQUENCE,
+    GenerateRequest,
+    Sampling,
+)
+from warmlane_engine.output.answer import Answer, Readers
 
 
 class Vocabulary:
@@ -87,3 +94,52 @@ def test_logprobs_are_those_before_temperature_and_bias():
 def test_alternatives_shorten_an_answer_that_has_no_limit_of_its_own():
     answer = Answer(Submission(request=GenerateRequest(logprobs=20)), [0], Vocabulary(), 9999)
     assert answer.sequence.max_tokens == 1 + 1024
+
+
+class Controls(Vocabulary):
+    end_ids = (7,)
+    control_texts = {6: "<|start|>", 7: "<|end|>"}  # noqa: RUF012
+
+    def piece(self, token_id):
+        return b"" if token_id in self.control_texts else super().piece(token_id)
+
+
+def write(script, stops, markup=(), **submission):
+    """Returns the tokens sent and the last progress, if the model writes `script`."""
+    request = GenerateRequest(stop=stops, sampling=Sampling(temperature=0))
+    readers = Readers(markup_texts={i: Controls.control_texts[i] for i in markup})
+    answer = Answer(Submission(request=request, **submission), [0], Controls(), 100, readers)
+    tokens = []
+    for token_id in script:
+        answer.sequence.tokens += answer.consume(np.eye(8, dtype=np.float32)[[token_id]], draft=[])
+        progress = answer.progress()
+        tokens += progress.tokens
+        if progress.finished:
+            break
+    return tokens, progress
+
+
+@pytest.mark.parametrize("markup", [(), (6,)])
+@pytest.mark.parametrize(
+    ("stops", "text", "stop", "reason"),
+    [
+        (["<|start|>"], "cab", "<|start|>", FINISH_REASON_STOP_SEQUENCE),
+        (["b<|start|>c"], "ca", "b<|start|>c", FINISH_REASON_STOP_SEQUENCE),
+        (["<|start|>a", "bc"], "ca", "bc", FINISH_REASON_STOP_SEQUENCE),
+        (
+            ["<|start|>a", "start", "<", "b<", "|>c", "<|start"],
+            "cabca",
+            "",
+            FINISH_REASON_END_OF_TEXT,
+        ),
+        (["<|end|>"], "cabca", "<|end|>", FINISH_REASON_END_OF_TEXT),
+    ],
+)
+def test_a_stop_string_sees_only_whole_control_tokens(stops, text, stop, reason, markup):
+    script = [5, 2, 6, 5, 0, 7]
+    whole, end = write(script, stops, markup)
+    assert ("".join(t.text for t in whole), end.stop, end.finished) == (text, stop, reason)
+    for steps in range(1, len(whole)):
+        ids = [token.id for token in write(script[:steps], stops, markup)[0]]
+        rest, resumed = write(script[len(ids) :], stops, markup, generated_ids=ids)
+        assert (rest, resumed.stop) == (whole[len(ids) :], stop)

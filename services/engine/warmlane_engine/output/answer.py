@@ -57,8 +57,9 @@ class Answer:
         least = max_total_tokens if request.ignore_eos else request.min_new_tokens
         self._min_tokens = len(prompt_ids) + least
         self._sampler = Sampler(request.sampling, prompt_ids)
+        self._stops = list(request.stop)
         self._detokenizer = Detokenizer(
-            request.stop, self._steering.reader if self._steering else None
+            self._stops, self._steering.reader if self._steering else None
         )
         self._resent_tokens = len(submission.generated_ids)  # The caller has these already.
         for token_id in submission.generated_ids:
@@ -162,17 +163,28 @@ class Answer:
         self._sampler.accept(token.id)
         vocabulary = self._vocabulary
         token.control = token.id in vocabulary.control_texts or token.id in vocabulary.end_ids
-        markup = self._markup_texts.get(token.id, "").encode()
-        tokens = self._detokenizer.push(
-            token, markup if token.control else vocabulary.piece(token.id)
-        )
-        self._unsent += self._calls.push(tokens) if self._calls else tokens
+        piece = self._control_piece(token.id) if token.control else vocabulary.piece(token.id)
+        self._pass_on(self._detokenizer.push(token, piece))
         return self._steering.observe(token.id) if self._steering else True
+
+    def _control_piece(self, token_id: int) -> bytes:
+        """A control token is spelled out only if a reader or a stop string looks for it."""
+        text = self._vocabulary.control_texts.get(token_id, "")
+        is_sought = token_id in self._markup_texts or any(text in stop for stop in self._stops)
+        return text.encode() if is_sought else b""
+
+    def _pass_on(self, tokens: list[api.Token]) -> None:
+        """Takes the tokens that the stop strings have let through."""
+        if self._calls:
+            for token in tokens:
+                if token.control and token.id not in self._markup_texts:
+                    token.text = ""
+            tokens = self._calls.push(tokens)
+        self._unsent += tokens
 
     def _flush(self, with_calls: bool) -> list[api.ToolCall]:
         """Releases all that is held back, and returns the calls in it."""
-        tokens = self._detokenizer.flush()
-        self._unsent += self._calls.push(tokens) if self._calls else tokens
+        self._pass_on(self._detokenizer.flush())
         calls = self._calls.take_calls() if self._calls and with_calls else []
         self._unsent += self._calls.flush() if self._calls else []
         return calls

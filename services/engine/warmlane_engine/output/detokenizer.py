@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from warmlane.v1.inference_pb2 import Token
 from warmlane_engine.output.reasoning import ReasoningReader
+from warmlane_engine.tools.patterns import undecided_length
 
 
 class Detokenizer:
@@ -25,41 +26,45 @@ class Detokenizer:
 
     def flush(self) -> list[Token]:
         released = self._watch(self._reasoning.flush()) if self._reasoning else []
-        return released + self._release_all()
+        return released + self._release(len(self._held))
 
     def _watch(self, tokens: list[Token]) -> list[Token]:
         """Stop strings are looked for in `text`, so never in the reasoning."""
         self._held += tokens
         if self.stopped_by:
-            self._cut(0)
+            self._cut(0, 0)
         if self.stopped_by or not self._stops:
-            return self._release_all()
-        text = "".join(token.text for token in self._held)
-        if found := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
-            index, self.stopped_by = min(found)
-            self._cut(index)
-            return self._release_all()
-        return self._release(self._safe_length(text))
+            return self._release(len(self._held))
+        found, safe_tokens = [], len(self._held)
+        for stop in self._stops:
+            texts = [_as_seen_by(stop, token) for token in self._held]
+            if (start := (text := "".join(texts)).find(stop)) >= 0:
+                found.append((_place(texts, start), stop))
+            elif length := undecided_length(text, (stop,)):
+                safe_tokens = min(safe_tokens, _place(texts, len(text) - length)[0])
+        if found:
+            place, self.stopped_by = min(found)
+            self._cut(*place)
+        return self._release(len(self._held) if found else safe_tokens)
 
-    def _release_all(self) -> list[Token]:
-        released, self._held = self._held, []
+    def _release(self, count: int) -> list[Token]:
+        released, self._held = self._held[:count], self._held[count:]
         return released
 
-    def _safe_length(self, text: str) -> int:
-        for index in range(len(text)):
-            tail = text[index:]
-            if any(stop.startswith(tail) for stop in self._stops):
-                return index
-        return len(text)
+    def _cut(self, index: int, offset: int) -> None:
+        for token in self._held[index:]:
+            token.text, offset = token.text[:offset], 0
 
-    def _release(self, length: int) -> list[Token]:
-        released = []
-        while self._held and len(self._held[0].text) <= length:
-            length -= len(self._held[0].text)
-            released.append(self._held.pop(0))
-        return released
 
-    def _cut(self, length: int) -> None:
-        for token in self._held:
-            token.text = token.text[:length]
-            length -= len(token.text)
+def _as_seen_by(stop: str, token: Token) -> str:
+    """A control token is no text, except to a stop string that has all of it."""
+    return "" if token.control and token.text not in stop else token.text
+
+
+def _place(texts: list[str], position: int) -> tuple[int, int]:
+    """Which of the texts has that character of them all, and where."""
+    index = 0
+    while position >= len(texts[index]):
+        position -= len(texts[index])
+        index += 1
+    return index, position

@@ -28,7 +28,7 @@ class Answer:
         self._streamed_tokens = 0
 
     def whole(self, answer: api.GenerateResponse) -> Json:
-        stop = answer.finish.stop  # TGI keeps it in the answer.
+        stop = _kept_stop(answer.finish)
         body: Json = {"generated_text": "".join([*self._texts, answer.text, stop])}
         if self._given.details:
             tokens = [_token(token, token.control) for token in answer.tokens]
@@ -46,7 +46,7 @@ class Answer:
         if chunk.HasField("finish"):
             # A time limit can end an answer whose tokens have all been sent.
             events = events or [self._event(api.Token(control=True))]
-            stop, last = chunk.finish.stop, events[-1]
+            stop, last = _kept_stop(chunk.finish), events[-1]
             last |= unenforced(chunk.finish, self._asked)
             last["token"]["text"] += stop
             last["generated_text"] = "".join([*self._texts, stop])
@@ -68,6 +68,11 @@ class Answer:
             "generated_tokens": finish.usage.generated_tokens,
             "seed": finish.seed if self._given.samples else None,
         }
+
+
+def _kept_stop(finish: api.Finish) -> str:
+    """TGI keeps a stop string in the answer, unless it names the token that ends the text."""
+    return finish.stop if finish.reason == api.FINISH_REASON_STOP_SEQUENCE else ""
 
 
 def _token(token: api.Token | api.Alternative, special: bool) -> Json:
