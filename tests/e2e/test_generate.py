@@ -41,6 +41,44 @@ def test_unary_and_stream_end_just_before_a_stop_string(client, stop, text):
     assert answer.finish.reason == api.FINISH_REASON_STOP_SEQUENCE
 
 
+def test_a_control_token_stops_an_answer_only_if_a_stop_string_has_all_of_it(client):
+    turns = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello!<|im_end|>"
+    request = {"prompt": turns, "temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
+    unstopped = client.generate(**request, stop=["start", "<"])
+    assert unstopped.tokens[1].id == client.tokenize(prompt="<|im_start|>")[0]
+    assert unstopped.finish.reason == api.FINISH_REASON_MAX_TOKENS
+    for stop, text in ("<|im_start|>", "\n"), ("\n<|im_start|>", ""):
+        answer = client.generate(**request, stop=stop)
+        chunks = list(client.stream(**request, stop=stop))
+        assert answer.text == text_of(chunks) == text
+        for finish in answer.finish, chunks[-1].finish:
+            assert (finish.reason, finish.stop) == (api.FINISH_REASON_STOP_SEQUENCE, stop)
+
+
+def test_a_prompt_has_the_logprobs_that_its_tokens_get_one_by_one(client):
+    prompt = "<|im_start|>" + "The quick brown fox jumps over a lazy dog, " * 4 + "or a 🦊"
+    request = {"prompt": prompt, "max_new_tokens": 2, "logprobs": 2, "temperature": 0}
+    plain = client.generate(**request)
+    answer = client.generate(**request, prompt_logprobs=True)
+    tokens = answer.prompt_tokens
+    assert not plain.prompt_tokens and answer.finish.usage.cached_prompt_tokens == 0
+    assert [token.id for token in tokens] == client.tokenize(prompt=prompt)
+    assert "".join(t.text for t in tokens) == b"".join(t.piece for t in tokens).decode() == prompt
+    assert [token.HasField("logprob") for token in tokens] == [False] + [True] * (len(tokens) - 1)
+    for position in 1, 2, 9, 31, 32, 33, 42:  # Steps score 32 at most.
+        before, scored = "".join(token.text for token in tokens[:position]), tokens[position]
+        forced = {"prompt": before, "max_new_tokens": 1, "logit_bias": {scored.id: 100}}
+        (alone,) = client.generate(**request | forced).tokens
+        ours, theirs = ([t.logprob, t.alternatives[0].logprob] for t in (scored, alone))
+        # With quantized products, another batch moves a logprob by up to 0.5 in this model.
+        assert alone.id == scored.id and ours == pytest.approx(theirs, abs=0.7)
+
+    first, *others = client.stream(**request, prompt_logprobs=True)
+    assert len(first.prompt_tokens) == len(tokens) and not any(c.prompt_tokens for c in others)
+    (only,) = client.generate(**request | {"prompt": "a"}, prompt_logprobs=True).prompt_tokens
+    assert only.text == "a"
+
+
 def test_characters_that_span_tokens_arrive_whole(client):
     for max_new_tokens in (7, 8, 9):
         chunks = list(client.stream(prompt="🦊" * 8, temperature=0, max_new_tokens=max_new_tokens))
@@ -112,6 +150,11 @@ BAD_REQUESTS = [
     ({"prompt": "a" * 2**21}, "REQUEST_TOO_LARGE", "the limit is 1,048,576"),
     ({"prompt": " a" * 5120}, "PROMPT_TOO_LONG", '5,120 tokens; model "chat" accepts 1,024'),
     ({"prompt": " a" * 99, "max_new_tokens": 2000}, "PROMPT_TOO_LONG", "2,048 together"),
+    (
+        {"prompt": " a" * 1024, "logprobs": 20, "prompt_logprobs": True},
+        "INVALID_FIELD",
+        "allows 1,024 tokens in the prompt and the answer together; they would have 1,025",
+    ),
 ]
 
 

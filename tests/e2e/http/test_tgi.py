@@ -44,6 +44,15 @@ def test_details_describe_each_token_and_the_stop_string_stays(hub):
     assert streamed[-1].details.generated_tokens == details.generated_tokens == len(streamed)
 
 
+def test_prefill_has_the_prompts_tokens_but_not_in_a_stream(hub, served):
+    ask = {"details": True, "decoder_input_details": True, "max_new_tokens": 1}
+    first, *others = prefill = hub.text_generation(COUNT, **ask).details.prefill
+    assert "".join(token.text for token in prefill) == COUNT
+    assert first.logprob is None and all(token.logprob < 0 for token in others)
+    reply = send(served.http, "/generate_stream", {"inputs": COUNT, "parameters": ask}, KEY)
+    assert reply.status == 422 and "not supported in a stream" in reply.json()["error"]
+
+
 def test_a_stream_samples_truncates_and_ends_with_its_details(served):
     parameters = {"sample": True, "seed": 9, "truncate": 4, "max_new_tokens": 2, "details": True}
     reply = send(served.http, "/generate_stream", {"inputs": COUNT, "parameters": parameters}, KEY)
@@ -62,7 +71,10 @@ def test_a_grammar_holds_the_answer(hub):
 
 def test_the_token_that_ends_an_answer_is_special(hub):
     turns = f"<|im_start|>user\n{QUESTION[0]['content']}<|im_end|>\n<|im_start|>assistant\n"
-    answer = hub.text_generation(f"{turns}The capital of France is Paris.", details=True)
+    answer = hub.text_generation(
+        f"{turns}The capital of France is Paris.", details=True, stop=["<|im_end|>"]
+    )
+    assert answer.generated_text.endswith("Paris.")
     assert (answer.details.finish_reason, answer.details.tokens[-1].special) == ("eos_token", True)
 
 

@@ -15,6 +15,7 @@ from warmlane_engine.output.answer import Answer, Readers
 
 
 class Vocabulary:
+    size = 6
     end_ids = ()
     control_texts = {}  # noqa: RUF012
 
@@ -143,3 +144,12 @@ def test_a_stop_string_sees_only_whole_control_tokens(stops, text, stop, reason,
         ids = [token.id for token in write(script[:steps], stops, markup)[0]]
         rest, resumed = write(script[len(ids) :], stops, markup, generated_ids=ids)
         assert (rest, resumed.stop) == (whole[len(ids) :], stop)
+
+
+def test_a_prompts_alternatives_count_toward_the_limit_and_a_resumed_one_is_not_scored():
+    request = GenerateRequest(logprobs=20, prompt_logprobs=True)
+    for ids, unscored in ([], 999), ([1], 0):
+        submission = Submission(request=request, generated_ids=ids)
+        answer = Answer(submission, [0] * 1000, Vocabulary(), 9999)
+        assert (answer.sequence.max_tokens, len(answer.sequence.unscored)) == (1024, unscored)
+        assert not answer.progress().prompt_tokens

@@ -82,7 +82,11 @@ class Simulation:
         self.now += sum(seconds)
         stepped = {self.scheduler.sequences[chunk.sequence_id]: chunk for chunk in plan.chunks}
         tokens = {s.id: self._sample(s, chunk) for s, chunk in stepped.items() if chunk.logits}
-        sampling = {s.id: self.sampling_seconds[s.tenant] for s in stepped if s.id in tokens}
+        sampling = {
+            s.id: self.sampling_seconds[s.tenant] * (chunk.scored + bool(chunk.logits))
+            for s, chunk in stepped.items()
+            if chunk.rows
+        }
         for sequence in stepped:
             self.spent[sequence.tenant] += self.machine.threads * sampling.get(sequence.id, 0)
         self.now += sum(sampling.values())
@@ -112,7 +116,7 @@ class Simulation:
         return sampled
 
     def _time(self, chunks):
-        works = [Work(c.start, len(c.tokens), c.logits, self._shared(c, chunks[0])) for c in chunks]
+        works = [Work(c.start, len(c.tokens), c.rows, self._shared(c, chunks[0])) for c in chunks]
         seconds = self.machine.pass_seconds(works) * self._random.uniform(0.8, 1.2)
         parts = list(map(self.machine.work_seconds, works))
         for chunk, part in zip(chunks, parts, strict=True):
@@ -144,6 +148,7 @@ class Simulation:
             if self._drafted[slot] and self.limits.rollback_tokens is not None:
                 assert len(plan.chunks) == 1 and logits - 1 <= self.limits.rollback_tokens
         assert len(self._holders) <= self.limits.max_batch_total_tokens
+        assert sum(chunk.scored for chunk in plan.chunks) <= 32
         largest_step = self.limits.max_batch_prefill_tokens + self.limits.max_sequences
         assert sum(len(chunk.tokens) for chunk in plan.chunks) <= max(largest_step, 32)
 

@@ -176,3 +176,30 @@ def test_a_burst_on_one_prefix_is_read_in_tiles_only_if_the_tenants_target_yield
     (strict_seconds, strict_pause), (seconds, pause) = map(seconds_and_worst_pause, (False, True))
     assert seconds < 0.7 * strict_seconds
     assert strict_pause < 0.12 and pause < 0.5
+
+
+@pytest.mark.parametrize("partial_hits", [True, False])
+def test_scoring_prompts_is_billed_and_keeps_another_tenants_target(partial_hits):
+    engine = Simulation(SMALL, partial_hits=partial_hits)
+    engine.sampling_seconds["eval"] = 0.01  # 32 tokens would take three times the target.
+    stream, prompt = engine.add(10, tenant="chat"), engine.text(200)
+    engine.run(1)
+    fields = {"tenant": "eval", "unscored": range(199), "sampling_seconds": 0.01}
+    prompts = [engine.add(prompt, 1, **fields) for _ in range(3)]
+    while engine.ends.keys() & prompts:
+        engine.step()
+    assert max(b - a for a, b in itertools.pairwise(engine.token_times[stream])) < 0.11
+    assert not any(sequence.unscored or sequence.cached_tokens for sequence in prompts)
+    billed = sum(sequence.thread_seconds for sequence in prompts)
+    assert billed == pytest.approx(engine.spent["eval"], rel=0.1)
+
+
+def test_all_tenants_together_score_no_more_rows_in_a_step_than_the_context_has():
+    engine = Simulation()
+    for tenant in "aab":
+        engine.add(100, 1, tenant, unscored=range(99))
+    plain = engine.add(300, 1, "c")
+    step = engine.step()
+    assert step.pop(plain) == 300 and sum(step.values()) == 32
+    engine.run(1000)
+    assert not engine.ends

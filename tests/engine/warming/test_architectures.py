@@ -89,6 +89,10 @@ class Engine:
         plan = plan or self.scheduler.plan(time.monotonic())
         self.preemptions += len(plan.preempted_ids)
         rows = self.context.run(plan).rows
+        for chunk in (chunk for chunk in plan.chunks if chunk.scored):
+            key = chunk.sequence_id
+            self.logits[self.scheduler.sequences[key]] += list(rows[key][: chunk.scored])
+            rows[key] = rows[key][chunk.scored :]
         tokens = {c.sequence_id: self._sample(c, rows) for c in plan.chunks if c.logits}
         seconds = list(map(self._costs.pass_seconds, plan.passes))
         self.scheduler.commit(plan, Result(tokens, seconds), time.monotonic())
@@ -188,6 +192,24 @@ def test_a_crowd_in_a_small_cache_is_preempted_and_gets_the_cold_logits(new_engi
     engine.finish()
     assert engine.preemptions and sum(s.cached_tokens > 0 for s in sequences) > 5
     assert max(engine.error(sequence, cold) for sequence in sequences) < TOLERANCE
+
+
+@pytest.mark.parametrize("uncached", [False, True])
+def test_a_prompt_is_scored_once_and_whole_despite_a_hit_and_a_preemption(new_engine, uncached):
+    engine, cold, prompt = new_engine(cells=256, sequences=4), new_engine(), text(0, 130)
+    engine.answer(prompt, [1], [50, 100])
+    older = engine.add(text(1, 100), text(2, 60))
+    engine.step()
+    scored = engine.add(prompt, text(3, 5), [50, 100])
+    scored.unscored, scored.uncached = range(129), uncached
+    for _ in range(2):
+        engine.step()
+    assert 0 < len(scored.unscored) < 129
+    engine.scheduler._admission._preempt(engine.scheduler.lanes[""])
+    engine.finish()
+    assert engine.preemptions and scored.cached_tokens == 0
+    assert len(engine.logits[scored]) == 129 + 5
+    assert max(engine.error(sequence, cold) for sequence in (older, scored)) < TOLERANCE
 
 
 @pytest.mark.parametrize("piece_tokens", [7, 40])  # Shorter and longer than the window.

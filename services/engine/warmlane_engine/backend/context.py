@@ -14,6 +14,7 @@ from warmlane_engine.backend.kernels import library
 from warmlane_engine.backend.model import Model
 from warmlane_engine.backend.native_context import NativeContext
 from warmlane_engine.data.plan import Chunk, Copy, Logits, Output, Pass, Plan
+from warmlane_engine.data.sequence import MOST_SCORED_TOKENS
 from warmlane_engine.limits import Limits
 from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.speculation import MOST_STEP_TOKENS
@@ -31,7 +32,7 @@ class Context(NativeContext):
         self._scratch_slot = limits.slots
         sequence_ids = limits.slots + 1
         largest_step = limits.max_batch_prefill_tokens + limits.max_sequences
-        logit_rows = max(sequence_ids, MOST_STEP_TOKENS)
+        logit_rows = max(sequence_ids, MOST_STEP_TOKENS, limits.max_sequences + MOST_SCORED_TOKENS)
         params = llama_cpp.llama_context_default_params()
         params.n_batch = max(largest_step, logit_rows)
         params.n_ctx = max(limits.max_batch_total_tokens, params.n_batch)
@@ -68,7 +69,7 @@ class Context(NativeContext):
         for chunks in plan.passes:
             start = time.monotonic()
             self._decode(self._renumber(chunks) if self._renumbers else chunks)
-            logits |= self._logits([chunk for chunk in chunks if chunk.logits])
+            logits |= self._logits([chunk for chunk in chunks if chunk.rows])
             pass_seconds.append(time.monotonic() - start)
         return Output(logits, pass_seconds)
 
@@ -141,8 +142,8 @@ class Context(NativeContext):
         """A copy, since the next pass overwrites llama.cpp's buffer. Its rows are in order."""
         if not chunks:
             return {}
-        ends = list(itertools.accumulate(chunk.logits for chunk in chunks))
+        ends = list(itertools.accumulate(chunk.rows for chunk in chunks))
         rows = np.empty((ends[-1], self._vocabulary_size), np.float32)
         ctypes.memmove(rows.ctypes.data, llama_cpp.llama_get_logits(self._handle), rows.nbytes)
         pairs = zip(chunks, ends, strict=True)
-        return {chunk.sequence_id: rows[end - chunk.logits : end] for chunk, end in pairs}
+        return {chunk.sequence_id: rows[end - chunk.rows : end] for chunk, end in pairs}

@@ -43,7 +43,7 @@ class NativeContext:
                 row += 1
                 tokens[row], positions[row], outputs[row] = token, position, False
                 slot_counts[row], slots[row][0] = 1, chunk.slot
-            for earlier in range(chunk.logits):
+            for earlier in range(chunk.rows):
                 outputs[row - earlier] = True
         # The scheduler has counted the cells, so a failure is a bug. The engine exits on it
         # rather than go on with a cache that is half written.

@@ -53,7 +53,7 @@ class PrefixCache(Protocol):
         """
 
     def catch_up(self, sequence: Sequence, now: float) -> None:
-        """Moves `computed` past all that is cached under its key, but never past its last token."""
+        """Moves `computed` past all that is cached under its key, but never past `skippable`."""
 
     def make_room(self, cells: int, now: float, spare_hot: bool) -> None:
         """Evicts until that many cells are free. Never ask for more than are unpinned."""

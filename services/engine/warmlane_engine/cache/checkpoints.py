@@ -131,7 +131,7 @@ class CheckpointCache(RadixCache):
             self._checkpoints[holding.tip] = holding
 
     def _match(self, sequence: Sequence, tree: Tree) -> tuple[Node, int]:
-        nodes = tree.whole_matches(sequence.tokens, at_most=len(sequence.tokens) - 1)
+        nodes = tree.whole_matches(sequence.tokens, at_most=sequence.skippable)
         usable = filter(self._can_resume_at, nodes)
         # Of two at one position, the checkpoint: it stays for the next sequence too.
         tip = max(usable, key=lambda n: (n.end, n in self._checkpoints), default=tree.root)

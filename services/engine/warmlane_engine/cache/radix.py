@@ -139,8 +139,7 @@ class RadixCache:
         return Tree() if sequence.uncached else self._trees[sequence.cache_key]
 
     def _match(self, sequence: Sequence, tree: Tree) -> tuple[Node, int]:
-        # The last token is always computed: sampling needs its logits.
-        return tree.match(sequence.tokens, at_most=len(sequence.tokens) - 1)
+        return tree.match(sequence.tokens, at_most=sequence.skippable)
 
     def _has_cold_cells(self, needed: int, now: float) -> bool:
         room = self._limits.max_batch_total_tokens - self.cells + self._cold_cells(now)

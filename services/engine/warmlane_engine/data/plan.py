@@ -21,6 +21,11 @@ class Chunk(NamedTuple):
     logits: int  # Trailing tokens that need logits: 0 in mid-prompt, else 1 + the draft's length.
     shared_cells: int = 0  # Cells that it is known to share with the first chunk of its pass.
     input_lengths: tuple[int, ...] = ()  # If its tokens are whole inputs to embed.
+    scored: int = 0  # Tokens just before those of `logits`, whose logits score a prompt.
+
+    @property
+    def rows(self) -> int:
+        return self.scored + self.logits
 
     @property
     def draft(self) -> list[int]:
@@ -75,5 +80,5 @@ class Result(NamedTuple):
     # sample gets its token in a later result, and sits out the steps until then.
     tokens: dict[int, list[int]]
     pass_seconds: list[float]
-    sampling_seconds: Mapping[int, float] = {}  # By sequence id, with its mask and logprobs.
+    sampling_seconds: Mapping[int, float] = {}  # By sequence id, with its mask and all logprobs.
     other_seconds: float = 0  # Planning, cache edits and reports, which all chunks share.

@@ -9,6 +9,9 @@ from warmlane_engine.data.origins import Origin
 from warmlane_engine.data.plan import Chunk
 from warmlane_engine.data.timeline import Timeline
 
+# In one step. Each needs a row of logits, which is up to 1 MiB, and drafts use as many.
+MOST_SCORED_TOKENS = 32
+
 
 class Purpose(Enum):
     """The values name the lanes of our own work, and cannot be a tenant's name."""
@@ -46,12 +49,13 @@ class Sequence:
     # the positions ahead at which the cache wants a chunk to end. Both are in order.
     branch_points: list[int] = field(default_factory=list)
     stops: list[int] = field(default_factory=list)
+    unscored: range = range(0)  # Positions in its prompt whose logits its logprobs still need.
     computed: int = 0
     cached_tokens: int = 0
     paid: int = 0  # The highest that `computed` has been. Recomputing up to here is not billed.
     thread_seconds: float = 0
     engine_seconds: float = 0  # Its part of the steps' time, billed or not.
-    sampling_seconds: float = 0  # What one of its tokens has lately cost to sample.
+    sampling_seconds: float = 0  # What one of its tokens has lately cost to sample or score.
     timeline: Timeline | None = None  # Kept only if it is traced.
     slot: int | None = None  # llama.cpp's sequence id, while it holds KV cells.
     last_step: int = 0  # The number of the last step that it was part of.
@@ -75,11 +79,25 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def skippable(self) -> int:
+        """The most tokens that may come from a cache. The next one's logits are needed."""
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+    @property
     def readable(self) -> int:
         """The most tokens that its next chunk may have."""
-        return self.stops[0] - self.computed if self.stops else self.pending
+        most = self.stops[0] - self.computed if self.stops else self.pending
+        if not self.unscored:
+            return most
+        # After a preemption, what it has scored already is read again in chunks of its own.
+        return min(most, self.unscored.start - self.computed or MOST_SCORED_TOKENS)
+
+    def scored_tokens(self, count: int) -> int:
+        """How many of its next `count` tokens must be scored."""
+        return min(count, len(self.unscored)) if self.computed in self.unscored else 0
 
     def next_chunk(self, count: int) -> Chunk:
         assert self.slot is not None
         tokens = self.tokens[self.computed : self.computed + count]
-        return Chunk(self.id, self.slot, self.computed, tokens, logits=int(count == self.pending))
+        logits, scored = int(count == self.pending), self.scored_tokens(count)
+        return Chunk(self.id, self.slot, self.computed, tokens, logits, scored=scored)

@@ -5,7 +5,7 @@ import contextvars
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, cast
 
 from warmlane.internal.v1.engine_pb2 import Progress, Refusal
 from warmlane.v1.inference_pb2 import Usage
@@ -37,6 +37,13 @@ class Answer(Protocol):
         """What it has held back. The caller adds how it ended."""
 
     def usage(self) -> Usage: ...
+
+
+class Scorer(Protocol):
+    """An answer whose sequence has `unscored` positions is also this."""
+
+    def score(self, rows: Rows) -> None:
+        """Takes the logits of the first of those positions. It never has to wait."""
 
 
 @dataclass
@@ -88,10 +95,13 @@ class OpenAnswers:
             for key, rows in held.items()
             if key in self._entries and not self._entries[key].answer.sequence.pending
         }
-        due |= {
-            c.sequence_id: (output.rows[c.sequence_id], c.draft) for c in plan.chunks if c.logits
-        }
         tokens, seconds = {}, {}
+        for chunk in plan.chunks:
+            key = chunk.sequence_id
+            if chunk.scored:
+                seconds[key] = self._score(self._entries[key], output.rows[key][: chunk.scored])
+            if chunk.logits:
+                due[key] = output.rows[key][chunk.scored :], chunk.draft
         for key, (rows, draft) in due.items():
             if not (entry := self._entries.get(key)):
                 continue
@@ -101,7 +111,7 @@ class OpenAnswers:
             start = time.monotonic()
             with self._boundary(entry.answer.sequence):
                 tokens[key] = entry.answer.consume(rows, draft)
-            seconds[key] = time.monotonic() - start
+            seconds[key] = seconds.get(key, 0) + time.monotonic() - start
         return Result(tokens, output.pass_seconds, seconds)
 
     def publish(self, plan: Plan, result: Result, began: float) -> None:
@@ -114,6 +124,13 @@ class OpenAnswers:
 
     def flush(self) -> None:
         self._reports.publish(next_step_seconds=None)
+
+    def _score(self, entry: Entry, rows: Rows) -> float:
+        """Returns the seconds that it took."""
+        start = time.monotonic()
+        with self._boundary(entry.answer.sequence):
+            cast(Scorer, entry.answer).score(rows)
+        return time.monotonic() - start
 
     def _report(self, entry: Entry, news: Callable[[], Progress]) -> None:
         answer, sequence = entry.answer, entry.answer.sequence

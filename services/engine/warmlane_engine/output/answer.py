@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from warmlane.internal.v1.engine_pb2 import Progress, Submission
 from warmlane.v1 import inference_pb2 as api
+from warmlane_common.errors import invalid
 from warmlane_common.requests import MAX_ALTERNATIVES
 from warmlane_engine.backend.vocabulary import Vocabulary
 from warmlane_engine.constraints.constraint import Constraint
@@ -12,13 +13,15 @@ from warmlane_engine.data.origins import Origin
 from warmlane_engine.data.plan import Logits
 from warmlane_engine.data.sequence import Sequence
 from warmlane_engine.output.detokenizer import Detokenizer
-from warmlane_engine.output.logprobs import likeliest, log_softmax
+from warmlane_engine.output.logprobs import add_logprobs, log_softmax
+from warmlane_engine.output.prompt_scores import PromptScores
 from warmlane_engine.output.sampling import Sampler
 from warmlane_engine.output.steering import Steering
 from warmlane_engine.tools.calls import CallReader
 
 _MOST_BYTES_PER_TOKEN = 32
 _MASK_PATIENCE_SECONDS = 0.002  # Within a draft. After that, the rest of the draft is given up.
+_SECONDS_PER_LOGIT = 1e-8  # A guess at what scoring costs, until a step has measured it.
 
 
 class Readers(NamedTuple):
@@ -49,9 +52,14 @@ class Answer:
         self._grammar_ids: list[int] = []  # Those that came before the constraint did.
         self._prompt_tokens = len(prompt_ids)
         self._alternatives = request.logprobs if request.HasField("logprobs") else None
-        room = request.logprobs and MAX_ALTERNATIVES // request.logprobs
+        room = _room_for_alternatives(request, len(prompt_ids))
         limits = filter(None, (request.max_new_tokens, submission.max_new_tokens, room))
         self.sequence.max_tokens = min([max_total_tokens, *(len(prompt_ids) + n for n in limits)])
+        self._scores: PromptScores | None = None  # Until they have been sent.
+        if request.prompt_logprobs and not submission.generated_ids:
+            self._scores = PromptScores(prompt_ids, request.logprobs, vocabulary)
+            self.sequence.unscored = range(len(prompt_ids) - 1)
+            self.sequence.sampling_seconds = _SECONDS_PER_LOGIT * vocabulary.size
         self._unsent: list[api.Token] = []
         self._reason = api.FINISH_REASON_UNSPECIFIED
         least = max_total_tokens if request.ignore_eos else request.min_new_tokens
@@ -76,6 +84,10 @@ class Answer:
     def is_ready(self) -> bool:
         return not self._constraint or self._constraint.is_ready()
 
+    def score(self, rows: Logits) -> None:
+        assert self._scores
+        self._scores.add(rows)
+
     def consume(self, rows: Logits, draft: list[int]) -> list[int]:
         """Samples a token from each row, and stops after the first that differs from the draft."""
         sampled: list[int] = []
@@ -95,6 +107,9 @@ class Answer:
     def progress(self) -> Progress:
         progress = Progress(id=self.id, usage=self.usage())
         progress.usage.prompt_tokens = self._prompt_tokens  # All are charged while it runs.
+        if self._scores and self._scores.complete:
+            progress.prompt_tokens.extend(self._scores.tokens)
+            self._scores = None
         if self._reason:
             progress.tool_calls.extend(self._flush(self._reason != api.FINISH_REASON_MAX_TOKENS))
             progress.stop = self._detokenizer.stopped_by
@@ -126,10 +141,8 @@ class Answer:
         )
         token = api.Token(id=token_id)
         if logprobs is not None:
-            token.logprob = logprobs[token_id]
-            for other in likeliest(logprobs, self._alternatives or 0):
-                text = self._vocabulary.piece(other).decode(errors="ignore")
-                token.alternatives.add(id=other, text=text, logprob=logprobs[other])
+            token.piece = self._vocabulary.piece(token_id)
+            add_logprobs(token, logprobs, self._alternatives or 0, self._vocabulary)
         return token
 
     def _next_id(self, logits: Logits, banned_ids: list[int]) -> int:
@@ -196,6 +209,21 @@ class Answer:
             if token.control:
                 token.text = token.reasoning = ""
         return tokens[resent:]
+
+
+def _room_for_alternatives(request: api.GenerateRequest, prompt_tokens: int) -> int | None:
+    """The most tokens that the answer may have within MAX_ALTERNATIVES."""
+    if not request.logprobs:
+        return None
+    most = MAX_ALTERNATIVES // request.logprobs
+    if not request.prompt_logprobs:
+        return most
+    if (wanted := prompt_tokens + max(1, request.max_new_tokens)) > most:
+        raise invalid(
+            f"logprobs is {request.logprobs}, which allows {most:,} tokens in the prompt and the "
+            f"answer together; they would have {wanted:,}. Lower it, or shorten them."
+        )
+    return most - prompt_tokens
 
 
 def _origin(request: api.GenerateRequest, prompt_tokens: int) -> Origin | None:

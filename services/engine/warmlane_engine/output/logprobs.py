@@ -2,7 +2,17 @@
 
 import numpy as np
 
+from warmlane.v1.inference_pb2 import Token
+from warmlane_engine.backend.vocabulary import Vocabulary
 from warmlane_engine.data.plan import Logits
+
+
+def add_logprobs(token: Token, logprobs: Logits, alternatives: int, vocabulary: Vocabulary) -> None:
+    token.logprob = logprobs[token.id]
+    for other in _likeliest(logprobs, alternatives):
+        piece = vocabulary.piece(other)
+        text = piece.decode(errors="ignore")
+        token.alternatives.add(id=other, text=text, logprob=logprobs[other], piece=piece)
 
 
 def log_softmax(logits: Logits) -> Logits:
@@ -12,7 +22,7 @@ def log_softmax(logits: Logits) -> Logits:
     return shifted
 
 
-def likeliest(logprobs: Logits, count: int) -> list[int]:
+def _likeliest(logprobs: Logits, count: int) -> list[int]:
     """Likeliest first, without sorting the vocabulary."""
     if not (count := min(count, len(logprobs))):
         return []

@@ -41,14 +41,14 @@ class CostModel:
         """For a prompt's token outside a tile."""
         return self.seconds.token + self.seconds.cell * position
 
-    def chunk_seconds(self, start: int, tokens: int) -> float:
+    def chunk_seconds(self, start: int, tokens: int, scored: int = 0) -> float:
         """What a chunk adds to a pass that suits its size."""
         cost = self.seconds
         if tokens < self.profile.tile_tokens:
             attention = cost.cell * _cells(start, tokens)
         else:
             attention = cost.tiled_cell * self._tiled_cells(start, tokens)
-        return cost.token * tokens + cost.logits + attention
+        return cost.token * tokens + cost.logits * max(1, scored) + attention
 
     def tile_seconds(self, start: int) -> float:
         return self.chunk_seconds(start, self.profile.tile_tokens)
@@ -97,7 +97,7 @@ class CostModel:
     def _count(self, chunks: Pass) -> Terms:
         profile = self.profile
         tokens = sum(len(chunk.tokens) for chunk in chunks)
-        logits = sum(chunk.logits for chunk in chunks)
+        logits = sum(chunk.rows for chunk in chunks)
         count_cells = self._cells_in_whole_tiles if profile.whole_tiles else self._cells_by_chunk
         paid_tokens, odd_tokens = max(tokens, profile.free_tokens), tokens % profile.row_tokens
         return Terms(1, paid_tokens, odd_tokens, logits, *count_cells(chunks, tokens))

@@ -71,9 +71,12 @@ class Scheduler(FairQueue):
             charged = seconds + result.other_seconds / len(plan.passes)
             self._charge(chunks, charged, step_start=now - sum(result.pass_seconds), now=now)
             self._costs.learn(chunks, seconds)
+        scored = {chunk.sequence_id: chunk.scored for chunk in plan.chunks if chunk.scored}
         for sequence_id, seconds in result.sampling_seconds.items():
-            sampled_tokens = len(result.tokens.get(sequence_id, ()))
-            self._charge_sampling(self.sequences[sequence_id], seconds, sampled_tokens, now)
+            rows = len(result.tokens.get(sequence_id, ())) + scored.get(sequence_id, 0)
+            self._charge_sampling(self.sequences[sequence_id], seconds, rows, now)
+        for sequence_id, count in scored.items():
+            self.sequences[sequence_id].unscored = self.sequences[sequence_id].unscored[count:]
         for sequence_id, sampled in result.tokens.items():
             self.sequences[sequence_id].tokens += sampled
         for chunk in plan.chunks:
@@ -146,7 +149,7 @@ class Scheduler(FairQueue):
 
     def _charge(self, chunks: Pass, seconds: float, step_start: float, now: float) -> None:
         """Splits a pass's time by the cost model. Recomputed tokens use turns, but are free."""
-        costs = [self._costs.chunk_seconds(chunk.start, len(chunk.tokens)) for chunk in chunks]
+        costs = [self._costs.chunk_seconds(c.start, len(c.tokens), c.scored) for c in chunks]
         scale = seconds / sum(costs)
         for (sequence_id, _, start, tokens, *_), cost in zip(chunks, costs, strict=True):
             sequence = self.sequences[sequence_id]

@@ -7,7 +7,7 @@ import functools
 import math
 
 from warmlane_engine.data.plan import Chunk, Pass
-from warmlane_engine.data.sequence import Purpose, Sequence
+from warmlane_engine.data.sequence import MOST_SCORED_TOKENS, Purpose, Sequence
 from warmlane_engine.limits import Limits
 from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.lanes import Lane
@@ -43,6 +43,7 @@ class StepBuilder:
         self._limits = limits
         self._threads = threads
         self._prompt_tokens_left = limits.max_batch_prefill_tokens
+        self._scored_tokens_left = MOST_SCORED_TOKENS
         line_of = _line if limits.partial_hits else _line_for_checkpoints
         self._lines = {lane: line_of(lane.prompts) for lane in lanes}
         self._tile_of = {lane: gather_tile(line, costs) for lane, line in self._lines.items()}
@@ -148,6 +149,7 @@ class StepBuilder:
                 break
             seconds -= self._add(sequence, count)
             self._prompt_tokens_left -= count
+            self._scored_tokens_left -= sequence.scored_tokens(count)
             served.append(sequence.id)
             if count < sequence.readable:
                 break
@@ -155,7 +157,11 @@ class StepBuilder:
 
     def _prompt_tokens(self, sequence: Sequence, seconds: float) -> int:
         at_most = min(sequence.readable, self._prompt_tokens_left)
-        count = self._costs.tokens_within(seconds, sequence.computed, at_most)
+        if sequence.scored_tokens(at_most):
+            counts = range(min(at_most, self._scored_tokens_left), 0, -1)
+            count = next((n for n in counts if self._chunk_seconds(sequence, n) <= seconds), 0)
+        else:
+            count = self._costs.tokens_within(seconds, sequence.computed, at_most)
         if count == at_most:
             return count
         return self._costs.profile.trim(count, sum(len(chunk.tokens) for chunk in self.chunks))
@@ -170,8 +176,9 @@ class StepBuilder:
         return self._chunk_seconds(sequence, count)
 
     def _chunk_seconds(self, sequence: Sequence, count: int) -> float:
-        sampling_seconds = sequence.sampling_seconds if sequence.pending == 1 else 0
-        return self._costs.chunk_seconds(sequence.computed, count) + sampling_seconds
+        scored = sequence.scored_tokens(count)
+        sampling_seconds = sequence.sampling_seconds * (1 if sequence.pending == 1 else scored)
+        return self._costs.chunk_seconds(sequence.computed, count, scored) + sampling_seconds
 
     def _seconds(self, sequences: list[Sequence]) -> float:
         most = self._limits.max_batch_prefill_tokens
@@ -183,7 +190,7 @@ def _line(prompts: list[Sequence]) -> list[Sequence]:
     leaders: dict[object, Sequence] = {}
     for sequence in _overdue_first(prompts):
         upcoming = sequence.tokens[: sequence.computed + _WORTH_SHARING_TOKENS]
-        can_follow = sequence.pending > _WORTH_SHARING_TOKENS and not sequence.uncached
+        can_follow = sequence.pending > _WORTH_SHARING_TOKENS and _takes_hits(sequence)
         leaders.setdefault(tuple(upcoming) if can_follow else sequence, sequence)
     return list(leaders.values())
 
@@ -192,9 +199,13 @@ def _line_for_checkpoints(prompts: list[Sequence]) -> list[Sequence]:
     """As `_line`, where a prompt can follow another only to a checkpoint that it will leave."""
     leaders: list[Sequence] = []
     for sequence in _overdue_first(prompts):
-        if sequence.uncached or not any(_leads(leader, sequence) for leader in leaders):
+        if not (_takes_hits(sequence) and any(_leads(leader, sequence) for leader in leaders)):
             leaders.append(sequence)
     return leaders
+
+
+def _takes_hits(sequence: Sequence) -> bool:
+    return not (sequence.uncached or sequence.unscored)
 
 
 def _leads(leader: Sequence, follower: Sequence) -> bool:

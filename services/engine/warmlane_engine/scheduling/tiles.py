@@ -1,5 +1,7 @@
 """Gathers prompts on one long prefix into a whole tile, where attention reads that prefix once."""
 
+import itertools
+
 from warmlane_engine.data.origins import common_length
 from warmlane_engine.data.plan import Pass
 from warmlane_engine.data.sequence import Sequence
@@ -14,7 +16,7 @@ def gather_tile(line: list[Sequence], costs: CostModel) -> Pass:
         return []
     tile: Pass = []
     room = costs.profile.tile_tokens
-    for sequence in line:
+    for sequence in itertools.takewhile(lambda sequence: not sequence.unscored, line):
         shared = _shared_cells(line[0], sequence) if tile else 0
         if not tile or 2 * shared > sequence.computed:
             chunk = sequence.next_chunk(min(sequence.readable, room))

@@ -112,6 +112,7 @@ class WarmingService(WarmingServiceServicer):
             max_new_tokens=1,
             trace_context=request.trace_context,
         )
+        submission.request.prompt_logprobs = False  # Nobody would read them.
         purpose = Purpose.SHADOW if request.shadow else Purpose.WARM_UP
         traced = SequenceTrace(submission, self.preparer.model.name, purpose)
         try:

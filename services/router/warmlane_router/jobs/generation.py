@@ -70,7 +70,9 @@ class Generation(Job):
         while not finished:
             finished = (chunk := await self.read()).HasField("finish")
             yield chunk
-            self._delivered_tokens += len(chunk.tokens) * self._streamed
+            self._delivered_tokens += (
+                len(chunk.prompt_tokens) + len(chunk.tokens)
+            ) * self._streamed
 
     async def read(self) -> api.GenerateStreamResponse:
         """Waits for unread tokens and returns them all. An error is raised once they are read."""
@@ -125,12 +127,11 @@ class Generation(Job):
     def _collect(self, progress: Progress) -> None:
         if progress.prompt_tokens:  # They replace those of an engine that was lost just after.
             self._scored_prompt_tokens = len(progress.prompt_tokens)
+            self._make_room(new_tokens=0)
             del self._unread.prompt_tokens[:]
             self._unread.prompt_tokens.extend(progress.prompt_tokens)
         if progress.tokens:
-            held_tokens = self.results + len(progress.tokens) - self._delivered_tokens
-            held_tokens += self._scored_prompt_tokens
-            self.rpc.fit_answer(held_tokens * (1 + self.request.logprobs) * _TOKEN_BYTES)
+            self._make_room(len(progress.tokens))
             self._generated_ids.extend(token.id for token in progress.tokens)
             self._unread.tokens.extend(progress.tokens)
             self._news.set()
@@ -138,6 +139,10 @@ class Generation(Job):
             self._unread.tool_calls.extend(progress.tool_calls)
             self._unread.finish.stop = progress.stop
             self._unread.finish.unenforced.extend(progress.unenforced)
+
+    def _make_room(self, new_tokens: int) -> None:
+        held = self._scored_prompt_tokens + self.results + new_tokens - self._delivered_tokens
+        self.rpc.fit_answer(held * (1 + self.request.logprobs) * _TOKEN_BYTES)
 
     def _note_speed(self) -> None:
         if tokens := self.ticket.usage.generated_tokens:

@@ -8,12 +8,15 @@ from pydantic import model_validator
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.dialects.bodies import Count, Neutral, Refused, Texts, no_token_ids
 from warmlane_common.dialects.errors import Json
-from warmlane_common.dialects.logprobs import logprob
+from warmlane_common.dialects.logprobs import logprob, prompt_logprob
 from warmlane_common.dialects.openai.choices import Choices, finish_reason
 from warmlane_common.dialects.openai.options import Options
 
 _DEFAULT_TOKENS = 16
 _CURE = "With lm-eval, add tokenized_requests=False to --model_args"
+_MOST_DROPPED_CHARACTERS = 32  # By a tokenizer, between two tokens.
+
+_Answer = api.GenerateResponse | api.GenerateStreamResponse
 
 
 class CompletionRequest(Options):
@@ -30,12 +33,23 @@ class CompletionRequest(Options):
             raise Refused("prompt", "is empty")
         if self.best_of not in (1, self.n):
             raise Refused("best_of", "is not supported. Leave it out, or send the value of n")
-        if self.echo and self.logprobs is not None:
-            raise Refused("echo", "is not supported with logprobs, since a prompt has none")
         return self
 
+    @property
+    def only_echoes(self) -> bool:
+        """Generate needs one token at least, so that token is then generated and dropped."""
+        return self.echo and 0 in (self.max_tokens, self.max_completion_tokens, self.n_predict)
+
     def requests(self) -> list[api.GenerateRequest]:
-        prompts = [api.GenerateRequest(prompt=text, logprobs=self.logprobs) for text in self.prompt]
+        prompts = [
+            api.GenerateRequest(
+                prompt=text,
+                max_new_tokens=1 if self.only_echoes else None,
+                logprobs=self.logprobs,
+                prompt_logprobs=self.echo and self.logprobs is not None,
+            )
+            for text in self.prompt
+        ]
         return self.fan_out(prompts, _DEFAULT_TOKENS)
 
 
@@ -48,38 +62,66 @@ class CompletionChoices(Choices):
         self._asked = asked
         self._offsets = [len(text) for text in asked.prompt for _ in range(asked.n)]
 
-    def _choice(
-        self, index: int, answer: api.GenerateResponse | api.GenerateStreamResponse
-    ) -> Json:
+    def whole(self, answers: Sequence[api.GenerateResponse], request_id: str) -> Json:
+        for answer in answers:
+            self._drop_unwanted(answer)
+        return super().whole(answers, request_id)
+
+    def _parts(self, index: int, chunk: api.GenerateStreamResponse) -> list[Json]:
+        self._drop_unwanted(chunk)
+        return [self._choice(index, chunk)]
+
+    def _drop_unwanted(self, answer: _Answer) -> None:
+        if self._asked.only_echoes:
+            answer.text = ""
+            del answer.tokens[:]
+            if answer.HasField("finish"):
+                answer.finish.reason = api.FINISH_REASON_MAX_TOKENS
+                answer.finish.usage.generated_tokens = 0
+
+    def _choice(self, index: int, answer: _Answer) -> Json:
         echoes = self._asked.echo and answer.request_id  # Only a stream's first chunk has one.
         return {
             "index": index,
             "text": self.requests[index].prompt + answer.text if echoes else answer.text,
-            "logprobs": self._logprobs(index, answer.tokens),
+            "logprobs": None if self._asked.logprobs is None else self._logprobs(index, answer),
             "finish_reason": finish_reason(answer.finish) if answer.HasField("finish") else None,
         }
 
-    def _parts(self, index: int, chunk: api.GenerateStreamResponse) -> list[Json]:
-        return [self._choice(index, chunk)]
-
-    def _logprobs(self, index: int, tokens: Sequence[api.Token]) -> Json | None:
-        if self._asked.logprobs is None:
-            return None
-        tokens = [token for token in tokens if not token.control]
-        offsets = []
-        for token in tokens:
+    def _logprobs(self, index: int, answer: _Answer) -> Json:
+        # Harnesses drop the last entry as the generated one, even if that token ended the text.
+        generated = [token for token in answer.tokens if self._asked.echo or not token.control]
+        offsets = _offsets_in(self.requests[index].prompt, answer.prompt_tokens)
+        for token in generated:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(token.text)
+        tokens = [*answer.prompt_tokens, *generated]
         return {
             "tokens": [token.text for token in tokens],
-            "token_logprobs": [logprob(token) for token in tokens],
+            "token_logprobs": [prompt_logprob(token) for token in tokens],
             "top_logprobs": [_likeliest(token) for token in tokens],
             "text_offset": offsets,
         }
 
 
-def _likeliest(token: api.Token) -> dict[str, float]:
+def _offsets_in(prompt: str, tokens: Sequence[api.Token]) -> list[int]:
+    """Works from the end, which truncation keeps. An added token, such as BOS, covers no text."""
+    backwards, end = [], len(prompt)
+    for token in reversed(tokens):
+        text, bare = token.text, token.text.removeprefix(" ")
+        if prompt.endswith(bare, 0, end) and not prompt.endswith(text, 0, end):
+            text = bare  # The tokenizer added the space.
+        first = max(0, end - len(text) - _MOST_DROPPED_CHARACTERS)
+        if (start := prompt.rfind(text, first, end)) >= 0:
+            end = start
+        backwards.append(end)
+    return backwards[::-1]
+
+
+def _likeliest(token: api.Token) -> dict[str, float] | None:
     """Log-probabilities by text, with the chosen token. Among equal texts the likeliest wins."""
+    if not token.HasField("logprob"):
+        return None
     by_text: dict[str, float] = {}
     for other in token.alternatives:
         by_text.setdefault(other.text, logprob(other))

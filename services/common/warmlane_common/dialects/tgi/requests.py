@@ -7,6 +7,7 @@ from pydantic import Field
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.dialects.answer_format import ANY_TEXT, AnswerFormat
 from warmlane_common.dialects.bodies import Count, Fields, Names, Neutral, Positive, Stops, Texts
+from warmlane_common.dialects.errors import invalid
 from warmlane_common.requests import MAX_LOGPROBS
 
 
@@ -14,7 +15,6 @@ class Parameters(Fields):
     unsupported: ClassVar[Neutral] = {
         "adapter_id": [],
         "best_of": [1],
-        "decoder_input_details": [False],
         "watermark": [False],
     }
 
@@ -33,7 +33,12 @@ class Parameters(Fields):
     grammar: AnswerFormat = ANY_TEXT
     return_full_text: bool | None = None
     details: bool = False
+    decoder_input_details: bool = False
     top_n_tokens: Annotated[Count, Field(le=MAX_LOGPROBS)] = 0
+
+    @property
+    def detailed(self) -> bool:
+        return self.details or self.decoder_input_details
 
     @property
     def samples(self) -> bool:
@@ -46,6 +51,7 @@ class Generation(Fields):
     harmless = ("options",)  # Those of Hugging Face's hosted API, such as wait_for_model.
     names: ClassVar[Names] = {
         "json_schema|regex": "parameters.grammar",
+        "logprobs": "parameters.top_n_tokens",
         r"(?:sampling\.|(?=stop|max_new_tokens))(.*)": r"parameters.\1",
     }
 
@@ -55,13 +61,17 @@ class Generation(Fields):
 
     def request(self, streamed: bool) -> api.GenerateRequest:
         given = self.parameters
+        if streamed and given.decoder_input_details:
+            fault = "is not supported in a stream, whose events have no prefill"
+            raise invalid("parameters.decoder_input_details", fault)
         return api.GenerateRequest(
             prompt=self.inputs,
             max_new_tokens=given.max_new_tokens,
             stop=given.stop,
             truncate=given.truncate is not None,
             max_input_length=given.truncate or 0,
-            logprobs=given.top_n_tokens if streamed or given.details else None,
+            logprobs=given.top_n_tokens if streamed or given.detailed else None,
+            prompt_logprobs=given.decoder_input_details,
             sampling=api.Sampling(
                 temperature=given.temperature if given.samples else 0,
                 top_k=given.top_k,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.dialects.answer_format import unenforced
 from warmlane_common.dialects.errors import Json
-from warmlane_common.dialects.logprobs import logprob
+from warmlane_common.dialects.logprobs import logprob, prompt_logprob
 from warmlane_common.dialects.tgi.requests import Generation
 
 _REASONS = {
@@ -30,11 +30,15 @@ class Answer:
     def whole(self, answer: api.GenerateResponse) -> Json:
         stop = _kept_stop(answer.finish)
         body: Json = {"generated_text": "".join([*self._texts, answer.text, stop])}
-        if self._given.details:
+        if self._given.detailed:
+            prefill = [
+                {"id": token.id, "text": token.text, "logprob": prompt_logprob(token)}
+                for token in answer.prompt_tokens
+            ]
             tokens = [_token(token, token.control) for token in answer.tokens]
             if stop:
                 tokens[-1]["text"] += stop
-            body["details"] = self._details(answer.finish) | {"prefill": [], "tokens": tokens}
+            body["details"] = self._details(answer.finish) | {"prefill": prefill, "tokens": tokens}
             if self._given.top_n_tokens:
                 body["details"]["top_tokens"] = [_top_tokens(token) for token in answer.tokens]
         return body | unenforced(answer.finish, self._asked)
