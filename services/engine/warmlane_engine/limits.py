@@ -22,7 +22,7 @@ _MOST_SEQUENCES = 128
 _STATES_BYTES, _RECURRENT_SEQUENCES = 2**30, 32
 _ROLLBACK_TOKENS = 3  # Each costs one more state for every sequence id.
 
-Task = Literal["generate", "embed"]
+Task = Literal["generate", "embed", "rerank"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Shape:
     recurrent: bool = False
     sliding_window: bool = False
     embedding_dimensions: int = 0
-    input_tokens: int = 0  # Where an embedding model's makers cut its inputs, if they say.
+    input_tokens: int = 0  # Where the makers of an embedder or reranker cut inputs, if they say.
     state_bytes: int = 0  # Of one sequence's recurrent state.
     rolls_back: bool = False  # Whether llama.cpp can take that state back by a few tokens.
 
@@ -47,7 +47,7 @@ class Shape:
     @property
     def cache_kind(self) -> str:
         """What its engines can reuse of an earlier prompt, in words for an operator."""
-        if self.task == "embed":
+        if self.task != "generate":
             return "none"
         parts = ["sliding window"] * self.sliding_window + ["recurrent state"] * self.recurrent
         return f"checkpoints of its {' and '.join(parts)}" if parts else "every prefix"
@@ -83,7 +83,7 @@ class Limits:
 
 def resolve_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> Limits:
     """Fills in what `settings` leaves unset, and refuses what the model or memory cannot do."""
-    if shape.task == "embed":
+    if shape.task != "generate":
         return _embedding_limits(settings, shape, memory_bytes)
     at_least = settings.max_total_tokens or (settings.max_input_length or 0) + 1
     if at_least > shape.context_tokens:
@@ -169,7 +169,7 @@ def _bytes_with(shape: Shape, cells: int) -> int:
 
 
 def _embedding_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> Limits:
-    """An input is read in one piece, and nothing of it stays after its step."""
+    """Also a reranker's. An input is read in one piece, and nothing stays after its step."""
     tokens = _wanted_input_tokens(settings, shape)
     if tokens > shape.context_tokens:
         raise UserError(

@@ -67,11 +67,13 @@ async def _serve(settings: EngineSettings) -> None:
             max_input_length=limits.max_input_length,
             max_total_tokens=limits.max_total_tokens,
             embedding_dimensions=shape.embedding_dimensions,
+            reranks=shape.task == "rerank",
         )
         async with assemble(settings, model, served, limits, step_thread) as parts:
-            loop, backend, preparer, readiness, warming, billing = parts
+            loop, backend, preparer, decoder, readiness, warming, billing = parts
             engine_pb2_grpc.add_EngineServiceServicer_to_server(
-                EngineService(loop, preparer, readiness, billing, kernels.name), server.grpc
+                EngineService(loop, preparer, decoder, readiness, billing, kernels.name),
+                server.grpc,
             )
             warming_pb2_grpc.add_WarmingServiceServicer_to_server(warming, server.grpc)
             log.info(

@@ -92,6 +92,9 @@ def _describe_model(
     yield "file", file.path
     if shape.task == "embed":
         yield "embedding_dimensions", shape.embedding_dimensions
+    if shape.task == "rerank":
+        yield "reranks", "yes"
+    if shape.task != "generate":
         yield "max_input_length", limits.max_input_length
         yield "max_batch_prefill_tokens", limits.max_batch_prefill_tokens
         yield "max_batch_total_tokens", cells
@@ -99,7 +102,7 @@ def _describe_model(
         yield from ((key, getattr(limits, key)) for key in LimitSettings.model_fields)
         yield "cache", shape.cache_kind
         yield from _describe_chats(spec, file)
-    use = "activations" if shape.task == "embed" else "KV cache"
+    use = "KV cache" if shape.task == "generate" else "activations"
     yield (
         "memory of each engine",
         f"{format_bytes(engine_bytes(shape, limits))} at most, with "

@@ -15,7 +15,7 @@ from warmlane_common import machine
 from warmlane_common.config.schema import Config, EngineSettings
 from warmlane_common.config.units import format_bytes
 from warmlane_common.errors import UserError
-from warmlane_engine.limits import engine_bytes, resolve_limits, useful_bytes
+from warmlane_engine.limits import Task, engine_bytes, resolve_limits, useful_bytes
 
 log = structlog.get_logger()
 
@@ -46,7 +46,7 @@ class Fleet:
         self._topology = machine.read_topology()
         self._drain_seconds = 0.0
         self._pulls: dict[str, asyncio.Task[ModelFile | None]] = {}
-        self._embeds: dict[str, bool] = {}
+        self._model_tasks: dict[str, Task] = {}
         self.engines: dict[str, EngineProcess] = {}
         self.accept(config)
 
@@ -69,8 +69,10 @@ class Fleet:
         return all(spec.name in serving for spec in self._wanted)
 
     @property
-    def only_embeds(self) -> bool:
-        return all(self._embeds.get(spec.name) for spec in self._wanted)
+    def only_embeds(self) -> Task | None:
+        """None if some model generates text. Otherwise, what the first model does instead."""
+        tasks = [self._model_tasks.get(spec.name, "generate") for spec in self._wanted]
+        return None if "generate" in tasks else next(iter(tasks), None)
 
     @property
     def problem(self) -> str:
@@ -166,7 +168,7 @@ class Fleet:
         self, spec: EngineSpec, file: ModelFile, part_bytes: int, address: str
     ) -> EngineProcess:
         limits = resolve_limits(spec.limits, file.shape, part_bytes)
-        self._embeds[spec.name] = file.shape.task == "embed"
+        self._model_tasks[spec.name] = file.shape.task
         settings = EngineSettings.model_construct(
             name=spec.name,
             model=file.path,

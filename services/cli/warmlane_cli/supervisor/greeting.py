@@ -4,17 +4,23 @@ import json
 
 from warmlane_common.config.schema import Config
 from warmlane_common.rpc.addresses import socket_path
+from warmlane_engine.limits import Task
 
 QUESTION = "Why is the sky blue?"
 
 
-def compose(config: Config, address: str, http_address: str | None, only_embeds: bool) -> str:
+def compose(config: Config, address: str, http_address: str | None, task: Task | None) -> str:
+    """The examples are for `task`, or else a chat."""
     chat = {"messages": [{"role": "user", "content": QUESTION}]}
     method, request = "GenerateStream", json.dumps(chat | {"max_new_tokens": 64})
     path, body = "chat/completions", json.dumps(chat | {"max_tokens": 64})
-    if only_embeds:
+    if task == "embed":
         method, request = "Embed", json.dumps({"inputs": [QUESTION]})
         path, body = "embeddings", json.dumps({"input": QUESTION})
+    elif task == "rerank":
+        documents = ["Grass is green.", "Air scatters blue light the most."]
+        request = body = json.dumps({"query": QUESTION, "documents": documents})
+        method, path = "Rerank", "rerank"
     key = '-H "authorization: Bearer $KEY" ' if config.tenants else ""
     # The example cannot verify the certificate: its authority and host name are unknown here.
     secure = config.tls and not socket_path(address)

@@ -1,4 +1,4 @@
-"""Runs an embedding model's plans. Only the step loop's thread may use an encoder."""
+"""Runs the plans of an embedder or a reranker. Only the step loop's thread may use an encoder."""
 
 import ctypes
 import itertools
@@ -10,7 +10,7 @@ from typing import Self
 import llama_cpp
 import numpy as np
 
-from warmlane_engine.backend.model import NORMALIZE_KEY, Model
+from warmlane_engine.backend.model import Model
 from warmlane_engine.backend.native_context import NativeContext
 from warmlane_engine.data.plan import Chunk, Output, Plan, Rows
 from warmlane_engine.limits import Limits
@@ -53,7 +53,7 @@ class Encoder:
         return self._pool.submit(self.run, plan)
 
     def run(self, plan: Plan) -> Output:
-        """Each chunk yields a vector for each of its inputs."""
+        """Each chunk yields a vector for each of its inputs. A reranker's holds only the logit."""
         start = time.monotonic()
         inputs = [_inputs(chunk) for chunk in plan.chunks]
         vectors = self.embed([tokens for own in inputs for tokens in own])
@@ -85,10 +85,14 @@ class _Context(NativeContext):
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = params.n_batch = params.n_ubatch = batch_tokens
         params.n_seq_max, params.embeddings = limits.max_sequences, True
+        self._dimensions = llama_cpp.llama_model_n_embd_out(model.handle)
+        if reranks := model.task == "rerank":
+            params.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_RANK
+            self._dimensions = llama_cpp.llama_model_n_cls_out(model.handle)
         super().__init__(model, params)
         self._memory = llama_cpp.llama_get_memory(self._handle)  # Only a decoder has one.
-        self._dimensions = llama_cpp.llama_model_n_embd_out(model.handle)
-        self._normalizes = model.metadata(NORMALIZE_KEY) != "false"
+        self._normalizes = model.normalizes and not reranks
+        self._undoes_softmax = model.scores_by_softmax and reranks
 
     def embed(self, inputs: list[list[int]], threads: int) -> Rows:
         self.set_threads(threads)
@@ -99,9 +103,16 @@ class _Context(NativeContext):
             ctypes.memmove(vector.ctypes.data, pooled, vector.nbytes)
         if self._memory:
             llama_cpp.llama_memory_clear(self._memory, False)
-        if self._normalizes:
-            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return vectors
+        if self._undoes_softmax:
+            # "yes" alone rounds to 1 for every good document, and "no" still tells them apart.
+            logs: Rows = np.log(np.maximum(vectors, np.finfo(np.float32).tiny))
+            return logs[:, :1] - logs[:, 1:]
+        return normalized(vectors) if self._normalizes else vectors
+
+
+def normalized(vectors: Rows) -> Rows:
+    lengths: Rows = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return vectors / lengths
 
 
 def _inputs(chunk: Chunk) -> list[list[int]]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import os
 from pathlib import Path
 from typing import Literal, Self
@@ -10,19 +11,23 @@ import llama_cpp
 
 from warmlane_common.errors import UserError
 from warmlane_engine.backend import memory_sizes, native_log
+from warmlane_engine.backend.tensor_names import has_tensor
 from warmlane_engine.backend.vocabulary import Vocabulary
-from warmlane_engine.limits import Shape
+from warmlane_engine.limits import Shape, Task
 
 TOKENIZER_KEY = "tokenizer.huggingface.json"
-# GGUF has no keys for these two, so only our own conversions have them.
+# GGUF has no keys for these three, so only our own conversions have them.
 NORMALIZE_KEY = "sentence_transformers.normalize"
 INPUT_TOKENS_KEY = "sentence_transformers.max_seq_length"
+SECOND_TEXT_KEY = "sentence_transformers.second_text_offset"  # Added to the ids of a document.
+RERANK_TEMPLATE_KEY = "tokenizer.chat_template.rerank"
 
 _VECTOR_POOLINGS = (
     llama_cpp.LLAMA_POOLING_TYPE_MEAN,
     llama_cpp.LLAMA_POOLING_TYPE_CLS,
     llama_cpp.LLAMA_POOLING_TYPE_LAST,
 )
+_SOFTMAX_RERANKERS = ("qwen3", "qwen3vl")  # llama.cpp gives their odds of "yes" and of "no".
 _LIVE_ACTIVATIONS = 32  # Rows of the model's width that a token needs at once, generously.
 
 
@@ -58,22 +63,41 @@ class Model:
         assert vocab is not None
         return int(llama_cpp.llama_vocab_n_tokens(vocab))
 
+    @property
+    def normalizes(self) -> bool:
+        return self.metadata(NORMALIZE_KEY) != "false"
+
+    @property
+    def scores_by_softmax(self) -> bool:
+        return self.metadata("general.architecture") in _SOFTMAX_RERANKERS
+
+    @functools.cached_property
+    def task(self) -> Task:
+        pooling = int(self._hyper("pooling_type") or 0)
+        if llama_cpp.llama_model_has_encoder(self.handle):
+            raise UserError(f"{self.path} has an encoder of T5's kind, which warmlane cannot run.")
+        if pooling in _VECTOR_POOLINGS:
+            return "embed"
+        says_rank = pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK
+        if self._causal and not says_rank:
+            return "generate"
+        # llama.cpp's converter names no pooling for a BERT reranker, so only its head shows it.
+        is_split = int(self.metadata("split.count") or 1) > 1  # Any of its files may have the head.
+        if (says_rank and is_split) or has_tensor(self.path, "cls.output.weight"):
+            self._check_labels()
+            return "rerank"
+        if says_rank:
+            raise UserError(f"{self.path} is a reranker without its head (cls.output.weight).")
+        raise UserError(
+            f"{self.path} is an encoder model that names no pooling type, so it can neither "
+            "generate nor embed text. Pull its sentence-transformers repository instead."
+        )
+
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.handle, self.metadata)
 
     def shape(self) -> Shape:
         model = self.handle
-        pooling = int(self._hyper("pooling_type") or 0)
-        causal, embeds = self._hyper("attention.causal") != "false", pooling in _VECTOR_POOLINGS
-        if pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK:
-            raise UserError(f"{self.path} is a reranker, which neither generates nor embeds text.")
-        if llama_cpp.llama_model_has_encoder(model):
-            raise UserError(f"{self.path} has an encoder of T5's kind, which warmlane cannot run.")
-        if not (causal or embeds):
-            raise UserError(
-                f"{self.path} is an encoder model that names no pooling type, so it can neither "
-                "generate nor embed text. Pull its sentence-transformers repository instead."
-            )
         heads = llama_cpp.llama_model_n_head(model) or 1
         head_size = llama_cpp.llama_model_n_embd(model) // heads
         key_size = int(self._hyper("attention.key_length") or head_size)
@@ -88,8 +112,8 @@ class Model:
             or llama_cpp.llama_model_is_hybrid(model),
             sliding_window=llama_cpp.llama_model_n_swa(model) > 0,
         )
-        if embeds:
-            return self._as_embedder(shape, causal)
+        if self.task != "generate":
+            return self._as_encoder(shape)
         if shape.partial_hits:  # All its layers are alike.
             return shape
         return dataclasses.replace(shape, **self._memory_sizes()._asdict())
@@ -109,19 +133,32 @@ class Model:
             return sizes
         raise UserError(f"cannot start {self.path}: {native_log.take_cause()}")
 
-    def _as_embedder(self, shape: Shape, causal: bool) -> Shape:
+    def _as_encoder(self, shape: Shape) -> Shape:
         """Its cells are the tokens of one step, which hold activations and a row of the mask."""
         width = llama_cpp.llama_model_n_embd(self.handle)
         cell_bytes = 4 * (_LIVE_ACTIVATIONS * width + shape.context_tokens)
-        if causal:  # A decoder fills its KV cache too, and two buffers with unwanted logits.
+        if self._causal:  # A decoder fills its KV cache too, and two buffers with unwanted logits.
             cell_bytes += shape.cell_bytes + 2 * 4 * self.vocabulary_size
+        dimensions = llama_cpp.llama_model_n_embd_out(self.handle)
         return dataclasses.replace(
             shape,
-            task="embed",
+            task=self.task,
             cell_bytes=cell_bytes,
-            embedding_dimensions=llama_cpp.llama_model_n_embd_out(self.handle),
+            embedding_dimensions=dimensions if self.task == "embed" else 0,
             input_tokens=int(self.metadata(INPUT_TOKENS_KEY) or 0),
         )
+
+    def _check_labels(self) -> None:
+        count = llama_cpp.llama_model_n_cls_out(self.handle)
+        labels = [llama_cpp.llama_model_cls_label(self.handle, index) for index in range(count)]
+        if self.scores_by_softmax and labels != [b"yes", b"no"]:
+            raise UserError(f'{self.path} is a classifier whose labels are not "yes" and "no".')
+        if not self.scores_by_softmax and count != 1:
+            raise UserError(f"{self.path} is a classifier with {count} labels; a reranker has one.")
+
+    @property
+    def _causal(self) -> bool:
+        return self._hyper("attention.causal") != "false"
 
     def _hyper(self, key: str) -> str:
         return self.metadata(f"{self.metadata('general.architecture')}.{key}")

@@ -2,6 +2,7 @@
 
 import codecs
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -75,13 +76,41 @@ class Vocabulary:
 
     def token_texts(self, ids: list[int]) -> list[str]:
         """A character that spans several tokens goes to the last of them."""
-        pieces = {i: self.control_texts.get(i, "").encode() or self.piece(i) for i in set(ids)}
+        pieces = self._pieces(ids)
         decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
         return [decoder.decode(pieces[i]) for i in ids]
+
+    def decode(self, ids: list[int]) -> str:
+        """With control tokens, and without the space that tokenizing puts before a run of text."""
+        pieces = self._pieces(ids)
+        parts = [pieces[i] for i in ids]
+        for index in self._spaced_starts(ids):
+            parts[index] = parts[index].removeprefix(b" ")
+        return b"".join(parts).decode(errors="ignore")
 
     def for_grammars(self) -> LLTokenizer:
         """Slow to build, and must not be used once the model is freed."""
         return lltokenizer_from_vocab(self._vocab, eos_token=self.end_ids or None)
+
+    def _pieces(self, ids: list[int]) -> dict[int, bytes]:
+        return {i: self.control_texts.get(i, "").encode() or self.piece(i) for i in set(ids)}
+
+    def _spaced_starts(self, ids: list[int]) -> list[int]:
+        """Where the runs begin that were given a space, by llama.cpp or by `space_scheme`."""
+        if self.space_scheme == "first":
+            first = len(self.leading_ids) if ids[:1] == self.leading_ids else 0
+            return [first] if first < len(ids) else []
+        if self.space_scheme == "always":
+            breaks = set(self.control_texts)
+        elif self._adds_spaces:
+            breaks = {*self.control_texts, *self.user_ids.values()}
+        else:
+            return []
+        return [n for n, i in enumerate(ids) if i not in breaks and (not n or ids[n - 1] in breaks)]
+
+    @functools.cached_property
+    def _adds_spaces(self) -> bool:
+        return b"".join(map(self.piece, self.encode("a"))) == b" a"
 
     def _text(self, token_id: int) -> str:
         if token_id < 0:

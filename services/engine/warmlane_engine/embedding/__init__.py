@@ -1,1 +1,1 @@
-"""What an engine does differently when its model embeds text instead of generating it."""
+"""What an engine does differently when its model embeds or reranks instead of generating."""

@@ -1,4 +1,4 @@
-"""The runner of an embedding model, which runs several steps at once.
+"""The runner of an embedder or a reranker, which runs several steps at once.
 
 Threads that share a step wait for each other hundreds of times in it, which a small model or a busy
 core makes costly. Inputs are independent, so here each small group of threads runs its own step.

@@ -1,4 +1,4 @@
-"""The warming service of an embedding model, which needs no warm-up and caches nothing."""
+"""The warming service of an embedder or a reranker, which needs no warm-up and caches nothing."""
 
 import grpc
 

@@ -9,7 +9,9 @@ from warmlane_common.errors import UserError
 from warmlane_engine.models.shards import model_name, shards
 
 DEFAULT_QUANT = "Q4_0"
-EMBEDDING_QUANT = "F16"  # Embedding models are small, and users store their vectors for years.
+# Embedders and rerankers are small, and users keep their vectors and thresholds for years.
+ENCODER_QUANT = "F16"
+CROSS_ENCODER = "BertForSequenceClassification"
 CONVERTED_QUANTS = ("F16", "Q8_0", "Q4_0", "Q4_K_M")
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -41,7 +43,7 @@ def choose(origin: str, names: Collection[str], quant: str | None) -> Choice:
     """Prefers a ready GGUF file to a conversion. `origin` is for messages."""
     models = _gguf_models(names)
     if is_sentence_transformer(names):
-        quant = quant or EMBEDDING_QUANT
+        quant = quant or ENCODER_QUANT
     if found := _find(models, quant):
         if len(found) > 1:
             raise UserError(

@@ -3,6 +3,7 @@
 Every server start imports this module, so it imports the slow download and conversion code lazily.
 """
 
+import json
 from pathlib import Path
 
 from warmlane_common.errors import UserError
@@ -10,8 +11,9 @@ from warmlane_common.files import os_errors
 from warmlane_engine.backend.model import Model
 from warmlane_engine.models import cache
 from warmlane_engine.models.choice import (
+    CROSS_ENCODER,
     DEFAULT_QUANT,
-    EMBEDDING_QUANT,
+    ENCODER_QUANT,
     Choice,
     choose,
     is_sentence_transformer,
@@ -83,7 +85,17 @@ def _choose_from(folder: Folder) -> tuple[Choice, Path]:
         paths = [*folder.path.iterdir(), *folder.path.glob("*/*.gguf")]
         names = [path.relative_to(folder.path).as_posix() for path in paths]
         choice = choose(str(folder.path), names, folder.quant)
+        if not (folder.quant or choice.gguf_files) and _is_cross_encoder(folder.path):
+            choice = Choice(ENCODER_QUANT, [])
         return choice, cache.folder_entry(folder.path, choice.quant)
+
+
+def _is_cross_encoder(folder: Path) -> bool:
+    """Its files' names do not show it. A damaged config is left for the conversion to explain."""
+    try:
+        return CROSS_ENCODER in json.loads((folder / "config.json").read_bytes())["architectures"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
 
 
 def _entry(repository: Repository) -> Path:
@@ -119,6 +131,11 @@ def _fetch(repository: Repository) -> None:
             return
         commit = Commit(repository, work)
         choice = choose(commit.origin, commit.sizes, repository.quant)
+        if not choice.gguf_files:
+            commit.download_matching(DESCRIPTION_FILES)
+        reranks = not choice.gguf_files and _is_cross_encoder(commit.folder)
+        if reranks and not repository.quant:
+            choice = Choice(ENCODER_QUANT, [])
         entry = parent / choice.quant
         if not cache.model_in(entry):
             if choice.gguf_files:
@@ -126,7 +143,6 @@ def _fetch(repository: Repository) -> None:
                 files = [commit.folder / file for file in choice.gguf_files]
             else:
                 # Every check that could refuse the model runs before its weights are downloaded.
-                commit.download_matching(DESCRIPTION_FILES)
                 checkpoint = Checkpoint(commit.folder, repository.name)
                 conversion = Conversion(checkpoint, work / "converted")
                 commit.download_weights(checkpoint.weight_files())
@@ -134,8 +150,8 @@ def _fetch(repository: Repository) -> None:
             _publish(files, entry, work, repository.name, commit.id)
         if not repository.quant:
             _set_default(parent, choice.quant)
-        elif is_sentence_transformer(commit.sizes):  # Or a Q4_0 entry would become the default.
-            _set_default(parent, EMBEDDING_QUANT)
+        elif reranks or is_sentence_transformer(commit.sizes):
+            _set_default(parent, ENCODER_QUANT)  # Or a Q4_0 entry would become the default.
 
 
 def _set_default(parent: Path, quant: str) -> None:

@@ -21,8 +21,10 @@ from warmlane_engine.input import token_listing
 from warmlane_engine.loop.answers import Answer, mark_stopped
 from warmlane_engine.loop.billing import Billing
 from warmlane_engine.loop.step_loop import StepLoop
+from warmlane_engine.rpc.detokenize import TokenDecoder, detokenize
 from warmlane_engine.rpc.readiness import Readiness
 from warmlane_engine.rpc.spans import SequenceTrace
+from warmlane_engine.rpc.tasks import check_task
 from warmlane_engine.scheduling.lanes import Share
 
 _LOAD_SECONDS = 0.5
@@ -32,7 +34,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Preparer(Protocol):
-    """Tokenizes for one task, and raises RequestError for a request of another."""
+    """Tokenizes for one task, and is given no request of another."""
 
     model: api.Model
 
@@ -45,6 +47,7 @@ class Preparer(Protocol):
 class EngineService(EngineServiceServicer):
     step_loop: StepLoop
     preparer: Preparer
+    decoder: TokenDecoder
     readiness: Readiness
     billing: Billing
     kernels: str
@@ -70,6 +73,10 @@ class EngineService(EngineServiceServicer):
             return token_listing.serialize(ids, self.preparer.token_texts(ids))
 
         return await bill.run(tokenize, request.ByteSize())
+
+    async def detokenize(self, request: api.DetokenizeRequest, bill: Bill) -> bytes:
+        name = self.preparer.model.name
+        return await bill.run(lambda: detokenize(request, self.decoder, name), request.ByteSize())
 
 
 @dataclass
@@ -152,10 +159,14 @@ class _Link:
     async def _submit(self, submission: wire.Submission, bill: Bill, traced: SequenceTrace) -> None:
         with self._boundary(submission.id):
             if submission.HasField("tokenize"):
-                tokenized = await self._service.tokenize(submission.tokenize, bill)
-                done = api.FINISH_REASON_END_OF_TEXT
-                self._report([wire.Progress(id=submission.id, tokenized=tokenized, finished=done)])
+                self._finish(submission, await self._service.tokenize(submission.tokenize, bill))
                 return
+            if submission.HasField("detokenize"):
+                self._finish(
+                    submission, await self._service.detokenize(submission.detokenize, bill)
+                )
+                return
+            check_task(submission, self._service.preparer.model)
             answer = await self._service.preparer.prepare(submission, bill)
             sequence = answer.sequence
             sequence.link, sequence.live_lane = self._id, submission.lane
@@ -164,6 +175,10 @@ class _Link:
             self._step_loop.submit(answer, self._report_from_step_loop)
             self._open[submission.id].answer = answer
             self._queued_ids.append(submission.id)
+
+    def _finish(self, submission: wire.Submission, response: bytes) -> None:
+        done = api.FINISH_REASON_END_OF_TEXT
+        self._report([wire.Progress(id=submission.id, tokenized=response, finished=done)])
 
     @contextlib.contextmanager
     def _boundary(self, submission_id: int) -> Iterator[None]:

@@ -24,6 +24,7 @@ class Weight:
     float32: bool = False  # For a matrix. Vectors always are.
     stacked: bool = False  # Each index of the first dimension has a source, numbered at its `{}`.
     half: int | None = None  # Which half of the source's rows this is, if it is not all of them.
+    doubled: bool = False  # `rearrange` returns twice the source's rows.
 
     @property
     def sources(self) -> list[str]:
@@ -36,6 +37,8 @@ class Weight:
         if self.half is not None:
             *outer, rows, columns = self.shape
             return (*outer, 2 * rows, columns)
+        if self.doubled:
+            return (self.shape[0] // 2, *self.shape[1:])
         return self.shape[1:] if self.stacked else self.shape
 
 

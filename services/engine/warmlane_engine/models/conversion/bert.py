@@ -1,5 +1,6 @@
-"""Sentence-transformers on BERT's layers: MiniLM, E5, BGE, GTE and similar models."""
+"""BERT's layers, and the sentence-transformers on them: MiniLM, E5, BGE, GTE and similar models."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 from gguf import GGUFWriter
@@ -20,7 +21,7 @@ class _Config(Sizes):
     is_decoder: bool = False
 
 
-class Bert:
+class Bert(ABC):
     gguf_name = "bert"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -36,10 +37,9 @@ class Bert:
             raise checkpoint.refusal("it is a BERT that was made into a decoder")
         if config.hidden_size % config.num_attention_heads:
             raise checkpoint.damage("config.json", "has head counts or sizes that do not fit")
-        self._pipeline = SentenceTransformer(checkpoint, config.max_position_embeddings)
 
-    def tokens(self) -> BertTokens:
-        return BertTokens(self._checkpoint, self.vocabulary_size, self._pipeline.lowercases)
+    @abstractmethod
+    def tokens(self) -> BertTokens: ...
 
     def describe(self, writer: GGUFWriter) -> None:
         config = self._config
@@ -47,7 +47,6 @@ class Bert:
         writer.add_layer_norm_eps(config.layer_norm_eps)
         writer.add_causal_attention(False)
         writer.add_token_type_count(config.type_vocab_size)
-        self._pipeline.describe(writer)
 
     def weights(self) -> list[Weight]:
         config, hidden = self._config, self._config.hidden_size
@@ -60,7 +59,7 @@ class Bert:
                 ("token_type_embeddings", "token_types", config.type_vocab_size, True),
             )
         ]
-        weights += _with_bias("embeddings.LayerNorm", "token_embd_norm", (hidden,))
+        weights += with_bias("embeddings.LayerNorm", "token_embd_norm", (hidden,))
         for layer in range(config.num_hidden_layers):
             for source, target, shape in (
                 ("attention.self.query", "attn_q", (hidden, hidden)),
@@ -73,14 +72,27 @@ class Bert:
                 ("output.LayerNorm", "layer_output_norm", (hidden,)),
             ):
                 source, target = f"encoder.layer.{layer}.{source}", f"blk.{layer}.{target}"
-                weights += _with_bias(source, target, shape)
+                weights += with_bias(source, target, shape)
         return weights
+
+
+class SentenceBert(Bert):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._pipeline = SentenceTransformer(checkpoint, self._config.max_position_embeddings)
+
+    def tokens(self) -> BertTokens:
+        return BertTokens(self._checkpoint, self.vocabulary_size, self._pipeline.lowercases)
+
+    def describe(self, writer: GGUFWriter) -> None:
+        super().describe(writer)
+        self._pipeline.describe(writer)
 
     def is_redundant(self, source: str) -> bool:
         return source.startswith("pooler.dense.")  # A sentence-transformer pools by itself.
 
 
-def _with_bias(source: str, target: str, shape: tuple[int, ...]) -> list[Weight]:
+def with_bias(source: str, target: str, shape: tuple[int, ...]) -> list[Weight]:
     return [
         Weight(f"{source}.weight", f"{target}.weight", shape),
         Weight(f"{source}.bias", f"{target}.bias", shape[:1]),

@@ -94,3 +94,21 @@ class BertTokens(Vocabulary):
         steps = [self._normalizer, *self._normalizer.normalizers]
         if table := next(filter(None, (step.precompiled_charsmap for step in steps)), None):
             writer.add_precompiled_charsmap(base64.b64decode(table))
+
+
+class PairTokens(BertTokens):
+    """A cross-encoder's. Each token has a second row, for when it stands in the document."""
+
+    def __init__(self, checkpoint: Checkpoint, vocabulary_size: int) -> None:
+        super().__init__(checkpoint, vocabulary_size, lowercases=False)
+        first, second = self._encode("a", framed=True), self._encode("b", framed=True)[1:]
+        pair = self._tokenizer.encode(("a", "b"), padding=None, truncation=None)
+        types = [0] * len(first) + [1] * len(second)
+        if (list(pair.ids), list(pair.type_ids)) != (first + second, types):
+            raise checkpoint.refusal("its tokenizer does not join two texts as BERT's does")
+        self._texts += [f"<|B{row}|>" for row in range(vocabulary_size)]
+        self._types += [TokenType.UNUSED] * vocabulary_size
+
+    def describe(self, writer: GGUFWriter) -> None:
+        super().describe(writer)
+        writer.add_add_sep_token(False)  # The query's closing token is the only separator.

@@ -108,7 +108,8 @@ class Checkpoint:
     def _tensors_in(self, name: str) -> dict[str, LocalTensor]:
         try:
             tensors = SafetensorsLocal(self.folder / name).tensors
-            tensors.pop("embeddings.position_ids", None)  # Older BERTs saved the numbers 0 to 511.
+            for prefix in "", "bert.":  # Older BERTs saved the numbers 0 to 511.
+                tensors.pop(f"{prefix}embeddings.position_ids", None)
             file_bytes = (self.folder / name).stat().st_size
             for tensor in tensors.values():
                 if tensor.dtype not in _STORED_TYPES:

@@ -17,9 +17,11 @@ from pydantic import BaseModel
 from warmlane_common.errors import quote
 from warmlane_engine.backend.quantize import QuantizeError, quantize
 from warmlane_engine.models import cache, progress
+from warmlane_engine.models.choice import CROSS_ENCODER
 from warmlane_engine.models.conversion.architecture import Architecture, Weight
-from warmlane_engine.models.conversion.bert import Bert
+from warmlane_engine.models.conversion.bert import Bert, SentenceBert
 from warmlane_engine.models.conversion.checkpoint import Checkpoint, values
+from warmlane_engine.models.conversion.cross_encoder import CrossEncoder
 from warmlane_engine.models.conversion.decoder import Decoder
 from warmlane_engine.models.conversion.families import FAMILIES
 from warmlane_engine.models.conversion.token_check import matching_dialect
@@ -27,7 +29,8 @@ from warmlane_engine.models.conversion.tokens import BpeTokens, Dialect
 
 _ARCHITECTURES: dict[str, Callable[[Checkpoint], Architecture]] = {
     **{name: functools.partial(Decoder, family) for name, family in FAMILIES.items()},
-    "BertModel": Bert,
+    "BertModel": SentenceBert,
+    CROSS_ENCODER: CrossEncoder,
 }
 # Estimates, for the progress bar and the check of free space.
 _BITS_PER_WEIGHT = {"F16": 16, "Q8_0": 8.5, "Q4_0": 4.7, "Q4_K_M": 4.9}
@@ -139,7 +142,7 @@ class Conversion:
             self._fill(part.reshape(-1), source, tensors[source])
         if weight.half is not None:
             array = np.ascontiguousarray(np.split(array, 2, axis=-2)[weight.half])
-        array = array.reshape(weight.shape)
+        array = array.reshape(weight.source_shape if weight.doubled else weight.shape)
         return weight.rearrange(array) if weight.rearrange else array
 
     def _fill(self, flat: NDArray[Any], name: str, tensor: LocalTensor) -> None:

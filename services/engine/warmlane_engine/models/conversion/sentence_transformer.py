@@ -60,15 +60,21 @@ class SentenceTransformer:
         if prompts.prompts.get(prompts.default_prompt_name or ""):
             raise checkpoint.refusal("it puts a default prompt before every input")
         inputs = checkpoint.read("sentence_bert_config.json", _InputSettings, optional=True)
-        tokenizer = checkpoint.read("tokenizer_config.json", _TokenizerSettings, optional=True)
-        stated_tokens = inputs.max_seq_length or tokenizer.model_max_length or context_tokens
-        self._input_tokens = int(min(context_tokens, stated_tokens))
+        self._input_tokens = input_tokens(checkpoint, context_tokens)
         self.lowercases = inputs.do_lower_case
 
     def describe(self, writer: GGUFWriter) -> None:
         writer.add_pooling_type(self._pooling)
         writer.add_bool(NORMALIZE_KEY, self._normalizes)
         writer.add_uint32(INPUT_TOKENS_KEY, self._input_tokens)
+
+
+def input_tokens(checkpoint: Checkpoint, context_tokens: int) -> int:
+    """Where the model's makers cut its inputs."""
+    inputs = checkpoint.read("sentence_bert_config.json", _InputSettings, optional=True)
+    tokenizer = checkpoint.read("tokenizer_config.json", _TokenizerSettings, optional=True)
+    stated_tokens = inputs.max_seq_length or tokenizer.model_max_length or context_tokens
+    return int(min(context_tokens, stated_tokens))
 
 
 def _pipeline(checkpoint: Checkpoint) -> list[str]:
