@@ -12,6 +12,9 @@ cors_origins = ["https://app.example.com"]
 [models.vectors]
 source = "sentence-transformers/all-MiniLM-L6-v2"
 
+[models.ranker]
+source = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
 [aliases.talk]
 targets = {{chat = 1}}
 

@@ -109,12 +109,12 @@ def test_embeddings_equal_those_of_grpc_in_either_encoding(api, served):
         assert got.usage.total_tokens == expected.usage.prompt_tokens
         for ours, theirs in zip(got.data, expected.embeddings, strict=True):
             assert ours.embedding == pytest.approx(theirs.values, abs=1e-3)
-    with pytest.raises(openai.BadRequestError, match="dimensions is not supported"):
-        api.embeddings.create(model="vectors", input="A cat.", dimensions=64)
+    with pytest.raises(openai.BadRequestError, match="dimensions is 385"):
+        api.embeddings.create(model="vectors", input="A cat.", dimensions=385)
 
 
 def test_a_tenant_sees_its_own_models(api, connect):
-    assert [model.id for model in api.models.list()] == ["chat", "talk", "vectors"]
+    assert [model.id for model in api.models.list()] == ["chat", "ranker", "talk", "vectors"]
     assert api.models.retrieve("vectors").embedding_dimensions == 384
     with pytest.raises(openai.NotFoundError):
         connect("narrow-key").models.retrieve("vectors")

@@ -46,11 +46,19 @@ async def channel(model_path, best_kernels):
         model = scope.enter_context(Model(model_path, load="weights"))
         served = api.Model(name="chat", max_input_length=255, max_total_tokens=256)
         limits, thread = Limits(255, 256, 64, 512, 20, 8), ThreadPoolExecutor(1)
-        step_loop, _, preparer, readiness, warming, billing = await scope.enter_async_context(
+        (
+            step_loop,
+            _,
+            preparer,
+            decoder,
+            readiness,
+            warming,
+            billing,
+        ) = await scope.enter_async_context(
             assembly.generating(settings, model, served, limits, thread)
         )
         server = grpc.aio.server()
-        service = EngineService(step_loop, preparer, readiness, billing, "stock")
+        service = EngineService(step_loop, preparer, decoder, readiness, billing, "stock")
         engine_pb2_grpc.add_EngineServiceServicer_to_server(service, server)
         warming_pb2_grpc.add_WarmingServiceServicer_to_server(warming, server)
         server.add_insecure_port(address)

@@ -78,7 +78,7 @@ UNIGRAM = tokenizer_of(
 )
 
 
-def write_bert(folder, changes=()):
+def bert_weights():
     shapes = {
         "embeddings.word_embeddings": (64, 64),
         "embeddings.position_embeddings": (64, 64),
@@ -95,6 +95,10 @@ def write_bert(folder, changes=()):
         weights[f"{name}.weight"] = draw.normal(len(shape) == 1, 0.1, shape)
         if not name.endswith("_embeddings"):
             weights[f"{name}.bias"] = draw.normal(0, 0.1, shape[0])
+    return weights
+
+
+def write_bert(folder, changes=(), weights=None):
     files = {
         "config.json": CONFIG,
         "tokenizer.json": WORD_PIECE,
@@ -103,14 +107,14 @@ def write_bert(folder, changes=()):
         "sentence_bert_config.json": {"max_seq_length": 16},
     }
     (folder / "1_Pooling").mkdir(parents=True, exist_ok=True)
-    tiny.write_safetensors(folder / "model.safetensors", weights, "F32")
+    tiny.write_safetensors(folder / "model.safetensors", weights or bert_weights(), "F32")
     for name, data in (files | dict(changes)).items():
         if data is not None:
             tiny.write_json(folder / name, data)
     return folder
 
 
-def rewritten(source, target, drop=(), **added):
+def rewritten(source, target, drop=(), change=lambda writer: None, **added):
     """As another converter might have written it."""
     reader = gguf.GGUFReader(source)
     architecture = reader.fields["general.architecture"].contents()
@@ -122,6 +126,7 @@ def rewritten(source, target, drop=(), **added):
         writer.add_uint32(f"{architecture}.{key}", value)
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data)
+    change(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -178,7 +183,7 @@ async def test_a_decoder_with_a_pooling_type_embeds_and_forgets_each_input(tmp_p
     assert (together * alone).sum(axis=1) == pytest.approx(1, abs=1e-3)
     assert together[0] @ together[1] < 0.9
     with Model(path, load="vocabulary") as model:
-        preparer = EmbeddingPreparer(input_tokenizer(model), api.Model(max_input_length=2))
+        preparer = EmbeddingPreparer(input_tokenizer(model), api.Model(max_input_length=2), True)
         request = api.EmbedRequest(inputs=TEXTS[:1], truncate=True)
         assert (
             await preparer.prepare(Submission(embed=request), bill_for())
@@ -186,7 +191,8 @@ async def test_a_decoder_with_a_pooling_type_embeds_and_forgets_each_input(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("added", "words"), [({}, "names no pooling type"), ({"pooling_type": 4}, "is a reranker")]
+    ("added", "words"),
+    [({}, "names no pooling type"), ({"pooling_type": 4}, "is a reranker without its head")],
 )
 def test_an_encoder_that_makes_no_vectors_is_refused(tmp_path, added, words):
     ours = pull(str(write_bert(tmp_path / "bert")))
