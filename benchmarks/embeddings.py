@@ -5,7 +5,7 @@ import base64
 import contextlib
 import statistics
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,8 @@ from warmlane.client import AsyncClient
 from warmlane_bench.prose import Prose
 
 Embed = Callable[[list[str]], Awaitable[int]]
-"""Returns how many vectors it got."""
+"""Returns how many vectors or scores it got."""
+Serving = contextlib.AbstractAsyncContextManager[Embed]
 
 SET_UPS = (
     "-np 4",
@@ -73,12 +74,16 @@ async def ours(model: Path) -> AsyncIterator[Embed]:
         yield embed
 
 
+def peer_session() -> aiohttp.ClientSession:
+    """llama-server closes an idle connection after 5 s, which could fail a request."""
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(keepalive_timeout=2))
+
+
 @contextlib.asynccontextmanager
 async def peer(binary: Path, model: Path, flags: str) -> AsyncIterator[Embed]:
     async with (
         servers.llama_server(binary, model, f"--embeddings {flags}") as server,
-        # llama-server closes an idle connection after 5 s, which could fail a request.
-        aiohttp.ClientSession(connector=aiohttp.TCPConnector(keepalive_timeout=2)) as session,
+        peer_session() as session,
     ):
 
         async def embed(inputs: list[str]) -> int:
@@ -92,18 +97,18 @@ async def peer(binary: Path, model: Path, flags: str) -> AsyncIterator[Embed]:
 
 
 async def measure(
-    binary: Path, model: Path, loads: list[str], flags: list[str], pairs: int
+    warmlane: Serving, set_ups: Mapping[str, Serving], loads: Mapping[str, Load], pairs: int
 ) -> None:
     async with contextlib.AsyncExitStack() as scope:
-        own = await scope.enter_async_context(ours(model))
-        peers = {f: await scope.enter_async_context(peer(binary, model, f)) for f in flags}
+        own = await scope.enter_async_context(warmlane)
+        peers = {f: await scope.enter_async_context(each) for f, each in set_ups.items()}
         for embed in own, *peers.values():
             await throughput(embed, Load(users=32, requests=32, inputs=1, words=range(20, 21)))
-        for name in loads:
+        for name, load in loads.items():
             print(f"\n{name}")
-            best = await _best(peers, LOADS[name])
+            best = await _best(peers, load)
             runs = {f"llama-server {best}": peers[best], "warmlane": own}
-            timed = {label: partial(throughput, e, LOADS[name]) for label, e in runs.items()}
+            timed = {label: partial(throughput, e, load) for label, e in runs.items()}
             await compare_in_pairs(timed, pairs, "inputs/s")
 
 
@@ -123,7 +128,8 @@ def main(
     setup: Annotated[list[str] | None, typer.Option(help="Flags for llama-server.")] = None,
     pairs: int = 7,
 ) -> None:
-    asyncio.run(measure(binary, model, load or list(LOADS), setup or list(SET_UPS), pairs))
+    peers = {flags: peer(binary, model, flags) for flags in setup or SET_UPS}
+    asyncio.run(measure(ours(model), peers, {name: LOADS[name] for name in load or LOADS}, pairs))
 
 
 if __name__ == "__main__":

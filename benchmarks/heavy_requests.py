@@ -174,6 +174,10 @@ def over_grpc(draws: random.Random) -> Iterator[Heavy]:
             yield Heavy(name, "Tokenize", api.TokenizeRequest(**fields).SerializeToString())
     embed = api.EmbedRequest(inputs=_inputs(draws), truncate=True)
     yield Heavy("inputs", "Embed", embed.SerializeToString())
+    rerank = api.RerankRequest(query="Why?", documents=_inputs(draws), truncate=True)
+    yield Heavy("documents", "Rerank", rerank.SerializeToString())
+    ids = draws.choices(range(30_000), k=validation.MAX_TOKEN_IDS)
+    yield Heavy("ids", "Detokenize", api.DetokenizeRequest(token_ids=ids).SerializeToString())
     yield Heavy("unknown fields", "ListModels", b"\x08\x00" * (_BYTES // 2))
     yield Heavy("empty messages, refused", "Generate", b"\x1a\x00" * (_BYTES // 2))
 

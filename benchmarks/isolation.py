@@ -25,6 +25,8 @@ max_input_length = 2048
 max_batch_total_tokens = 8192
 [models.vectors]
 source = "sentence-transformers/all-MiniLM-L6-v2"
+[models.ranker]
+source = "cross-encoder/ms-marco-MiniLM-L6-v2"
 """
 _TENANTS = {"quiet": "", "heavy": ""}
 _QUIET_PAUSE_SECONDS = 0.05
