@@ -50,8 +50,12 @@ def test_one_conversation_is_the_same_request_in_all_three_dialects():
         ],
         tools=[{"function": {"name": "f", "parameters": SCHEMA, "strict": True}}],
         tool_choice={"function": {"name": "f"}},
-        max_tokens=9, reasoning_effort="high", json_schema=SCHEMA, user="ann",
-        temperature=0.5, top_k=3,
+        max_tokens=9,
+        reasoning_effort="high",
+        json_schema=SCHEMA,
+        user="ann",
+        temperature=0.5,
+        top_k=3,
     ).requests()
     call = {"type": "function_call", "name": "f", "arguments": '{"a": 1}'}
     response = asked(
@@ -68,8 +72,11 @@ def test_one_conversation_is_the_same_request_in_all_three_dialects():
         tools=[{"type": "function", "name": "f", "parameters": SCHEMA, "strict": True}],
         tool_choice={"type": "function", "name": "f"},
         text={"format": {"type": "json_schema", "name": "n", "schema": SCHEMA}},
-        max_output_tokens=9, reasoning={"effort": "high"}, user="ann",
-        temperature=0.5, top_k=3,
+        max_output_tokens=9,
+        reasoning={"effort": "high"},
+        user="ann",
+        temperature=0.5,
+        top_k=3,
     )
     uses = [{"type": "tool_use", "id": n, "name": "f", "input": {"a": 1}} for n in "xy"]
     said = [{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "So"}, *uses]
@@ -85,8 +92,10 @@ def test_one_conversation_is_the_same_request_in_all_three_dialects():
         tools=[{"name": "f", "input_schema": SCHEMA, "strict": True}],
         tool_choice={"type": "tool", "name": "f"},
         output_config={"effort": "high", "format": {"type": "json_schema", "schema": SCHEMA}},
-        thinking={"type": "adaptive"}, metadata={"user_id": "ann"},
-        temperature=0.5, top_k=3,
+        thinking={"type": "adaptive"},
+        metadata={"user_id": "ann"},
+        temperature=0.5,
+        top_k=3,
     )
     assert response.request() == chat == message.request()
     assert chat.routing_key == "ann" and chat.messages[2].reasoning == "Hm"

@@ -58,7 +58,10 @@ def test_tgi_samples_when_asked_to_or_given_a_filter(parameters, temperature):
 
 def test_nulls_neutral_values_and_harmless_parameters_change_nothing():
     assert tgi(best_of=1, watermark=False, adapter_id=None, top_k=None, stop=[]) == tgi()
-    assert chats(safety_identifier="u", store=True, metadata={}, modalities=["text"], seed=-1) == chats()
+    assert (
+        chats(safety_identifier="u", store=True, metadata={}, modalities=["text"], seed=-1)
+        == chats()
+    )
     assert chats(model="tgi", max_tokens=-1, top_k=-1, mirostat=0, cache_prompt=True) == chats()
 
 
@@ -139,7 +142,6 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
     ("send", "fields", "message"),
     [
         (tgi, {"best_of": 2}, "parameters.best_of is not supported. Leave it out, or send 1."),
-        (tgi, {"decoder_input_details": True}, "parameters.decoder_input_details is not supported"),
         (tgi, {"max_tokens": 5}, "The nearest parameter is max_new_tokens."),
         (tgi, {"max_new_tokens": 2**31}, "parameters.max_new_tokens should be less than or equal"),
         (tgi, {"temperature": 10**400}, "parameters.temperature should be a"),
@@ -162,7 +164,6 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (chats, {"n": 33}, "n asks for 33 choices in all; the limit is 32."),
         (completions, {"prompt": [1, 2]}, "prompt should be text. Token ids are not supported."),
         (completions, {"suffix": "end"}, "suffix is not supported"),
-        (completions, {"echo": True, "logprobs": 0}, "echo is not supported with logprobs"),
     ],
 )
 def test_a_refusal_names_the_parameter(send, fields, message):

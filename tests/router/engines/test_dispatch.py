@@ -105,7 +105,7 @@ class Engine:
 
 class Router:
     def __init__(self, engines, **tenants):
-        pool = Pool(tasks=None)
+        pool = Pool(group=None)
         self.admission = Admission(policy(tenants or {"web": {}}), Clock())
         self.sample_queue = SampleQueue(draw=lambda: 0.5)
         self.dispatcher = dispatch.Dispatcher(pool, EngineSelector(self.sample_queue))

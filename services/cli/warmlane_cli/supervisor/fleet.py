@@ -69,7 +69,7 @@ class Fleet:
         return all(spec.name in serving for spec in self._wanted)
 
     @property
-    def only_embeds(self) -> Task | None:
+    def encoder_task(self) -> Task | None:
         """None if some model generates text. Otherwise, what the first model does instead."""
         tasks = [self._model_tasks.get(spec.name, "generate") for spec in self._wanted]
         return None if "generate" in tasks else next(iter(tasks), None)

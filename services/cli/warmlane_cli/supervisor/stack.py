@@ -153,14 +153,14 @@ class _Stack:
 
     async def _greet(self, sample: bool) -> None:
         await self._serving.wait()
-        if sample and not self._fleet.only_embeds:
+        if sample and not self._fleet.encoder_task:
             print(f"\n> {greeting.QUESTION}", flush=True)
             flags = [f"--address={self._router_socket}", "--temperature=0", "--max-new-tokens=96"]
             async with spawn("generate", *flags, greeting.QUESTION, stdout=None) as child:
                 await child.process.wait()
         address = _local(self._router.address)
         http = _local(self._gateway.address) if self._gateway else None
-        print(greeting.compose(self._config, address, http, self._fleet.only_embeds), flush=True)
+        print(greeting.compose(self._config, address, http, self._fleet.encoder_task), flush=True)
 
 
 def _local(address: str) -> str:

@@ -39,11 +39,6 @@ class Preparer:
         self._thinking_ids = ThinkingIds(*map(chats.tokenizer.encode_markup, parts))
 
     async def prepare(self, submission: Submission, bill: Bill) -> Answer:
-        if submission.HasField("embed"):
-            raise invalid(
-                f'model "{self.model.name}" generates text, and cannot embed it. '
-                "Name a model that is listed with embedding_dimensions."
-            )
         answer, source = await bill.run(lambda: self._begin(submission), submission.ByteSize())
         if source:
             tenant, cached = submission.tenant, not submission.uncached

@@ -68,9 +68,10 @@ class Message(Blocks):
     def _ending(self) -> Json:
         if not (finish := self._finish):
             return {"stop_reason": None, "stop_sequence": None}
+        reason = _REASONS.get(finish.reason, "max_tokens")
         return {
-            "stop_reason": _REASONS.get(finish.reason, "max_tokens"),
-            "stop_sequence": finish.stop or None,
+            "stop_reason": reason,
+            "stop_sequence": finish.stop if reason == "stop_sequence" else None,
             **unenforced(finish, self._asked),
         }
 

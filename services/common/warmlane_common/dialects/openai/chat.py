@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.dialects.answer_format import unenforced
 from warmlane_common.dialects.errors import Json
-from warmlane_common.dialects.logprobs import logprob
+from warmlane_common.dialects.logprobs import logprob, shown_bytes
 from warmlane_common.dialects.openai.chat_request import ChatRequest
 from warmlane_common.dialects.openai.choices import Choices, finish_reason
 
@@ -77,4 +77,4 @@ def _part(index: int, delta: Json, logprobs: Json | None = None, reason: str | N
 
 
 def _scored(token: api.Token | api.Alternative) -> Json:
-    return {"token": token.text, "logprob": logprob(token), "bytes": list(token.piece)}
+    return {"token": token.text, "logprob": logprob(token), "bytes": list(shown_bytes(token))}
