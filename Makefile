@@ -9,7 +9,7 @@ CXX_SOURCES := $(NATIVE_SOURCES) $(wildcard benchmarks/*.cpp tests/native/*.h te
 
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run install test test-fast test-models lint bench dist soak stubs tools
+.PHONY: run install test test-clients test-fast test-models lint bench dist soak stubs tools
 
 run: install
 	@exec .venv/bin/warmlane up --model '$(MODEL)' --listen '$(LISTEN)' --sample
@@ -24,6 +24,10 @@ install: .venv/installed
 test: install tools
 	@.venv/bin/python -m compileall -q protos services
 	.venv/bin/pytest
+
+test-clients: install
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[clients]'
+	.venv/bin/pytest tests/clients
 
 test-fast: install
 	.venv/bin/pytest --fast --quiet -rfE --durations=3

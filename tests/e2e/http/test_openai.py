@@ -114,7 +114,8 @@ def test_embeddings_equal_those_of_grpc_in_either_encoding(api, served):
 
 
 def test_a_tenant_sees_its_own_models(api, connect):
-    assert [model.id for model in api.models.list()] == ["chat", "ranker", "talk", "vectors"]
+    names = ["chat", "hf.co/smol:135m", "ranker", "talk", "vectors"]
+    assert [model.id for model in api.models.list()] == names
     assert api.models.retrieve("vectors").embedding_dimensions == 384
     with pytest.raises(openai.NotFoundError):
         connect("narrow-key").models.retrieve("vectors")
