@@ -52,6 +52,15 @@ async def test_each_sequence_of_a_batch_keeps_to_its_own_constraint(stack):
     assert free.text == counted(12)
 
 
+def test_an_answer_has_only_listed_keys_and_names_what_it_was_not_held_to(client):
+    days = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True, "maxItems": 2}
+    schema = {"type": "object", "properties": {"days": days}, "required": ["days"]}
+    question = ask("Write JSON with the days 1 and 2, and the city Paris.")
+    answer = client.generate(messages=question, json_schema=schema, temperature=0)
+    assert json.loads(answer.text).keys() == {"days"}
+    assert answer.finish.unenforced == ["json_schema#/properties/days/uniqueItems"]
+
+
 async def test_constraints_survive_preemption(cramped):
     async with AsyncClient(cramped.address) as client:
         answers = await asyncio.gather(*(client.generate(**SPELLING) for _ in range(4)))

@@ -19,7 +19,7 @@ from warmlane_common.side_work import SideWork
 from warmlane_engine.backend.model import Model
 from warmlane_engine.bills import Bill
 from warmlane_engine.constraints import grammars, trial
-from warmlane_engine.constraints.sources import Source
+from warmlane_engine.constraints.translation import Source
 
 pytestmark = QUIET
 
@@ -51,9 +51,9 @@ def tried(monkeypatch):
     """The texts that are compiled from now on. They are harmless, so none needs a process."""
     texts = []
 
-    def try_grammar(syntax, text, size):
-        texts.append(text)
-        return trial.Verdict(trial.grammar_from(syntax, text))
+    def try_grammar(source, size):
+        texts.append(source.text)
+        return trial.Verdict(*trial.translate(source))
 
     monkeypatch.setattr(grammars, "try_grammar", try_grammar)
     return texts
@@ -93,6 +93,14 @@ async def test_the_grammar_outranks_bans_but_they_hold_where_it_leaves_a_choice(
         assert end.finished == api.FINISH_REASON_END_OF_TEXT
 
 
+async def test_gbnf_may_end_where_a_recursive_rule_could_go_on(preparer, vocabulary):
+    grammar = 'root ::= start "0"\nstart ::= [0-9]+ | "(" start ")"'
+    answer = await prepare(preparer, {"grammar": grammar})
+    tokens, end = run(answer, script=[*vocabulary.encode("10"), END_ID])
+    assert "".join(token.text for token in tokens) == "10"
+    assert end.finished == api.FINISH_REASON_END_OF_TEXT
+
+
 async def test_a_stop_string_that_cuts_a_constrained_answer_says_so(preparer):
     tokens, end = run(await prepare(preparer, {"grammar": 'root ::= "a" "b"', "stop": ["b"]}))
     assert "".join(token.text for token in tokens) == "a"
@@ -102,9 +110,9 @@ async def test_a_stop_string_that_cuts_a_constrained_answer_says_so(preparer):
 @pytest.mark.parametrize(
     ("field", "text", "cause"),
     [
-        ("json_schema", '{"items": {"uniqueItems": true}}', "uniqueItems"),
-        ("json_schema", '{"oneOf": [{"type": "integer"}, {"type": "number"}]}', "Use anyOf"),
-        ("json_schema", '{"format": "colour"}', "Unknown format: colour"),
+        ("json_schema", '{"items": {"required": true}}', "#/items/required cannot be True"),
+        ("json_schema", '{"$ref": "#/$defs/a"}', "leads nowhere"),
+        ("json_schema", '{"not": {}}', "no value fits"),
         ("json_schema", '{"not": {}, "x-guidance": {"lenient": true}}', "x-guidance"),
         ("json_schema", '{"$ref": "#"}', "no token fits"),
         ("json_schema", '{"minimum": 9007199254740993}', "integer beyond"),
@@ -177,9 +185,9 @@ async def test_a_flood_of_grammars_pushes_out_only_its_own(preparer, tried):
 async def test_a_slow_compilation_holds_up_no_other_tenant(preparer, tried, monkeypatch):
     release, try_grammar = threading.Event(), grammars.try_grammar
 
-    def slowly(syntax, text, size):
-        assert text != "slow" or release.wait(60)
-        return try_grammar(syntax, text, size)
+    def slowly(source, size):
+        assert source.text != "slow" or release.wait(60)
+        return try_grammar(source, size)
 
     monkeypatch.setattr(grammars, "try_grammar", slowly)
     side_work = SideWork()

@@ -67,7 +67,7 @@ FALLING_BACK = {
 @pytest.fixture(autouse=True)
 def no_trial_process(monkeypatch):
     monkeypatch.setattr(
-        grammars, "try_grammar", lambda kind, text, _: trial.Verdict(trial.grammar_from(kind, text))
+        grammars, "try_grammar", lambda source, _: trial.Verdict(*trial.translate(source))
     )
 
 
@@ -211,6 +211,24 @@ async def test_strict_tools_leave_room_for_an_answer_and_for_a_response_format(n
     )
     call = script_of(name, good := {"unit": "°C", "days": 7})
     assert outcome(*await answer_to(name, request, call)) == ("", "", [("get_weather", good)])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+async def test_calls_get_no_invented_keys_and_what_is_not_enforced_is_named(name):
+    tags = {"type": "array", "items": {"$ref": "#/properties/n"}, "uniqueItems": True}
+    tagged = {"properties": {"tags": tags, "n": {"type": "integer"}}, "required": ["tags"]}
+    tools = [
+        {"name": "other", "parameters": '{"type": "object", "properties": {}}', "strict": True},
+        {"name": "get_weather", "parameters": json.dumps(tagged), "strict": True},
+    ]
+    request = {"messages": ask("Well?"), "tools": tools, "reasoning_effort": "none"}
+    tokens, end = await answer_to(name, request, script_of(name, {"tags": [1, 2]}))
+    assert outcome(tokens, end)[2] == [("get_weather", {"tags": [1, 2]})]
+    assert end.unenforced == ["tools[1].parameters#/properties/tags/uniqueItems"]
+    script = script_of(name, {"type": "object"}, "other")
+    tokens, end = await answer_to(name, request | {"tool_choice": "other"}, script)
+    assert outcome(tokens, end)[2] == [("other", {})] and not end.unenforced
+    assert b"object" not in bytes(token.id for token in tokens if token.id < 256)
 
 
 FINAL = "<|channel|>final<|message|>"

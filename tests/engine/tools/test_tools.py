@@ -123,10 +123,11 @@ async def test_truncation_keeps_the_tools_and_a_call_with_its_result(preparers):
         ("hermes", f"Use <tool_call>? <tool_call>{CALL}", "Use <tool_call>?", [OSLO]),
         (
             "hermes",
-            '<tool_call>{"arguments": {"n":1e999}, "name": "time"}',
+            '<tool_call>{"arguments": {"n":1e999}, "name": "weather"}',
             "",
-            [("time", '{"n":1e999}')],
+            [("weather", '{"n":1e999}')],
         ),
+        ("llama", '{"name": "time", "parameters": {"type": "object"}}', "", [("time", "{}")]),
         ("mistral", f"[TOOL_CALLS][{CALL}, {CALL}]", "", [OSLO, OSLO]),
         ("llama", f" {LLAMA_CALL}", "", [OSLO]),
         ("llama", f"Write {LLAMA_CALL}", None, []),
@@ -177,7 +178,7 @@ async def test_a_demanded_call_comes_even_from_noise(preparers, name):
 async def test_a_schema_must_be_enforceable_only_when_a_call_is_demanded(preparers):
     tools = [*TOOLS, {"name": "odd", "parameters": '{"not": {}}'}]
     await prepare(preparers["plain"], {"messages": ask("a"), "tools": tools})
-    with pytest.raises(RequestError, match=r'^tools\[2\]\.parameters cannot be .*"not"'):
+    with pytest.raises(RequestError, match=r"^tools\[2\]\.parameters cannot be .*no value fits"):
         await prepare(
             preparers["plain"], {"messages": ask("a"), "tools": tools, "tool_choice": "required"}
         )

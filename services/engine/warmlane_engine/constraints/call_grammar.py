@@ -2,33 +2,30 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from warmlane_engine.tools import patterns
 from warmlane_engine.tools.formats import CallFormat
 from warmlane_engine.tools.syntaxes import Envelope, Pairs
-from warmlane_engine.tools.values import Json, types_of
+from warmlane_engine.tools.values import NOTES, Json, takes_no_arguments, types_of
 
 _ANY_TEXT = "/(?s:.*)/"
 _ID = "/[A-Za-z0-9]{1,9}/"
-_NOTES = {"type", "title", "description", "default", "examples", "$schema"}
-_BY_PROPERTY = _NOTES | {"properties", "required", "additionalProperties", "$defs", "definitions"}
+_BY_PROPERTY = NOTES | {"properties", "required", "additionalProperties", "$defs", "definitions"}
 _MOST_PROPERTIES = 64
 
 
 class CallGrammar:
     """Collects rules, each with the field of the request that it comes from."""
 
-    def __init__(
-        self, calls: CallFormat, special_ids: Mapping[str, int], as_json: Callable[[str, Json], str]
-    ) -> None:
-        """`as_json` takes a field's name and a schema, and returns the text after `%json`."""
+    def __init__(self, calls: CallFormat, special_ids: Mapping[str, int]) -> None:
         self.rules: list[tuple[str, str]] = []
+        self.schemas: dict[str, Json] = {}  # By field.
+        self.json_lines: list[tuple[int, str | None]] = []  # As Source has them.
         self._format = calls
         self._special_ids = special_ids
         self._specials = re.compile(f"({'|'.join(map(re.escape, special_ids)) or '(?!)'})")
-        self._as_json = as_json
         self._arguments: dict[str, str] = {}  # The rule for each tool's, by its name.
 
     def add_tool(self, field: str, name: str, schema: Json | None) -> None:
@@ -76,8 +73,11 @@ class CallGrammar:
         wrapped = f"({_ANY_TEXT} ({' | '.join(others)}))* " if others else ""
         return f"{wrapped}({' | '.join([_ANY_TEXT, *starts])})"
 
-    def json(self, field: str, schema: Json) -> str:
-        return self.rule(field, f"%json {self._as_json(field, schema)}")
+    def json(self, field: str, schema: Json, key: str | None = None) -> str:
+        """A rule for the schema, or for one of its properties. Its body is written later."""
+        self.schemas[field] = schema
+        self.json_lines.append((len(self.rules), key))
+        return self.rule(field, "")
 
     def rule(self, field: str, body: str, options: str = "") -> str:
         self.rules.append((field, f"r{len(self.rules)}{options}: {body}"))
@@ -134,8 +134,7 @@ class CallGrammar:
                     f"{self.literal(syntax.quote)} {self._until(field, syntax.quote or syntax.end)}"
                 )
         else:
-            shared = {name: root[name] for name in ("$defs", "definitions") if name in root}
-            value = f"{self.json(field, shared | schema)} {end}"
+            value = f"{self.json(field, root, key)} {end}"
         return self.rule(field, f"{self.literal(syntax.before(key, is_bare))} {value}")
 
 
@@ -152,10 +151,10 @@ def _fits_pairs(syntax: Pairs, root: Json) -> bool:
         if not (isinstance(schema, dict) and re.fullmatch(r"[\w.-]+", key)):
             return False
         if not _is_bare(syntax, schema, root):
-            return '"#' not in _quoted_refs(schema)
+            return True
         options = schema.get("enum", [""])
         plain = isinstance(options, list) and options and all(type(o) is str for o in options)
-        return bool(plain) and schema.keys() <= _NOTES | {"enum"}
+        return bool(plain) and schema.keys() <= NOTES | {"enum"}
 
     properties, required = root.get("properties", {}), root.get("required", [])
     return (
@@ -163,12 +162,7 @@ def _fits_pairs(syntax: Pairs, root: Json) -> bool:
         and isinstance(properties, dict)
         and isinstance(required, list)
         and len(properties) <= _MOST_PROPERTIES
-        and bool(properties or root.get("additionalProperties") is False)
+        and (bool(properties) or takes_no_arguments(root))
         and all(isinstance(key, str) and key in properties for key in required)
         and all(fits(key, schema) for key, schema in properties.items())
     )
-
-
-def _quoted_refs(schema: Json) -> str:
-    """The schema's text without the references that still hold when it stands alone."""
-    return re.sub(r'"#/(\$defs|definitions)/', "", json.dumps(schema))

@@ -14,8 +14,8 @@ from llguidance import LLMatcher, LLTokenizer
 from warmlane_common.errors import RequestError
 from warmlane_engine.bills import Bill
 from warmlane_engine.constraints.constraint import Constraint, Grammar, check, unusable
-from warmlane_engine.constraints.sources import Source
-from warmlane_engine.constraints.trial import LIMITS, try_grammar
+from warmlane_engine.constraints.translation import Source
+from warmlane_engine.constraints.trial import LIMITS, Verdict, try_grammar
 
 _CACHE_BYTES = 64 * 2**20
 _LEAST_ENTRY_BYTES = 2**18
@@ -81,9 +81,9 @@ class Grammars:
         return grammar
 
 
-def _explain(source: Source, fault: str) -> RequestError:
+def _explain(source: Source, verdict: Verdict) -> RequestError:
     """Rewords llguidance's message, which names its own options and lines that we wrote."""
-    field = source.field
+    field, fault = verdict.field or source.field, verdict.fault
     if source.fields_by_line and (at := re.match(r"at (\d+)\(\d+\): [^:]*schema: ", fault)):
         field, fault = source.fields_by_line[int(at[1]) - 1], fault[at.end() :]
     if source.syntax == "regex":
@@ -96,12 +96,13 @@ def _size_bytes(cache: _Cache) -> int:
 
 
 def _compile(source: Source, tokenizer: LLTokenizer) -> tuple[Grammar, int]:
-    verdict = try_grammar(source.syntax, source.text, tokenizer.vocab_size)
+    source = source._replace(end_ids=tuple(tokenizer.eos_tokens))
+    verdict = try_grammar(source, tokenizer.vocab_size)
     if verdict.fault:
-        raise _explain(source, verdict.fault)
+        raise _explain(source, verdict)
     matcher = LLMatcher(tokenizer, verdict.grammar, log_level=0, limits=LIMITS)
     if warnings := matcher.get_grammar_warnings():  # Each tells of something that it would ignore.
         raise unusable(source.field, warnings[0])
     first_mask = matcher.compute_bitmask()
     check(source.field, matcher)
-    return Grammar(source.field, matcher, first_mask), verdict.size_bytes
+    return Grammar(source.field, matcher, first_mask, tuple(verdict.unenforced)), verdict.size_bytes

@@ -3,26 +3,19 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
 
 from warmlane.v1.inference_pb2 import GenerateRequest, Tool
 from warmlane_common.errors import invalid
 from warmlane_engine.constraints.call_grammar import CallGrammar
+from warmlane_engine.constraints.translation import Source
 from warmlane_engine.tools.formats import CallFormat
-from warmlane_engine.tools.values import parameters_of
+from warmlane_engine.tools.values import Json, parameters_of
 
-# JSON on one line. Given free whitespace, a small model may write nothing else.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+__all__ = ["Source", "callable_tools", "source_of"]
+
 # llguidance rounds numbers to doubles. These two are common as bounds, and still work then.
 _INT64_BOUNDS = (-(2**63), 2**63 - 1)
-_IN_LARK = {"/": r"\/", "\n": r"\n"}  # Either would end a regex there.
-
-
-class Source(NamedTuple):
-    field: str  # Of the request, for messages.
-    syntax: Literal["json_schema", "regex", "grammar"]
-    text: str
-    fields_by_line: tuple[str, ...] = ()  # For a grammar that we wrote from several.
+_IN_LARK = {"/": r"\/", "\n": r"\n", "\\\n": r"\n"}  # Each would end a regex there.
 
 
 def source_of(
@@ -34,8 +27,8 @@ def source_of(
     has_format = bool(request.json_schema or request.regex)
     is_narrowed = request.allowed_tools or any(tool.strict for tool in tools.values())
     if not (tools and (demanded or has_format or is_narrowed)):
-        return _format_alone(request)
-    grammar = CallGrammar(calls, special_ids, _schema_text)
+        return _format_alone(request, special_ids)
+    grammar = CallGrammar(calls, special_ids)
     for index, tool in tools.items():
         schema = parameters_of(tool) if demanded or tool.strict else None
         grammar.add_tool(f"tools[{index}].parameters", tool.name, schema)
@@ -51,7 +44,11 @@ def source_of(
     else:
         start = grammar.text_or_calls()
     fields, lines = zip(*grammar.rules, ("tools", f"start: {start}"), strict=True)
-    return Source("tools", "grammar", "\n".join(lines), fields)
+    schemas = tuple((field, _schema_text(field, each)) for field, each in grammar.schemas.items())
+    text, json_lines = "\n".join(lines), tuple(grammar.json_lines)
+    return Source(
+        "tools", "grammar", text, fields_by_line=fields, schemas=schemas, json_lines=json_lines
+    )
 
 
 def callable_tools(request: GenerateRequest) -> dict[int, Tool]:
@@ -64,19 +61,20 @@ def callable_tools(request: GenerateRequest) -> dict[int, Tool]:
     }
 
 
-def _format_alone(request: GenerateRequest) -> Source | None:
+def _format_alone(request: GenerateRequest, special_ids: Mapping[str, int]) -> Source | None:
     if request.json_schema:
         schema = _schema_text("json_schema", json.loads(request.json_schema))
         return Source("json_schema", "json_schema", schema)
     if request.regex:
         return Source("regex", "regex", request.regex)
-    return Source("grammar", "grammar", request.grammar) if request.grammar else None
+    named = tuple((text, i) for text, i in special_ids.items() if text in request.grammar)
+    return Source("grammar", "grammar", request.grammar, named) if request.grammar else None
 
 
-def _schema_text(field: str, schema: dict[str, Any]) -> str:
+def _schema_text(field: str, schema: Json) -> str:
     if "x-guidance" in schema:
         raise invalid(f"{field} has x-guidance. To set llguidance's options, use %json in grammar.")
-    text = json.dumps(schema | {"x-guidance": _ONE_LINE})
+    text = json.dumps(schema)
     integers: list[str] = []
     json.loads(text, parse_int=integers.append)
     if any(abs(n) > 2**53 and n not in _INT64_BOUNDS for n in map(int, integers)):

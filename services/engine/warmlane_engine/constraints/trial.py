@@ -5,6 +5,7 @@ regex can take minutes and gigabytes. Only a process can be stopped, or crash al
 """
 
 import contextlib
+import itertools
 import json
 import random
 import re
@@ -12,18 +13,14 @@ import resource
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import psutil
-from llguidance import (
-    GrammarFormat,
-    LLMatcher,
-    LLParserLimits,
-    LLTokenizer,
-    TokenizerWrapper,
-    grammar_from,
-)
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from warmlane_engine.constraints.translation import Source, TranslationError, translate
 
 CPU_SECONDS = 2
 MEMORY_BYTES = 128 * 2**20
@@ -31,12 +28,15 @@ LIMITS = LLParserLimits(verbose_errors=False)
 
 _STACK_BYTES = 2 * 2**20  # Well below that of an engine's threads.
 _REHEARSED_BYTES = 200
+_MOST_FRAMES = 10_000  # A translation takes several for each rule or reference of a chain.
 
 
 class Verdict(NamedTuple):
     grammar: str = ""  # In llguidance's own form.
+    unenforced: Sequence[str] = ()
     size_bytes: int = 0  # Once compiled.
     fault: str = ""
+    field: str = ""  # That has the fault, if it is known.
 
 
 _TOO_COMPLEX = Verdict(
@@ -45,10 +45,10 @@ _TOO_COMPLEX = Verdict(
 )
 
 
-def try_grammar(syntax: GrammarFormat, text: str, vocabulary_size: int) -> Verdict:
+def try_grammar(source: Source, vocabulary_size: int) -> Verdict:
     done = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
-        input=json.dumps([syntax, text, vocabulary_size]).encode(),
+        input=json.dumps([source, vocabulary_size]).encode(),
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,  # It could quote the grammar.
         start_new_session=True,  # Ctrl-C lets open requests finish.
@@ -75,12 +75,11 @@ class _Bytes:
         return list(text)
 
 
-def _judge(syntax: GrammarFormat, text: str, vocabulary_size: int) -> Verdict:
+def _judge(source: Source, vocabulary_size: int) -> Verdict:
     try:
-        grammar = grammar_from(syntax, text)
-    except ValueError as error:
-        cause = str(error).partition(": ")[2]
-        return Verdict(fault=f"it has no rule start, as Lark would, and is not GBNF: {cause}")
+        grammar, unenforced = translate(source)
+    except TranslationError as error:
+        return Verdict(fault=error.args[0], field=error.args[1])
     tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(grammar, vocabulary_size)), slices=[])
     before_bytes = psutil.Process().memory_info().rss
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
@@ -91,8 +90,9 @@ def _judge(syntax: GrammarFormat, text: str, vocabulary_size: int) -> Verdict:
         mask = matcher.compute_logit_bias()
         if matcher.is_stopped():
             break
-        matcher.consume_token(choose([m.start() for m in re.finditer(b"[^\0]", mask)][:256]))
-    return Verdict(grammar, psutil.Process().memory_info().rss - before_bytes)
+        allowed = itertools.islice(re.finditer(b"[^\0]", mask), 256)
+        matcher.consume_token(choose(list(allowed)).start())
+    return Verdict(grammar, unenforced, psutil.Process().memory_info().rss - before_bytes)
 
 
 def _main() -> None:
@@ -105,9 +105,11 @@ def _main() -> None:
         with contextlib.suppress(ValueError):  # It is lower already, or macOS has no such limit.
             resource.setrlimit(kind, (limit, limit))
     threading.stack_size(_STACK_BYTES)
+    sys.setrecursionlimit(_MOST_FRAMES)
     try:
-        verdict = ThreadPoolExecutor(1).submit(_judge, *json.load(sys.stdin)).result()
-    except MemoryError:
+        source, vocabulary_size = json.load(sys.stdin)
+        verdict = ThreadPoolExecutor(1).submit(_judge, Source(*source), vocabulary_size).result()
+    except (MemoryError, RecursionError):
         verdict = _TOO_COMPLEX
     json.dump(verdict, sys.stdout)
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from warmlane.v1.inference_pb2 import Token, ToolCall
 from warmlane_engine.tools import patterns
 from warmlane_engine.tools.formats import CallFormat
-from warmlane_engine.tools.values import Json
+from warmlane_engine.tools.values import Json, takes_no_arguments
 
 _ID_CHARACTERS = 9  # As Mistral's models expect.
 
@@ -48,7 +48,7 @@ class CallReader:
         for start in (marker.start() for marker in self._any_marker.finditer(text)):
             if start >= end:
                 found, end = self._format.read(text, start, self._schemas)
-                calls += [ToolCall(id=_new_id(), name=c.name, arguments=c.arguments) for c in found]
+                calls += [self._call(each.name, each.arguments) for each in found]
                 if found:
                     before = text[spans[-1][1] if spans else 0 : start]
                     end = patterns.skip_space(text, end)
@@ -56,6 +56,11 @@ class CallReader:
         for span in reversed(spans):
             self._cut(*span)
         return calls
+
+    def _call(self, name: str, arguments: str) -> ToolCall:
+        # Left free, a model with nothing to pass tends to pass the tool's schema.
+        is_empty = takes_no_arguments(self._schemas[name])
+        return ToolCall(id=_new_id(), name=name, arguments="{}" if is_empty else arguments)
 
     def _safe_length(self, text: str) -> int:
         if not self._markers:

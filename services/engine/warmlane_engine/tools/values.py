@@ -13,6 +13,8 @@ Json = dict[str, Any]
 GEMMA_QUOTE = '<|"|>'
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""", re.DOTALL)
 _WORD = re.compile(r"[^\s,:\[\]{}()]+")
+NOTES = {"type", "title", "description", "default", "examples", "$schema"}
+_LISTS = {"properties", "required", "$defs", "definitions"}
 _CONSTANTS = {"True": True, "False": False, "None": None}
 _TYPES = {
     bool: {"boolean"},
@@ -27,6 +29,13 @@ _TYPES = {
 def parameters_of(tool: Tool) -> Json:
     none = {"properties": {}, "additionalProperties": False}
     return {"type": "object", **(json.loads(tool.parameters) if tool.parameters else none)}
+
+
+def takes_no_arguments(schema: Json) -> bool:
+    """Whether a tool's parameters list no property, and allow no other."""
+    is_closed = schema.get("additionalProperties", "properties" not in schema) is False
+    others = schema.keys() - NOTES - {"additionalProperties"}
+    return is_closed and all(key in _LISTS and not schema[key] for key in others)
 
 
 def read_literal(text: str, position: int) -> tuple[Any, int]:

@@ -1,0 +1,1 @@
+"""Translates llama.cpp's GBNF into llguidance's Lark."""
