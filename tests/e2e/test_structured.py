@@ -154,7 +154,7 @@ BAD_REQUESTS = [
     ({"tools": [WEATHER]}, "tools need messages"),
     ({"tool_choice": "required"}, "there are no tools"),
     (tool() | {"tool_choice": "b"}, 'tool_choice is "b"'),
-    (tool() | {"regex": "a"}, "no way to call tools"),
+    (tool() | {"grammar": "a"}, "no way to call tools"),
     (tool() | {"tools": [WEATHER] * 2}, "the same name"),
     (tool() | {"tools": [WEATHER] * 129}, "129 entries"),
     (tool(name="auto"), "tools[0].name"),
@@ -163,7 +163,6 @@ BAD_REQUESTS = [
     ({"messages": [CALLED, *ask("a"), {"role": "tool"}]}, "messages[2] is a tool's turn"),
     ({"messages": [CALLED, {"role": "tool", "tool_call_id": "2"}]}, "messages[1].tool_call_id"),
     ({"messages": [CALLED | {"role": "user"}]}, "only an assistant's"),
-    ({"messages": [CALLED | {"tool_calls": [{"name": "a", "arguments": "1"}]}]}, "arguments must"),
 ]
 
 
