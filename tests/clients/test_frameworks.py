@@ -1,3 +1,4 @@
+import importlib
 from typing import Literal
 
 import agents
@@ -53,8 +54,10 @@ def test_langchain_chats_and_is_told_how_to_embed():
     assert chat.with_structured_output(Place).invoke(QUESTION) == Place(city="Paris")
     (call,) = chat.bind_tools([Place], tool_choice="any").invoke(QUESTION).tool_calls
     assert call["args"] == {"city": "Paris"}
+    # This loads LiteLLM's copy of tiktoken's vocabulary, which LangChain would otherwise download.
+    importlib.import_module("litellm.litellm_core_utils.default_encoding")
     with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
-        OpenAIEmbeddings().embed_query(QUESTION)  # It finds LiteLLM's copy of its vocabulary.
+        OpenAIEmbeddings().embed_query(QUESTION)
     assert len(OpenAIEmbeddings(check_embedding_ctx_length=False).embed_query(QUESTION)) == 384
 
 

@@ -168,7 +168,7 @@ STRICT = {
     "properties": {
         "unit": {"enum": ["°C"]},
         "days": {"type": "integer", "minimum": 7, "maximum": 7},
-        "note": {"type": "string"},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None},
     },
     "required": ["unit", "days"],
     "additionalProperties": False,

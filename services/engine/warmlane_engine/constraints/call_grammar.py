@@ -14,6 +14,7 @@ _ANY_TEXT = "/(?s:.*)/"
 _ID = "/[A-Za-z0-9]{1,9}/"
 _BY_PROPERTY = NOTES | {"properties", "required", "additionalProperties", "$defs", "definitions"}
 _MOST_PROPERTIES = 64
+_OPTIONAL_STRING = [{"type": "string"}, {"type": "null"}]  # As pydantic writes it.
 
 
 class CallGrammar:
@@ -152,6 +153,8 @@ def _fits_pairs(syntax: Pairs, root: Json) -> bool:
             return False
         if not _is_bare(syntax, schema, root):
             return True
+        if schema.get("anyOf") == _OPTIONAL_STRING:
+            return schema.keys() <= NOTES | {"anyOf"}
         options = schema.get("enum", [""])
         plain = isinstance(options, list) and options and all(type(o) is str for o in options)
         return bool(plain) and schema.keys() <= NOTES | {"enum"}

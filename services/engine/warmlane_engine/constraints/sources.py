@@ -11,8 +11,6 @@ from warmlane_engine.constraints.translation import Source
 from warmlane_engine.tools.formats import CallFormat
 from warmlane_engine.tools.values import Json, parameters_of
 
-__all__ = ["Source", "callable_tools", "source_of"]
-
 # llguidance rounds numbers to doubles. These two are common as bounds, and still work then.
 _INT64_BOUNDS = (-(2**63), 2**63 - 1)
 _IN_LARK = {"/": r"\/", "\n": r"\n", "\\\n": r"\n"}  # Each would end a regex there.

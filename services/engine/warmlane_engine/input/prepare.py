@@ -6,7 +6,8 @@ from warmlane_common.errors import Reason, RequestError, invalid
 from warmlane_engine.backend.vocabulary import Vocabulary
 from warmlane_engine.bills import Bill
 from warmlane_engine.constraints.grammars import Grammars
-from warmlane_engine.constraints.sources import Source, callable_tools, source_of
+from warmlane_engine.constraints.sources import callable_tools, source_of
+from warmlane_engine.constraints.translation import Source
 from warmlane_engine.input.chats import Chats
 from warmlane_engine.input.prompts import Prompts
 from warmlane_engine.output.answer import Answer, Readers
