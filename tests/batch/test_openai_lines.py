@@ -72,6 +72,7 @@ def test_a_line_that_reaches_no_endpoint_has_no_response(content, custom_id, cod
         ({"max_tokens": 2.5}, "max_tokens"),
         ({"temperature": float("nan")}, "temperature"),
         ({"messages": [{"role": "user", "content": None}]}, "messages[0].content"),
+        ({"messages": [{"role": "user", "content": []}]}, "messages[0].content"),
         ({"messages": [HELLO, {"role": "assistant"}, HELLO]}, "messages[1].content"),
     ],
 )

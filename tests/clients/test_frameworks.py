@@ -79,6 +79,12 @@ def test_litellm_falls_back_to_a_longer_context():
     assert answer.usage.prompt_tokens > 40
 
 
+def test_litellm_sends_its_own_answer_back():
+    first = litellm.completion("openai/chat", ask(QUESTION), temperature=0).choices[0].message
+    turns = [*ask(QUESTION), first, *ask("Name that city again.")]
+    assert litellm.completion("openai/chat", turns, max_tokens=3).usage.completion_tokens
+
+
 def test_litellm_speaks_responses_messages_and_rerank(url):
     assert "Paris" in litellm.responses(QUESTION, "openai/chat").output[0].content[0].text
     options = {"api_base": url, "api_key": "team-key"}

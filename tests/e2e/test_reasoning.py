@@ -61,6 +61,12 @@ def test_openais_sdk_gets_reasoning_apart_and_can_turn_it_off(thinker):
     assert plain.usage.completion_tokens_details.reasoning_tokens == 0
 
 
+BEGUN = {
+    "messages": [*ask("Hi"), {"role": "assistant", "content": "{"}],
+    "continue_final_message": True,
+}
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -69,12 +75,13 @@ def test_openais_sdk_gets_reasoning_apart_and_can_turn_it_off(thinker):
         ({"chat_template_kwargs": "[]"}, "must be a JSON object"),
         ({"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
         ({"continue_final_message": True}, "ends with an assistant's turn"),
+        (BEGUN | {"json_schema": "{}"}, "json_schema is for a whole answer"),
         ({"tools": [{"name": "f"}], "allowed_tools": ["g"]}, "none of the tools"),
     ],
 )
 def test_a_bad_switch_is_named(thinker, fields, message):
     with Client(thinker.address, "free") as client, pytest.raises(WarmlaneError, match=message):
-        client.generate(**STORY, **fields)
+        client.generate(**STORY | fields)
 
 
 def test_check_says_what_the_model_supports_and_names_a_broken_template(thinker, tmp_path):

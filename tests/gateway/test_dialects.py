@@ -128,7 +128,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
         (ResponseRequest, {"input": [{"type": "item_reference"}]}, 'input[0].type is "item_ref'),
         (ResponseRequest, {"input": IMAGE}, 'input[0].content[0].type is "image"'),
         (ResponseRequest, {"input": []}, "input is empty"),
-        (ResponseRequest, {"tool_choice": {"type": "file_search"}}, "tool_choice should be"),
+        (ResponseRequest, {"tool_choice": {"type": "file_search"}}, 'type is "file_search"'),
         (MessagesRequest, {"tools": [{"type": "bash_20250124"}]}, 'tools[0].type is "bash_2025'),
         (MessagesRequest, {"messages": IMAGE}, 'messages[0].content[0].type is "image"'),
         (MessagesRequest, {"max_tokens": None}, "max_tokens is required"),
@@ -142,6 +142,12 @@ def test_what_cannot_be_served_is_refused_by_name(kind, fields, message):
 
 
 LATE = {"instructions": "Rules", "input": [*HELLO, *HELLO]}
+CALL = {"type": "function_call", "call_id": "x", "name": "f", "arguments": "{}"}
+CALLED = {"input": [*HELLO, CALL, CALL]}
+USE = {"type": "tool_use", "id": "x", "name": "f", "input": {}}
+USED = {"messages": [{"role": "assistant", "content": [{"text": "So"}, USE]}]}
+USED_INPUT = "messages[0].content[1].input"
+UNENFORCEABLE = "response_format.value cannot be enforced: min_new_tokens"
 
 
 @pytest.mark.parametrize(
@@ -151,7 +157,10 @@ LATE = {"instructions": "Rules", "input": [*HELLO, *HELLO]}
         (ChatRequest, {"n_predict": 9}, "max_new_tokens is 9.", "n_predict is 9."),
         (ChatRequest, {}, 'sampling.top_p is "min_new_tokens".', 'top_p is "min_new_tokens".'),
         (ChatRequest, {}, "tools[2].name is bad.", "tools[2].function.name is bad."),
-        (ResponseRequest, LATE, "messages[2].tool_call_id is bad.", "input[1] is bad."),
+        (ResponseRequest, LATE, "messages[2].tool_call_id is bad.", "input[1].call_id is bad."),
+        (ResponseRequest, CALLED, "messages[1].tool_calls[1].name is", "input[2].name is"),
+        (MessagesRequest, USED, "messages[0].tool_calls[0].arguments", USED_INPUT),
+        (ChatRequest, {}, "regex cannot be enforced: min_new_tokens", UNENFORCEABLE),
         (ResponseRequest, {}, "json_schema is bad.", "text.format.schema is bad."),
         (MessagesRequest, {}, "stop[1] has 300 bytes.", "stop_sequences[1] has 300 bytes."),
         (MessagesRequest, {}, "tools[0].parameters is bad.", "tools[0].input_schema is bad."),
@@ -195,6 +204,20 @@ def test_a_response_has_its_items_in_order_whole_and_streamed():
     assert [e.delta for e in events if hasattr(e, "delta")] == [*"HmSo", *['{"a": 1}'] * 2]
     assert [e.item for e in events if e.type == "response.output_item.done"] == whole.output
     assert (events[-1].type, events[-1].response) == ("response.completed", whole)
+
+
+def test_a_response_that_is_cut_off_says_so_in_its_last_item():
+    cut = api.GenerateResponse(
+        reasoning="Hm", text="So", finish={"reason": "FINISH_REASON_MAX_TOKENS"}
+    )
+    whole = Response(asked(ResponseRequest, metadata={"a": "b"}), 1).whole(cut)
+    assert [item["status"] for item in whole["output"]] == ["completed", "incomplete"]
+    assert (whole["status"], whole["metadata"]) == ("incomplete", {"a": "b"})
+
+
+def test_parameters_that_are_not_json_are_left_for_the_router_to_refuse():
+    request = asked(ResponseRequest, tools=[{"name": "f", "parameters": "{"}])
+    assert Response(request, 1).request.tools[0].parameters == "{"
 
 
 def test_a_message_has_its_blocks_in_order_whole_and_streamed():

@@ -535,7 +535,9 @@ class Token(google.protobuf.message.Message):
     reasoning: builtins.str
     """The text that it adds to the reasoning."""
     piece: builtins.bytes
-    """Its own bytes, which may be part of a character. Set only if the request has logprobs."""
+    """Its own bytes, which may be part of a character. Set only if the request has logprobs.
+    A control token has its text and its bytes in a prompt, and neither in an answer.
+    """
     @property
     def alternatives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Alternative]:
         """The likeliest tokens at this position, likeliest first. The request's logprobs sets how many."""

@@ -49,7 +49,8 @@ def check_contents(messages: list[dict[str, Any]]) -> None:
     """An empty cell of a table becomes a null, for which the model would make an answer up."""
     for index, message in enumerate(messages):
         calls = message.get("tool_calls") or message.get("toolCalls")
-        if message.get("content") is None and not (calls and message.get("role") == "assistant"):
+        is_absent = message.get("content") in (None, [])
+        if is_absent and not (calls and message.get("role") == "assistant"):
             raise invalid(f"messages[{index}].content", "is required")
 
 

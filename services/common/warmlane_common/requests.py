@@ -136,7 +136,7 @@ def check_constraints(request: GenerateRequest, show: Show = quote) -> None:
             "or the name of one of the tools."
         )
     if choice == "required" and not request.tools:
-        raise invalid('tool_choice is "required", but there are no tools.')
+        raise invalid("tool_choice asks for a call, but there are no tools.")
     fields = [name for name in CONSTRAINTS if getattr(request, name)]
     if len(fields) > 1:
         raise invalid(f"{fields[0]} and {fields[1]} are both set. Set one of them.")
@@ -150,6 +150,8 @@ def check_constraints(request: GenerateRequest, show: Show = quote) -> None:
     for name in fields:
         _check_constraint_size(name, getattr(request, name))
     if request.json_schema:
+        if request.continue_final_message and request.messages[-1].content:
+            raise invalid("json_schema is for a whole answer, so leave out the one that has begun.")
         _json_object("json_schema", request.json_schema)
 
 

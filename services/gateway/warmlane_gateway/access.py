@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from warmlane_common.rpc.addresses import is_local
 
 
-@dataclass(frozen=True)
+@dataclass
 class Access:
     listen: str
     allow_anonymous: bool

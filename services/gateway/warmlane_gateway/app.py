@@ -55,8 +55,7 @@ _LONGEST_METADATA = 1024  # gRPC drops RPCs at random once their metadata passes
 def create_app(router: Router, access: Access) -> web.Application:
     gateway = _Gateway(router, access)
     app = web.Application(middlewares=[_tell_connection])
-    if access.origins:
-        cors.allow_origins(app, access.origins)
+    cors.allow_origins(app, access)
     app.router.add_route(hdrs.METH_ANY, "/health", gateway.health)
     for path, (method, handler) in _ROUTES.items():
         app.router.add_route(hdrs.METH_ANY, path, functools.partial(gateway.serve, method, handler))

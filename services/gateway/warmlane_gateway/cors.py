@@ -1,19 +1,20 @@
 """Lets the web pages of listed origins read our responses."""
 
-from collections.abc import Collection
-
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
+
+from warmlane_gateway.access import Access
 
 _READABLE = "x-request-id, request-id, retry-after, x-should-retry"
 _PREFLIGHT_SECONDS = "600"
 
 
-def allow_origins(app: web.Application, origins: Collection[str]) -> None:
+def allow_origins(app: web.Application, access: Access) -> None:
     @web.middleware
     async def answer_preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
         """A browser sends no key with it."""
-        if request.method != hdrs.METH_OPTIONS or request.headers.get("Origin") not in origins:
+        is_listed = request.headers.get("Origin") in access.origins
+        if not (is_listed and request.method == hdrs.METH_OPTIONS):
             return await handler(request)
         headers = {
             "Access-Control-Allow-Methods": "GET, POST",
@@ -23,8 +24,9 @@ def allow_origins(app: web.Application, origins: Collection[str]) -> None:
         return web.Response(status=204, headers=headers)
 
     async def mark(request: web.Request, response: web.StreamResponse) -> None:
-        response.headers["Vary"] = "Origin"
-        if (origin := request.headers.get("Origin", "")) in origins:
+        if access.origins:
+            response.headers["Vary"] = "Origin"
+        if (origin := request.headers.get("Origin", "")) in access.origins:
             response.headers["Access-Control-Allow-Origin"] = origin
             response.headers["Access-Control-Expose-Headers"] = _READABLE
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import ssl
@@ -11,6 +12,7 @@ import structlog
 from aiohttp import web
 
 from warmlane_common import lifecycle, machine
+from warmlane_common.config.following import decision_in
 from warmlane_common.config.schema import Config
 from warmlane_common.errors import UserError
 from warmlane_common.rpc.addresses import split_address
@@ -46,7 +48,7 @@ async def serve(address: RouterAddress, listen: str, config: Config) -> None:
         listener, bound = await _listen(runner, listen, https.context if https else None)
         log.info("gateway listening", address=bound, tls=bool(https), router=address.address)
         lifecycle.tell_supervisor(bound)
-        lifecycle.follow_orders(lambda _: None)
+        lifecycle.follow_orders(functools.partial(_obey, access))
         async with asyncio.TaskGroup() as group:
             rotation = group.create_task(https.follow() if https else asyncio.sleep(0))
             await stop.wait()
@@ -58,6 +60,11 @@ async def serve(address: RouterAddress, listen: str, config: Config) -> None:
         with contextlib.suppress(TimeoutError):
             seconds = None if supervised else config.drain_timeout + _LAST_EVENT_SECONDS
             await asyncio.wait_for(runner.cleanup(), seconds)
+
+
+def _obey(access: Access, order: lifecycle.Order) -> None:
+    if isinstance(config := decision_in(order), Config):
+        access.allow_anonymous, access.origins = config.allow_anonymous, config.cors_origins
 
 
 async def _check_exposure(router: Router, access: Access) -> None:

@@ -53,6 +53,20 @@ def test_a_tool_loop_and_a_format(api):
     assert api.messages.parse(**ASK, output_format=Place).parsed_output.city == "Paris"
 
 
+def test_the_tool_runner_falls_back_to_sending_whole_conversations(api):
+    asked = []
+
+    @anthropic.beta_tool
+    def weather(city: Literal["Paris"]) -> str:
+        """Gives a city's weather."""
+        asked.append(city)
+        return "Sunny"
+
+    options = {"tools": [weather], "tool_choice": {"type": "any"}, "max_iterations": 2}
+    assert len(list(api.beta.messages.tool_runner(**ASK, **options))) == 2
+    assert asked[0] == "Paris"
+
+
 @pytest.mark.parametrize(
     ("key", "fields", "kind", "words"),
     [

@@ -33,6 +33,15 @@ def test_a_port_that_is_taken_or_open_to_all_is_one_line(served, tmp_path, model
         assert line.startswith(f"error: {words}")
 
 
+def test_a_new_origin_is_allowed_without_a_restart(served):
+    gateways, page = served.children("gateway"), {"Origin": "https://new.example.com"}
+    served.rewrite(served.config_path.read_text().replace("//app.", "//new."))
+    served.wait_for(
+        lambda: send(served.http, "/health", None, page).headers["Access-Control-Allow-Origin"]
+    )
+    assert served.children("gateway") == gateways
+
+
 def test_a_stream_hears_that_its_router_died_and_both_come_back(served):
     (gateway,), (router,) = served.children("gateway"), served.children("router")
     with open_stream(served, 3000) as response:

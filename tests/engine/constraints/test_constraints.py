@@ -110,7 +110,7 @@ async def test_a_stop_string_that_cuts_a_constrained_answer_says_so(preparer):
 @pytest.mark.parametrize(
     ("field", "text", "cause"),
     [
-        ("json_schema", '{"items": {"required": true}}', "#/items/required cannot be True"),
+        ("json_schema", '{"items": {"required": null}}', "#/items/required cannot be null"),
         ("json_schema", '{"$ref": "#/$defs/a"}', "leads nowhere"),
         ("json_schema", '{"not": {}}', "no value fits"),
         ("json_schema", '{"not": {}, "x-guidance": {"lenient": true}}', "x-guidance"),

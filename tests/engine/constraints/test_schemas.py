@@ -235,3 +235,9 @@ def test_a_pattern_with_look_ahead_takes_the_same_texts_as_in_python(pattern):
     for length in range(5):
         for each in map("".join, itertools.product("a1.@", repeat=length)):
             assert has(language, each) == bool(re.search(pattern, each)), each
+
+
+def test_a_property_that_calls_itself_required_is_served_and_named():
+    properties = {"a": {"type": "string", "required": True}, "b": {"required": False}}
+    language = Language("json_schema", json.dumps({"properties": properties}))
+    assert language.unenforced == ("json_schema#/properties/a/required",)

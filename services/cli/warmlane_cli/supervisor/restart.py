@@ -74,10 +74,6 @@ class Supervised:
             if self._child:
                 self._child.send(order)
 
-    def restart(self) -> None:
-        if self._child:
-            self._child.signal(signal.SIGTERM)
-
     def stop(self, drain_seconds: float) -> None:
         """Asks it to drain, and kills it at the deadline. A second stop cannot extend that."""
         if child := self._child:

@@ -108,9 +108,6 @@ class _Stack:
             earlier = self._router.standing_order.get("earlier_configs", [])
             self._router.order({"earlier_configs": [*earlier, old.model_dump()]})
         self._announce({"config": config.model_dump(), "refusal": ""})
-        opens_up = config.allow_anonymous != old.allow_anonymous and not config.tenants
-        if self._gateway and (opens_up or config.cors_origins != old.cors_origins):
-            self._gateway.restart()  # A gateway applies a config only as it starts.
         self._fleet.accept(config)
         self._changed.set()
 

@@ -14,6 +14,32 @@ from warmlane_common.dialects.openai.options import Basics
 Turn = tuple[str, Json]  # Where it begins in the caller's request, and a chat's message.
 
 
+class _Chat:
+    """These APIs send an assistant's reasoning, texts and calls apart. A chat has one turn."""
+
+    def __init__(self) -> None:
+        self.messages: list[Json] = []
+        self.places: dict[str, str] = {}  # Where the caller's request has each message and call.
+
+    def add(self, place: str, message: Json) -> None:
+        if not (self.ends_with_assistant and message["role"] == "assistant"):
+            self.places[f"messages[{len(self.messages)}]"] = place
+            self.messages.append({"role": message["role"]})
+        merged = self.messages[-1]
+        if "tool_calls" in message:
+            number = len(merged.get("tool_calls", ()))
+            self.places[f"messages[{len(self.messages) - 1}].tool_calls[{number}]"] = place
+        for name, value in message.items():
+            if name in merged and name != "role":
+                merged[name] += value
+            else:
+                merged[name] = value
+
+    @property
+    def ends_with_assistant(self) -> bool:
+        return bool(self.messages) and self.messages[-1]["role"] == "assistant"
+
+
 class AsChat(Basics):
     max_reasoning_tokens: Count | None = None
     chat_template_kwargs: JsonText | None = None
@@ -22,7 +48,7 @@ class AsChat(Basics):
     def chat(self) -> ChatRequest:
         fields = {name: value for name, value in self._chat_fields().items() if value is not None}
         shared = self.model_dump(include=set(AsChat.model_fields), exclude_unset=True)
-        return check(ChatRequest, fields | shared | {"messages": [m for _, m in self._merged]})
+        return check(ChatRequest, fields | shared | {"messages": self._merged.messages})
 
     def request(self) -> api.GenerateRequest:
         return self.chat.requests()[0]
@@ -33,24 +59,16 @@ class AsChat(Basics):
         return api.TokenizeRequest(**{f.name: value for f, value in given if f.name in wanted})
 
     def name_of(self, field: str) -> str:
-        if message := re.match(r"messages\[(\d+)\]", field):
-            return self._merged[int(message[1])][0]
+        if turn := re.match(r"messages\[\d+\](\.tool_calls\[\d+\])?", field):
+            field = self._merged.places.get(turn[0], turn[0]) + field[turn.end() :]
         return super().name_of(field)
 
     @functools.cached_property
-    def _merged(self) -> list[Turn]:
-        """These APIs send an assistant's reasoning, texts and calls apart. A chat has one turn."""
-        turns: list[Turn] = []
+    def _merged(self) -> _Chat:
+        chat = _Chat()
         for place, message in self._turns():
-            if not (turns and turns[-1][1]["role"] == message["role"] == "assistant"):
-                turns.append((place, {"role": message["role"]}))
-            merged = turns[-1][1]
-            for name, value in message.items():
-                if name in merged and name != "role":
-                    merged[name] += value
-                else:
-                    merged[name] = value
-        return turns
+            chat.add(place, message)
+        return chat
 
     @abstractmethod
     def _turns(self) -> Iterable[Turn]:

@@ -60,8 +60,8 @@ class Blocks(ABC):
         for call in calls:
             yield from self._add("call", call.arguments, call)
         if ends:
-            yield from self._close(self._blocks[-1])
             self._finish = chunk.finish
+            yield from self._close(self._blocks[-1])
             yield from self._end()
 
     def _add(self, kind: Kind, text: str, call: api.ToolCall | None = None) -> Iterator[Json]:

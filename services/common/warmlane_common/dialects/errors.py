@@ -41,10 +41,11 @@ _ANTHROPIC_TYPES = _OPENAI_TYPES | {
     503: "overloaded_error",
     504: "timeout_error",
 }
-# In a router's message, a quotation is the caller's text and a word in brackets is a config key.
+# In a router's message, these are the caller's text, a config key and what a grammar's fault is.
+_VERBATIM = r'"[^"]*"|\(\w+\)|cannot be enforced: .*'
 # Any other word is a field if it comes first or after "set", or if it is spelled like no word.
 _PATH = r"[a-z]\w*(?:\[\d+\]|\.\w+)*"
-_FIELD = re.compile(rf'"[^"]*"|\(\w+\)|(?P<field>(?:^|(?<=set )|\b(?=[a-z]+(?:_|\[|\.\w))){_PATH})')
+_FIELD = re.compile(rf"{_VERBATIM}|(?P<field>(?:^|(?<=set )|\b(?=[a-z]+(?:_|\[|\.\w))){_PATH})")
 _NO_FIELDS = None, "the", "this"
 # Where OpenAI has a code that its callers match on. Others are our reason, in lower case.
 _OPENAI_CODES: dict[str, str] = {
@@ -133,10 +134,12 @@ def as_openai(error: HttpError) -> tuple[int, Json]:
 
 def as_anthropic(error: HttpError) -> tuple[int, Json]:
     usual = "invalid_request_error" if error.status < 500 else "api_error"
-    details = {
+    details: Json = {
         "type": _ANTHROPIC_TYPES.get(error.status, usual),
         "message": _worded(error, too_long="prompt is too long"),
     }
+    if error.parameter == "thread":  # The SDK's tool runner then sends whole conversations.
+        details["details"] = {"error_code": "thread_unsupported_request"}
     return _without_422(error.status), {"type": "error", "error": details}
 
 

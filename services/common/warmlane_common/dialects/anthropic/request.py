@@ -66,21 +66,22 @@ class _Message(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Items[Annotated[_Block, _BY_TYPE]], OR_TEXT]
 
-    def turns(self) -> Iterator[Json]:
+    def turns(self, place: str) -> Iterator[Turn]:
         texts = []
-        for block in self.content:
+        for index, block in enumerate(self.content):
+            own_place = f"{place}.content[{index}]"
             match block:
                 case _Text():
                     texts.append(block.text)
                 case _Thinking():
-                    yield thought(block.thinking)
+                    yield own_place, thought(block.thinking)
                 case _ToolUse():
-                    yield called(block.id, block.name, block.input)
+                    yield own_place, called(block.id, block.name, block.input)
                 case _ToolResult():
                     result = ["Error:"] * block.is_error + [part.text for part in block.content]
-                    yield returned(block.tool_use_id, result)
+                    yield own_place, returned(block.tool_use_id, result)
         if texts or not self.content:
-            yield said(self.role, texts)
+            yield place, said(self.role, texts)
 
 
 class _Tool(Fields):
@@ -134,7 +135,7 @@ class _Metadata(Fields):
 
 class CountRequest(AsChat):
     harmless = ("cache_control", "inference_geo", "service_tier", "speed")
-    unsupported: ClassVar[Neutral] = {"container": [], "mcp_servers": [[]]}
+    unsupported: ClassVar[Neutral] = {"container": [], "mcp_servers": [[]], "thread": []}
     names: ClassVar[Names] = {
         **AsChat.names,
         "max_new_tokens": "max_tokens",
@@ -142,6 +143,10 @@ class CountRequest(AsChat):
         "reasoning_effort": "output_config.effort",
         r"stop(\[\d+\])?": r"stop_sequences\1",
         r"(tools\[\d+\])\.parameters": r"\1.input_schema",
+        r"(.*)\.tool_call_id": r"\1.tool_use_id",
+        r"(.*)\.arguments": r"\1.input",
+        "tool_calls": "tool_use blocks",
+        "continue_final_message": "prefill",
     }
 
     messages: Annotated[Items[_Message], Field(min_length=1)]
@@ -155,12 +160,13 @@ class CountRequest(AsChat):
     output_config: _OutputConfig = _OutputConfig()
     output_format: _MaybeFormat = None  # Its name while it was in beta.
     metadata: _Metadata = _Metadata()
+    truncate: bool = False
 
     def _turns(self) -> Iterator[Turn]:
         if any(texts := [part.text for part in self.system]):
             yield "system", said("system", texts)
         for index, message in enumerate(self.messages):
-            yield from ((f"messages[{index}]", turn) for turn in message.turns())
+            yield from message.turns(f"messages[{index}]")
 
     def _chat_fields(self) -> Json:
         answer_format = self.output_config.format or self.output_format
@@ -174,7 +180,8 @@ class CountRequest(AsChat):
             "reasoning_effort": self.output_config.effort if thinks else "none",
             "max_reasoning_tokens": self.thinking.budget_tokens,
             "json_schema": answer_format and answer_format.text,
-            "continue_final_message": self.messages[-1].role == "assistant",
+            "continue_final_message": self._merged.ends_with_assistant,
+            "truncate": self.truncate,
             "user": self.metadata.user_id,
         }
 

@@ -56,14 +56,14 @@ class _Invocation(Fields):
 
 
 class _Call(Fields):
-    harmless = ("index",)
+    harmless = ("index", "provider_specific_fields")
 
     id: str = ""
     function: _Invocation
 
 
 class _Message(Fields):
-    harmless = ("annotations", "parsed")
+    harmless = ("annotations", "parsed", "provider_specific_fields")
     unsupported: ClassVar[Neutral] = {
         "audio": [],
         "function_call": [],

@@ -1,5 +1,6 @@
 """The Responses API's answers."""
 
+import functools
 import itertools
 import json
 from collections.abc import Iterator
@@ -25,12 +26,11 @@ class Response(Blocks):
         self._asked = asked
         self._numbers = itertools.count()
         repeated = {"instructions", "max_output_tokens", "parallel_tool_calls", "tool_choice"}
-        self._settings = asked.model_dump(include=repeated | {"temperature", "top_p", "truncation"})
-        self._settings |= {"created_at": created, "store": False, "metadata": {}}
-        self._settings["tools"] = [
-            {"type": "function", **t.model_dump(), "parameters": json.loads(t.parameters or "{}")}
-            for t in asked.tools
-        ]
+        repeated |= {"temperature", "top_p", "truncation", "metadata"}
+        self._settings = asked.model_dump(include=repeated) | {
+            "created_at": created,
+            "store": False,
+        }
 
     def failure(self, error: Json) -> Json:
         """The official client raises only for an event that also has the usual `error`."""
@@ -42,6 +42,17 @@ class Response(Blocks):
             return "in_progress"
         return "incomplete" if finish_reason(self._finish) == "length" else "completed"
 
+    @functools.cached_property
+    def _tools(self) -> list[Json]:
+        """Only once the router has taken the request are the parameters known to be JSON."""
+        return [
+            {"type": "function", **t.model_dump(), "parameters": json.loads(t.parameters or "{}")}
+            for t in self._asked.tools
+        ]
+
+    def _status_of(self, block: Block) -> str:
+        return self._status if self._finish and block is self._blocks[-1] else "completed"
+
     def _snapshot(self) -> Json:
         is_cut, finish = self._status == "incomplete", self._finish
         return {
@@ -51,9 +62,10 @@ class Response(Blocks):
             "status": self._status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": [self._item(block, "completed") for block in self._blocks],
+            "output": [self._item(block, self._status_of(block)) for block in self._blocks],
             "usage": _usage(finish.usage) if finish else None,
             **self._settings,
+            "tools": self._tools,
             **(unenforced(finish, self._asked) if finish else {}),
         }
 
@@ -76,7 +88,7 @@ class Response(Blocks):
         else:
             yield self._about_text(block, "done", text=block.text)
             yield self._about(block, "content_part.done", part=_part(block))
-        item = self._item(block, "completed")
+        item = self._item(block, self._status_of(block))
         yield self._event("output_item.done", output_index=block.index, item=item)
 
     def _end(self) -> Iterator[Json]:

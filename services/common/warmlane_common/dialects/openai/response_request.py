@@ -17,9 +17,10 @@ from warmlane_common.dialects.bodies import (
     Refused,
     by_type,
 )
-from warmlane_common.dialects.errors import Json
+from warmlane_common.dialects.errors import Json, invalid
 from warmlane_common.dialects.openai.chat_request import Function
 from warmlane_common.dialects.openai.options import BOOKKEEPING
+from warmlane_common.errors import quote
 
 _NEEDING_STORAGE = "previous_response_id", "conversation", "prompt"
 
@@ -115,6 +116,8 @@ class ResponseRequest(AsChat):
         "reasoning_effort": "reasoning.effort",
         "allowed_tools": "tool_choice.tools",
         "truncate": 'truncation to "auto"',
+        r"(.*)\.tool_call_id": r"\1.call_id",
+        "tool_calls": "function calls",
     }
 
     input: Annotated[Items[_AnyItem], BeforeValidator(_as_items), Field(min_length=1)]
@@ -127,6 +130,7 @@ class ResponseRequest(AsChat):
     text: _TextOptions = _TextOptions()
     truncation: Literal["auto", "disabled"] = "disabled"
     include: Items[str] = Field(default=[])
+    metadata: dict[str, str] = Field(default={})
 
     @model_validator(mode="before")
     @classmethod
@@ -167,4 +171,6 @@ def _nested(choice: Any) -> Any:
             return {"allowed_tools": choice | {"tools": [{"function": tool} for tool in tools]}}
         case {"type": "function"}:
             return {"function": choice}
+        case {"type": str(hosted)} if hosted != "allowed_tools":
+            raise invalid("tool_choice.type", f"is {quote(hosted)}, but no tool is hosted here")
     return choice

@@ -1,5 +1,6 @@
 """A caller's schema: where each part of it is, and which keywords are not enforced."""
 
+import json
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
@@ -55,10 +56,14 @@ class Document:
 
     def check(self, part: Any) -> None:
         if not isinstance(part, dict):
-            raise ValueError(f"it has {part!r:.40} where a schema must be")
+            raise ValueError(f"it has {json.dumps(part):.40} where a schema must be")
+        # Draft 3 marked the property itself, and many who write schemas by hand still do.
+        if isinstance(part.get("required"), bool) and part.pop("required"):
+            self.give_up(part, "required")
         for keyword, value in part.items():
             if keyword in _KINDS and not _is_valid(keyword, value):
-                raise ValueError(f"#{self._pointer(part, keyword)} cannot be {value!r:.40}")
+                pointer = self._pointer(part, keyword)
+                raise ValueError(f"#{pointer} cannot be {json.dumps(value):.40}")
 
     def follow(self, part: Json) -> Any:
         """The target of the part's `$ref`."""
