@@ -38,7 +38,10 @@ class Cluster(contextlib.ExitStack):
         self._commands = {
             "warmer": ["warmer", *linked, f"--state-dir={folder / 'state'}"],
             **dict.fromkeys(ENGINES, engine),
-            **{name: [*router, f"--health-listen={free_address()}"] for name in ROUTERS},
+            **{
+                name: [*router, f"--health-listen={free_address()}", f"--state-dir={folder / name}"]
+                for name in ROUTERS
+            },
         }
 
     def __enter__(self):

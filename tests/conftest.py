@@ -50,3 +50,11 @@ def checkpoint():
     for name in "config", "generation_config", "tokenizer", "tokenizer_config":
         hf_hub_download(MODEL, f"{name}.json")
     return Path(hf_hub_download(MODEL, "model.safetensors")).parent
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from tests.postgres import Postgres
+
+    with Postgres() as server:
+        yield server

@@ -96,7 +96,7 @@ class Service:
                 stdout=stdout,
                 stderr=log_to or stderr,
                 cwd=folder,
-                env=os.environ | (env or {}),
+                env=os.environ | {"XDG_STATE_HOME": str(folder)} | (env or {}),
             )
 
     def __enter__(self):

@@ -89,3 +89,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A router cannot reach the warmer, so new engines may open cold.
+
+      - alert: WarmlaneBudgetNearlySpent
+        expr: max by (namespace, tenant, budget) (warmlane_tenant_budget_spent) >= 0.8
+        labels: {severity: warning}
+        annotations:
+          summary: Tenant {{ $labels.tenant }} has spent {{ $value | humanizePercentage }} of its {{ $labels.budget }}.
+
+      - alert: WarmlaneLedgerFails
+        expr: max by (namespace) (warmlane_ledger_problems) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A router cannot store its usage records.

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from warmlane.v1 import admin_pb2
 from warmlane.v1 import inference_pb2 as api
 
 _JSON_FIELDS = "json_schema", "parameters", "chat_template_kwargs"
@@ -14,6 +15,7 @@ class Input(TypedDict, total=False):
 
     model: str
     routing_key: str
+    user: str
     prompt: str
     messages: Sequence[Mapping[str, Any] | api.Message]
     tools: Sequence[Mapping[str, Any] | api.Tool]  # `parameters` may be a dict.
@@ -55,6 +57,7 @@ class GenerateOptions(Input, total=False):
 class _EncoderOptions(TypedDict, total=False):
     model: str
     routing_key: str
+    user: str
     truncate: bool
     batch_priority: bool
 
@@ -69,6 +72,14 @@ class RerankOptions(_EncoderOptions, total=False):
     """The other fields of RerankRequest."""
 
     top_n: int
+
+
+class UsageScope(TypedDict, total=False):
+    """Days are written YYYY-MM-DD."""
+
+    first_day: str
+    last_day: str
+    tenant: str
 
 
 def generate_request(options: Mapping[str, Any]) -> api.GenerateRequest:
@@ -92,6 +103,10 @@ def rerank_request(
     query: str, documents: Sequence[str], options: Mapping[str, Any]
 ) -> api.RerankRequest:
     return api.RerankRequest(query=query, documents=_as_list(documents), **options)
+
+
+def usage_request(group_by: Sequence[str], scope: UsageScope) -> admin_pb2.GetUsageRequest:
+    return admin_pb2.GetUsageRequest(group_by=_as_list(group_by), **scope)
 
 
 def _as_list(texts: str | Sequence[str]) -> Sequence[str]:

@@ -21,10 +21,12 @@ from warmlane._requests import (
     GenerateOptions,
     Input,
     RerankOptions,
+    UsageScope,
     embed_request,
     generate_request,
     rerank_request,
     tokenize_request,
+    usage_request,
 )
 from warmlane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from warmlane.v1 import inference_pb2 as api
@@ -36,6 +38,7 @@ __all__ = [
     "GenerateOptions",
     "Input",
     "RerankOptions",
+    "UsageScope",
     "WarmlaneError",
     "tls_credentials",
 ]
@@ -128,6 +131,29 @@ class Client(_Connection):
     def list_models(self, *, timeout: float | None = None) -> list[api.Model]:
         return list(self._send(self._stub.ListModels, api.ListModelsRequest(), timeout).models)
 
+    def feedback(self, request_id: str, score: float, *, timeout: float | None = None) -> None:
+        """Scores one of this tenant's requests. Higher is better."""
+        request = api.FeedbackRequest(request_id=request_id, score=score)
+        self._send(self._stub.Feedback, request, timeout)
+
+    def usage(
+        self,
+        group_by: Sequence[str] = ("tenant",),
+        *,
+        timeout: float | None = None,
+        **scope: Unpack[UsageScope],
+    ) -> admin_pb2.GetUsageResponse:
+        """This month's usage, unless days are given. A tenant's key reads only its own."""
+        stub = admin_pb2_grpc.AdminServiceStub(self._channel)
+        return self._send(stub.GetUsage, usage_request(group_by, scope), timeout)
+
+    def compare_alias(
+        self, alias: str, *, timeout: float | None = None, **scope: Unpack[UsageScope]
+    ) -> admin_pb2.CompareAliasResponse:
+        stub = admin_pb2_grpc.AdminServiceStub(self._channel)
+        request = admin_pb2.CompareAliasRequest(alias=alias, **scope)
+        return self._send(stub.CompareAlias, request, timeout)
+
     def status(self, *, timeout: float | None = None) -> admin_pb2.GetStatusResponse:
         """What the router is doing. `api_key` must be an admin key."""
         stub = admin_pb2_grpc.AdminServiceStub(self._channel)
@@ -215,6 +241,12 @@ class AsyncClient(_Connection):
     async def list_models(self, *, timeout: float | None = None) -> list[api.Model]:
         response = await self._send(self._stub.ListModels, api.ListModelsRequest(), timeout)
         return list(response.models)
+
+    async def feedback(
+        self, request_id: str, score: float, *, timeout: float | None = None
+    ) -> None:
+        request = api.FeedbackRequest(request_id=request_id, score=score)
+        await self._send(self._stub.Feedback, request, timeout)
 
     async def close(self) -> None:
         await self._channel.close()

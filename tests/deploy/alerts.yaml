@@ -133,3 +133,22 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "A router cannot reach the warmer, so new engines may open cold."}
+
+  - name: a tenant nears its budget, while the ledger fails briefly and then for good
+    interval: 1m
+    input_series:
+      - {series: 'warmlane_tenant_budget_spent{tenant="web", budget="tokens_per_month"}', values: 0.79x10 0.8x10}
+      - {series: 'warmlane_ledger_problems{instance="a"}', values: 1x3 0x5 1x10}
+    alert_rule_test:
+      - {alertname: WarmlaneBudgetNearlySpent, eval_time: 10m}
+      - {alertname: WarmlaneLedgerFails, eval_time: 3m}
+      - alertname: WarmlaneBudgetNearlySpent
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: web, budget: tokens_per_month}
+            exp_annotations: {summary: Tenant web has spent 80% of its tokens_per_month.}
+      - alertname: WarmlaneLedgerFails
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: A router cannot store its usage records.}

@@ -29,6 +29,11 @@ def make_secrets(api, folder, *arguments):
     return run(DEPLOY / "make-secrets", folder, *arguments, env=env)
 
 
+def with_ledger(config):
+    """Some alerts are on the ledger's metrics."""
+    return config.replace('database = "off"', "")
+
+
 def succeeds(done):
     assert done.returncode == 0, done.stderr
 
@@ -45,6 +50,9 @@ def api(tmp_path_factory):
 def pods(api, tmp_path_factory, model_path):
     folder = tmp_path_factory.mktemp("pods")
     objects = api.objects("configmaps,secrets,deployments,statefulsets")
+    for (kind, _), each in objects.items():
+        if kind == "ConfigMap" and "warmlane.toml" in each.get("data", {}):
+            each["data"]["warmlane.toml"] = with_ledger(each["data"]["warmlane.toml"])
     ports = stand_ins(p["port"] for s in built("Service").values() for p in s["spec"]["ports"])
     with contextlib.ExitStack() as scope:
 
@@ -89,8 +97,8 @@ def prometheus(api, pods, tmp_path_factory):
 def refusal(pods):
     """A tenant is added to the running router. It misses its target, and then meets its limit."""
     router = pods["router"]
-    config = built("ConfigMap")["config"]["data"]["warmlane.toml"]
-    config += '[tenants.second]\napi_keys = ["second"]\n'
+    config = with_ledger(built("ConfigMap")["config"]["data"]["warmlane.toml"])
+    config += '[tenants.second]\napi_keys = ["second"]\ntokens_per_day = 99\n'
     config += 'requests_per_minute = 1\ninter_token_target = "0.01ms"\n'
     router.mount("/etc/warmlane", {"warmlane.toml": config})
     router.wait_for(lambda: router.logs("config reloaded", tenants=2))

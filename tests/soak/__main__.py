@@ -11,13 +11,16 @@ from pathlib import Path
 import psutil
 import typer
 
-from tests.cluster import ROUTERS, Cluster
+from tests.cluster import ADMIN_KEY, ROUTERS, Cluster
 from tests.conftest import MODEL
 from tests.observability import Jaeger
-from tests.soak.callers import SECRET, TENANTS, Callers
+from tests.postgres import Postgres
+from tests.soak.callers import NO_ROUTER, SECRET, TENANTS, Callers
 from tests.soak.faults import Faults
 from tests.soak.heavy_callers import TENANT, HeavyCallers
+from tests.soak.ledger import check_ledger
 from tests.web import Gateway
+from warmlane.client import Client
 from warmlane_engine.models.pull import pull
 
 WARM_UP_PART = 0.2
@@ -28,22 +31,25 @@ MOST_GROWTH = 0.05
 def main(minutes: float = 20, seed: int = 1):
     folder = Path(tempfile.mkdtemp(prefix="warmlane-soak-"))
     print(f"Logs are in {folder}.", flush=True)
-    with Jaeger(folder / "jaeger") as jaeger:
+    with Jaeger(folder / "jaeger") as jaeger, Postgres() as postgres:
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": jaeger.otlp_http}
         env["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/protobuf"
-        with Cluster(folder, pull(MODEL), TENANTS + TENANT, cells=2048, env=env) as cluster:
+        settings = f'[usage]\ndatabase = "{postgres.url}"\n{TENANTS}{TENANT}'
+        with Cluster(folder, pull(MODEL), settings, cells=2048, env=env) as cluster:
             gateway = Gateway(folder / "gateway", f"--router={cluster.addresses[ROUTERS[0]]}")
             cluster.services["gateway"] = cluster.enter_context(gateway)
             cluster.history.append(gateway)
-            problems = asyncio.run(soak(cluster, jaeger, 60 * minutes, random.Random(seed)))
+            problems = asyncio.run(
+                soak(cluster, jaeger, postgres, 60 * minutes, random.Random(seed))
+            )
     for problem, count in Counter(problems).items():
         print(f"FAILED {count}x: {problem}")
     sys.exit(bool(problems))
 
 
-async def soak(cluster, jaeger, seconds, draws):
-    faults = Faults(cluster, jaeger, random.Random(draws.random()))
-    callers = Callers([cluster.addresses[router] for router in ROUTERS], draws)
+async def soak(cluster, jaeger, postgres, seconds, draws):
+    faults = Faults(cluster, jaeger, postgres, random.Random(draws.random()))
+    callers = Callers({router: cluster.addresses[router] for router in ROUTERS}, draws)
     end = time.monotonic() + seconds
     addresses = cluster.addresses[ROUTERS[0]], cluster.services["gateway"].address
     heavy = HeavyCallers(*addresses, random.Random(draws.random()))
@@ -59,24 +65,41 @@ async def soak(cluster, jaeger, seconds, draws):
     print_counts("Requests", Counter(f"{r.kind}: {r.outcome}" for r in callers.requests))
     print_counts("Heavy callers", heavy.outcomes)
     print_counts("Faults", faults.counts)
-    ends = [end for name in ROUTERS for end in cluster.services[name].logs("request finished")]
-    print(f"Requests that failed over: {sum('failovers' in end for end in ends):,}")
+    ends = {name: [] for name in ROUTERS}
+    for service in cluster.history:
+        ends.get(service.folder.name.rpartition("-")[0], []).extend(
+            service.logs("request finished")
+        )
+    lines = [line for each in ends.values() for line in each]
+    print(f"Requests that failed over: {sum('failovers' in line for line in lines):,}")
+    last_memory = resident_bytes(cluster)
+    with Client(cluster.addresses[ROUTERS[0]], ADMIN_KEY) as admin:
+        totals = admin.usage(first_day="2000-01-01").rows
     return [
         *faults.problems,
         *heavy.problems,
         *(problem for request in callers.requests for problem in request.problems),
-        *check_ends(callers.requests, Counter(end.get("trace_id") for end in ends)),
+        *check_ends(
+            callers.requests, Counter(line.get("trace_id") for line in lines), faults.outages
+        ),
+        *check_ledger(postgres, totals, callers.requests, ends, faults.outages),
         *check_budgets(cluster),
-        *check_memory(samples[0], samples[-1], resident_bytes(cluster)),
+        *check_memory(samples[0], samples[-1], last_memory),
         *check_logs(cluster),
         *check_telemetry(jaeger),
     ]
 
 
-def check_ends(requests, ends):
+def check_ends(requests, ends, outages):
     for request in requests:
+        # A caller takes up to two seconds to reconnect.
+        was_down = any(
+            o.router == request.router and o.start <= request.ended <= o.end + 2 for o in outages
+        )
+        if request.outcome == NO_ROUTER and not was_down:
+            yield "a request found no router, though its own was up"
         # A deadline can pass before the call has reached a router.
-        allowed = (0, 1) if request.outcome == "DEADLINE_EXCEEDED" else (1,)
+        allowed = (0, 1) if was_down or request.outcome == "DEADLINE_EXCEEDED" else (1,)
         if (count := ends[request.trace_id]) not in allowed:
             yield f"a router logged the end of a {request.kind} request {count} times"
 

@@ -47,16 +47,23 @@ REFUSALS = {
     "bulk": {"QUEUE_WAIT_LIMIT", "RUNTIME_LIMIT"},
     "narrow": {"STREAM_LIMIT", "REQUEST_RATE_LIMIT", "TOKEN_RATE_LIMIT"},
 }
+NO_ROUTER = "UNAVAILABLE"  # With no reason. The soak checks that its router had been killed.
 PATIENCE_SECONDS = 180
 # With gRPC's own window, a whole answer would fit in a slow reader's buffer.
 SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+QUICK_RECONNECT = [("grpc.max_reconnect_backoff_ms", 1000)]
 
 
 @dataclass
 class Request:
     kind: str
     trace_id: str
+    tenant: str
+    router: str
     outcome: str = ""
+    ended: float = 0  # In Unix seconds.
+    request_id: str = ""
+    usage: api.Usage | None = None  # Of an answer that was read to its end.
     problems: list[str] = field(default_factory=list)
 
 
@@ -67,17 +74,22 @@ class Callers:
 
     async def run_until(self, end):
         async with contextlib.AsyncExitStack() as scope:
-            channels = (grpc.aio.insecure_channel(a, SMALL_WINDOW) for a in self._addresses)
-            stubs = [InferenceServiceStub(await scope.enter_async_context(c)) for c in channels]
+            stubs = {}
+            for router, address in self._addresses.items():
+                channel = grpc.aio.insecure_channel(address, SMALL_WINDOW + QUICK_RECONNECT)
+                stubs[router] = InferenceServiceStub(await scope.enter_async_context(channel))
             await asyncio.gather(*(self._keep_calling(tenant, stubs, end) for tenant in USERS))
 
     async def _keep_calling(self, tenant, stubs, end):
         draws = self._draws
         while time.monotonic() < end:
             (kind,) = draws.choices(list(KINDS), list(KINDS.values()))
-            request = Request(kind, f"{draws.getrandbits(128):032x}")
+            request = Request(
+                kind, f"{draws.getrandbits(128):032x}", tenant, draws.choice(list(stubs))
+            )
             self.requests.append(request)
-            await self._call(request, tenant, draws.choice(stubs))
+            await self._call(request, tenant, stubs[request.router])
+            request.ended = time.time()
             await asyncio.sleep(draws.uniform(0, 2))
 
     async def _call(self, request, tenant, stub):
@@ -106,9 +118,11 @@ class Callers:
             request.outcome = "cancelled" if chunks is None else "answered"
             if chunks is not None and not _is_whole(chunks, fields["max_new_tokens"]):
                 request.problems.append("an answer lost or repeated tokens, or its finish")
+            elif chunks:
+                request.request_id, request.usage = chunks[0].request_id, chunks[-1].finish.usage
         except grpc.aio.AioRpcError as error:
             request.outcome = await _reason(call) or error.code().name
-        if request.outcome not in expected | REFUSALS[tenant]:
+        if request.outcome not in {*expected, *REFUSALS[tenant], NO_ROUTER}:
             request.problems.append(f"a {kind} request of {tenant} got {request.outcome}")
 
     async def _read(self, call, kind):

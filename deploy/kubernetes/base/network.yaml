@@ -30,6 +30,8 @@ spec:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: monitoring}
       ports: [{port: 9464}]
+  egress:
+    - ports: [{port: 5432}] # The ledger's PostgreSQL, wherever it is.
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

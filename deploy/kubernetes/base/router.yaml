@@ -31,6 +31,7 @@ spec:
             - --local-listen=unix:/tmp/router.sock
             - --health-listen=0.0.0.0:8081
             - --internal-tls=/etc/internal-tls
+            - --state-dir=/tmp/state # Usage records wait there until the database has them.
             - --engine=dns:engines:50052
             - --warmer=warmer:50053
             - --valkey=valkeys://valkey:6379

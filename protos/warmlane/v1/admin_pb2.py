@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17warmlane/v1/admin.proto\x12\x0bwarmlane.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetStatusRequest\"\x84\x02\n\x11GetStatusResponse\x12\x0f\n\x07workers\x18\x01 \x01(\x03\x12\x14\n\x0cused_workers\x18\x02 \x01(\x03\x12*\n\x07tenants\x18\x03 \x03(\x0b\x32\x19.warmlane.v1.TenantStatus\x12*\n\x07\x65ngines\x18\x04 \x03(\x0b\x32\x19.warmlane.v1.EngineStatus\x12\x17\n\x0f\x63onfig_problems\x18\x05 \x03(\t\x12)\n\x06warmer\x18\x06 \x01(\x0b\x32\x19.warmlane.v1.WarmerStatus\x12\x1a\n\rlimits_shared\x18\x07 \x01(\x08H\x00\x88\x01\x01\x42\x10\n\x0e_limits_shared\"\xe4\x02\n\x0cTenantStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07streams\x18\x02 \x01(\x03\x12\x13\n\x0bmax_streams\x18\x03 \x01(\x03\x12\x16\n\x0equeued_streams\x18\x04 \x01(\x03\x12\x14\n\x0cused_threads\x18\x05 \x01(\x01\x12\x0f\n\x07threads\x18\x06 \x01(\x01\x12\x18\n\x0bmax_threads\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0ethread_seconds\x18\x08 \x01(\x01\x12\x39\n\x08refusals\x18\t \x03(\x0b\x32\'.warmlane.v1.TenantStatus.RefusalsEntry\x12\x15\n\rprompt_tokens\x18\n \x01(\x03\x12\x1c\n\x14\x63\x61\x63hed_prompt_tokens\x18\x0b \x01(\x03\x1a/\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x0e\n\x0c_max_threads\"\x9e\x02\n\x0c\x45ngineStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\'\n\x05state\x18\x03 \x01(\x0e\x32\x18.warmlane.v1.EngineState\x12\x0f\n\x07threads\x18\x04 \x01(\x05\x12\x17\n\x0f\x62\x61tch_sequences\x18\x05 \x01(\x05\x12\x19\n\x11running_sequences\x18\x06 \x01(\x05\x12\x19\n\x11waiting_sequences\x18\x07 \x01(\x05\x12\x15\n\rmax_sequences\x18\x08 \x01(\x05\x12\x12\n\nused_cells\x18\t \x01(\x05\x12\x13\n\x0btotal_cells\x18\n \x01(\x05\x12\x14\n\x0c\x63\x61\x63hed_cells\x18\x0b \x01(\x05\x12\x0f\n\x07kernels\x18\x0c \x01(\t\"h\n\x0cWarmerStatus\x12+\n\x08prefixes\x18\x01 \x03(\x0b\x32\x19.warmlane.v1.StoredPrefix\x12\x19\n\x11shadowed_requests\x18\x02 \x01(\x03\x12\x10\n\x08problems\x18\x03 \x03(\t\"\xa0\x01\n\x0cStoredPrefix\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0e\n\x06tokens\x18\x04 \x01(\x05\x12\x0c\n\x04heat\x18\x05 \x01(\x01\x12\x16\n\x0esnapshot_bytes\x18\x06 \x01(\x03\x12/\n\x0b\x65xpire_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"%\n\x13\x46orgetTenantRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"@\n\x14\x46orgetTenantResponse\x12\x0f\n\x07\x65ngines\x18\x01 \x01(\x05\x12\x17\n\x0fstored_prefixes\x18\x02 \x01(\x05*\xb5\x01\n\x0b\x45ngineState\x12\x1c\n\x18\x45NGINE_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x45NGINE_STATE_CONNECTING\x10\x01\x12\x18\n\x14\x45NGINE_STATE_SERVING\x10\x02\x12\x19\n\x15\x45NGINE_STATE_DRAINING\x10\x03\x12\x1c\n\x18\x45NGINE_STATE_KEY_REFUSED\x10\x04\x12\x18\n\x14\x45NGINE_STATE_WARMING\x10\x05\x32\xaf\x01\n\x0c\x41\x64minService\x12J\n\tGetStatus\x12\x1d.warmlane.v1.GetStatusRequest\x1a\x1e.warmlane.v1.GetStatusResponse\x12S\n\x0c\x46orgetTenant\x12 .warmlane.v1.ForgetTenantRequest\x1a!.warmlane.v1.ForgetTenantResponseB\x02P\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17warmlane/v1/admin.proto\x12\x0bwarmlane.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetStatusRequest\"\xaf\x02\n\x11GetStatusResponse\x12\x0f\n\x07workers\x18\x01 \x01(\x03\x12\x14\n\x0cused_workers\x18\x02 \x01(\x03\x12*\n\x07tenants\x18\x03 \x03(\x0b\x32\x19.warmlane.v1.TenantStatus\x12*\n\x07\x65ngines\x18\x04 \x03(\x0b\x32\x19.warmlane.v1.EngineStatus\x12\x17\n\x0f\x63onfig_problems\x18\x05 \x03(\t\x12)\n\x06warmer\x18\x06 \x01(\x0b\x32\x19.warmlane.v1.WarmerStatus\x12\x1a\n\rlimits_shared\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12)\n\x06ledger\x18\x08 \x01(\x0b\x32\x19.warmlane.v1.LedgerStatusB\x10\n\x0e_limits_shared\"b\n\x0cLedgerStatus\x12\x0e\n\x06shared\x18\x01 \x01(\x08\x12\x17\n\x0fwaiting_records\x18\x02 \x01(\x03\x12\x17\n\x0f\x64ropped_records\x18\x03 \x01(\x03\x12\x10\n\x08problems\x18\x04 \x03(\t\"\xb0\x03\n\x0cTenantStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07streams\x18\x02 \x01(\x03\x12\x13\n\x0bmax_streams\x18\x03 \x01(\x03\x12\x16\n\x0equeued_streams\x18\x04 \x01(\x03\x12\x14\n\x0cused_threads\x18\x05 \x01(\x01\x12\x0f\n\x07threads\x18\x06 \x01(\x01\x12\x18\n\x0bmax_threads\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0ethread_seconds\x18\x08 \x01(\x01\x12\x39\n\x08refusals\x18\t \x03(\x0b\x32\'.warmlane.v1.TenantStatus.RefusalsEntry\x12\x15\n\rprompt_tokens\x18\n \x01(\x03\x12\x1c\n\x14\x63\x61\x63hed_prompt_tokens\x18\x0b \x01(\x03\x12$\n\x04keys\x18\x0c \x03(\x0b\x32\x16.warmlane.v1.KeyStatus\x12$\n\x07\x62udgets\x18\r \x03(\x0b\x32\x13.warmlane.v1.Budget\x1a/\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x0e\n\x0c_max_threads\"]\n\tKeyStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x31\n\rlast_use_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x65xpires\x18\x03 \x01(\t\"t\n\x06\x42udget\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05limit\x18\x03 \x01(\x01\x12\r\n\x05spent\x18\x04 \x01(\x01\x12.\n\nreset_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x9e\x02\n\x0c\x45ngineStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\'\n\x05state\x18\x03 \x01(\x0e\x32\x18.warmlane.v1.EngineState\x12\x0f\n\x07threads\x18\x04 \x01(\x05\x12\x17\n\x0f\x62\x61tch_sequences\x18\x05 \x01(\x05\x12\x19\n\x11running_sequences\x18\x06 \x01(\x05\x12\x19\n\x11waiting_sequences\x18\x07 \x01(\x05\x12\x15\n\rmax_sequences\x18\x08 \x01(\x05\x12\x12\n\nused_cells\x18\t \x01(\x05\x12\x13\n\x0btotal_cells\x18\n \x01(\x05\x12\x14\n\x0c\x63\x61\x63hed_cells\x18\x0b \x01(\x05\x12\x0f\n\x07kernels\x18\x0c \x01(\t\"h\n\x0cWarmerStatus\x12+\n\x08prefixes\x18\x01 \x03(\x0b\x32\x19.warmlane.v1.StoredPrefix\x12\x19\n\x11shadowed_requests\x18\x02 \x01(\x03\x12\x10\n\x08problems\x18\x03 \x03(\t\"\xa0\x01\n\x0cStoredPrefix\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0e\n\x06tokens\x18\x04 \x01(\x05\x12\x0c\n\x04heat\x18\x05 \x01(\x01\x12\x16\n\x0esnapshot_bytes\x18\x06 \x01(\x03\x12/\n\x0b\x65xpire_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"%\n\x13\x46orgetTenantRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"@\n\x14\x46orgetTenantResponse\x12\x0f\n\x07\x65ngines\x18\x01 \x01(\x05\x12\x17\n\x0fstored_prefixes\x18\x02 \x01(\x05\"X\n\x0fGetUsageRequest\x12\x11\n\tfirst_day\x18\x01 \x01(\t\x12\x10\n\x08last_day\x18\x02 \x01(\t\x12\x10\n\x08group_by\x18\x03 \x03(\t\x12\x0e\n\x06tenant\x18\x04 \x01(\t\"\xcb\x01\n\x10GetUsageResponse\x12#\n\x04rows\x18\x01 \x03(\x0b\x32\x15.warmlane.v1.UsageRow\x12\x11\n\tfirst_day\x18\x02 \x01(\t\x12\x10\n\x08last_day\x18\x03 \x01(\t\x12\x11\n\ttime_zone\x18\x04 \x01(\t\x12$\n\x07\x62udgets\x18\x05 \x03(\x0b\x32\x13.warmlane.v1.Budget\x12\x1e\n\x11thread_hour_price\x18\x06 \x01(\x01H\x00\x88\x01\x01\x42\x14\n\x12_thread_hour_price\"\xa1\x02\n\x08UsageRow\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\r\n\x05\x61lias\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12\x0b\n\x03\x64\x61y\x18\x06 \x01(\t\x12\x10\n\x08requests\x18\x07 \x01(\x03\x12\x0e\n\x06\x65rrors\x18\x08 \x01(\x03\x12\x15\n\rprompt_tokens\x18\t \x01(\x03\x12\x1c\n\x14\x63\x61\x63hed_prompt_tokens\x18\n \x01(\x03\x12\x18\n\x10reasoning_tokens\x18\x0b \x01(\x03\x12\x18\n\x10generated_tokens\x18\x0c \x01(\x03\x12\x16\n\x0ethread_seconds\x18\r \x01(\x01\x12\x1c\n\x14saved_thread_seconds\x18\x0e \x01(\x01\"Y\n\x13\x43ompareAliasRequest\x12\r\n\x05\x61lias\x18\x01 \x01(\t\x12\x11\n\tfirst_day\x18\x02 \x01(\t\x12\x10\n\x08last_day\x18\x03 \x01(\t\x12\x0e\n\x06tenant\x18\x04 \x01(\t\"\x98\x01\n\x14\x43ompareAliasResponse\x12%\n\x05sides\x18\x01 \x03(\x0b\x32\x16.warmlane.v1.AliasSide\x12\x11\n\tfirst_day\x18\x02 \x01(\t\x12\x10\n\x08last_day\x18\x03 \x01(\t\x12\x1e\n\x11thread_hour_price\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x14\n\x12_thread_hour_price\"\x92\x02\n\tAliasSide\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08requests\x18\x02 \x01(\x03\x12)\n\nerror_rate\x18\x03 \x01(\x0b\x32\x15.warmlane.v1.Estimate\x12\x32\n\x13\x66irst_token_seconds\x18\x04 \x01(\x0b\x32\x15.warmlane.v1.Estimate\x12\x30\n\x11tokens_per_second\x18\x05 \x01(\x0b\x32\x15.warmlane.v1.Estimate\x12-\n\x0ethread_seconds\x18\x06 \x01(\x0b\x32\x15.warmlane.v1.Estimate\x12$\n\x05score\x18\x07 \x01(\x0b\x32\x15.warmlane.v1.Estimate\"]\n\x08\x45stimate\x12\r\n\x05\x63ount\x18\x01 \x01(\x03\x12\x0c\n\x04mean\x18\x02 \x01(\x01\x12\x10\n\x03low\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\x04high\x18\x04 \x01(\x01H\x01\x88\x01\x01\x42\x06\n\x04_lowB\x07\n\x05_high*\xb5\x01\n\x0b\x45ngineState\x12\x1c\n\x18\x45NGINE_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x45NGINE_STATE_CONNECTING\x10\x01\x12\x18\n\x14\x45NGINE_STATE_SERVING\x10\x02\x12\x19\n\x15\x45NGINE_STATE_DRAINING\x10\x03\x12\x1c\n\x18\x45NGINE_STATE_KEY_REFUSED\x10\x04\x12\x18\n\x14\x45NGINE_STATE_WARMING\x10\x05\x32\xcd\x02\n\x0c\x41\x64minService\x12J\n\tGetStatus\x12\x1d.warmlane.v1.GetStatusRequest\x1a\x1e.warmlane.v1.GetStatusResponse\x12S\n\x0c\x46orgetTenant\x12 .warmlane.v1.ForgetTenantRequest\x1a!.warmlane.v1.ForgetTenantResponse\x12G\n\x08GetUsage\x12\x1c.warmlane.v1.GetUsageRequest\x1a\x1d.warmlane.v1.GetUsageResponse\x12S\n\x0c\x43ompareAlias\x12 .warmlane.v1.CompareAliasRequest\x1a!.warmlane.v1.CompareAliasResponseB\x02P\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,26 +35,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'P\001'
   _globals['_TENANTSTATUS_REFUSALSENTRY']._loaded_options = None
   _globals['_TENANTSTATUS_REFUSALSENTRY']._serialized_options = b'8\001'
-  _globals['_ENGINESTATE']._serialized_start=1379
-  _globals['_ENGINESTATE']._serialized_end=1560
+  _globals['_ENGINESTATE']._serialized_start=3017
+  _globals['_ENGINESTATE']._serialized_end=3198
   _globals['_GETSTATUSREQUEST']._serialized_start=73
   _globals['_GETSTATUSREQUEST']._serialized_end=91
   _globals['_GETSTATUSRESPONSE']._serialized_start=94
-  _globals['_GETSTATUSRESPONSE']._serialized_end=354
-  _globals['_TENANTSTATUS']._serialized_start=357
-  _globals['_TENANTSTATUS']._serialized_end=713
-  _globals['_TENANTSTATUS_REFUSALSENTRY']._serialized_start=650
-  _globals['_TENANTSTATUS_REFUSALSENTRY']._serialized_end=697
-  _globals['_ENGINESTATUS']._serialized_start=716
-  _globals['_ENGINESTATUS']._serialized_end=1002
-  _globals['_WARMERSTATUS']._serialized_start=1004
-  _globals['_WARMERSTATUS']._serialized_end=1108
-  _globals['_STOREDPREFIX']._serialized_start=1111
-  _globals['_STOREDPREFIX']._serialized_end=1271
-  _globals['_FORGETTENANTREQUEST']._serialized_start=1273
-  _globals['_FORGETTENANTREQUEST']._serialized_end=1310
-  _globals['_FORGETTENANTRESPONSE']._serialized_start=1312
-  _globals['_FORGETTENANTRESPONSE']._serialized_end=1376
-  _globals['_ADMINSERVICE']._serialized_start=1563
-  _globals['_ADMINSERVICE']._serialized_end=1738
+  _globals['_GETSTATUSRESPONSE']._serialized_end=397
+  _globals['_LEDGERSTATUS']._serialized_start=399
+  _globals['_LEDGERSTATUS']._serialized_end=497
+  _globals['_TENANTSTATUS']._serialized_start=500
+  _globals['_TENANTSTATUS']._serialized_end=932
+  _globals['_TENANTSTATUS_REFUSALSENTRY']._serialized_start=869
+  _globals['_TENANTSTATUS_REFUSALSENTRY']._serialized_end=916
+  _globals['_KEYSTATUS']._serialized_start=934
+  _globals['_KEYSTATUS']._serialized_end=1027
+  _globals['_BUDGET']._serialized_start=1029
+  _globals['_BUDGET']._serialized_end=1145
+  _globals['_ENGINESTATUS']._serialized_start=1148
+  _globals['_ENGINESTATUS']._serialized_end=1434
+  _globals['_WARMERSTATUS']._serialized_start=1436
+  _globals['_WARMERSTATUS']._serialized_end=1540
+  _globals['_STOREDPREFIX']._serialized_start=1543
+  _globals['_STOREDPREFIX']._serialized_end=1703
+  _globals['_FORGETTENANTREQUEST']._serialized_start=1705
+  _globals['_FORGETTENANTREQUEST']._serialized_end=1742
+  _globals['_FORGETTENANTRESPONSE']._serialized_start=1744
+  _globals['_FORGETTENANTRESPONSE']._serialized_end=1808
+  _globals['_GETUSAGEREQUEST']._serialized_start=1810
+  _globals['_GETUSAGEREQUEST']._serialized_end=1898
+  _globals['_GETUSAGERESPONSE']._serialized_start=1901
+  _globals['_GETUSAGERESPONSE']._serialized_end=2104
+  _globals['_USAGEROW']._serialized_start=2107
+  _globals['_USAGEROW']._serialized_end=2396
+  _globals['_COMPAREALIASREQUEST']._serialized_start=2398
+  _globals['_COMPAREALIASREQUEST']._serialized_end=2487
+  _globals['_COMPAREALIASRESPONSE']._serialized_start=2490
+  _globals['_COMPAREALIASRESPONSE']._serialized_end=2642
+  _globals['_ALIASSIDE']._serialized_start=2645
+  _globals['_ALIASSIDE']._serialized_end=2919
+  _globals['_ESTIMATE']._serialized_start=2921
+  _globals['_ESTIMATE']._serialized_end=3014
+  _globals['_ADMINSERVICE']._serialized_start=3201
+  _globals['_ADMINSERVICE']._serialized_end=3534
 # @@protoc_insertion_point(module_scope)

@@ -81,6 +81,7 @@ class GetStatusResponse(google.protobuf.message.Message):
     CONFIG_PROBLEMS_FIELD_NUMBER: builtins.int
     WARMER_FIELD_NUMBER: builtins.int
     LIMITS_SHARED_FIELD_NUMBER: builtins.int
+    LEDGER_FIELD_NUMBER: builtins.int
     workers: builtins.int
     """The most requests that the router can hold open."""
     used_workers: builtins.int
@@ -105,6 +106,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     def warmer(self) -> global___WarmerStatus:
         """Unset if the router has no warmer, or the warmer does not answer."""
 
+    @property
+    def ledger(self) -> global___LedgerStatus:
+        """Unset if the ledger is off."""
+
     def __init__(
         self,
         *,
@@ -115,12 +120,45 @@ class GetStatusResponse(google.protobuf.message.Message):
         config_problems: collections.abc.Iterable[builtins.str] | None = ...,
         warmer: global___WarmerStatus | None = ...,
         limits_shared: builtins.bool | None = ...,
+        ledger: global___LedgerStatus | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_limits_shared", b"_limits_shared", "limits_shared", b"limits_shared", "warmer", b"warmer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_limits_shared", b"_limits_shared", "config_problems", b"config_problems", "engines", b"engines", "limits_shared", b"limits_shared", "tenants", b"tenants", "used_workers", b"used_workers", "warmer", b"warmer", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_limits_shared", b"_limits_shared", "ledger", b"ledger", "limits_shared", b"limits_shared", "warmer", b"warmer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_limits_shared", b"_limits_shared", "config_problems", b"config_problems", "engines", b"engines", "ledger", b"ledger", "limits_shared", b"limits_shared", "tenants", b"tenants", "used_workers", b"used_workers", "warmer", b"warmer", "workers", b"workers"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_limits_shared", b"_limits_shared"]) -> typing.Literal["limits_shared"] | None: ...
 
 global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class LedgerStatus(google.protobuf.message.Message):
+    """How this router's usage records reach the database."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SHARED_FIELD_NUMBER: builtins.int
+    WAITING_RECORDS_FIELD_NUMBER: builtins.int
+    DROPPED_RECORDS_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
+    shared: builtins.bool
+    """Whether the database is PostgreSQL, which routers can share."""
+    waiting_records: builtins.int
+    """Records that the database does not have yet."""
+    dropped_records: builtins.int
+    """Records that were lost since the router's start, because the spool was full."""
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Faults of the database or of the spool. Empty if both work."""
+
+    def __init__(
+        self,
+        *,
+        shared: builtins.bool = ...,
+        waiting_records: builtins.int = ...,
+        dropped_records: builtins.int = ...,
+        problems: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dropped_records", b"dropped_records", "problems", b"problems", "shared", b"shared", "waiting_records", b"waiting_records"]) -> None: ...
+
+global___LedgerStatus = LedgerStatus
 
 @typing.final
 class TenantStatus(google.protobuf.message.Message):
@@ -155,6 +193,8 @@ class TenantStatus(google.protobuf.message.Message):
     REFUSALS_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
+    BUDGETS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name in the config, or "anonymous" if the config has no tenants."""
     streams: builtins.int
@@ -179,6 +219,14 @@ class TenantStatus(google.protobuf.message.Message):
     def refusals(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """How many of its requests got RESOURCE_EXHAUSTED, by ErrorInfo reason."""
 
+    @property
+    def keys(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeyStatus]:
+        """Its keys, sorted by name."""
+
+    @property
+    def budgets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Budget]:
+        """Its daily and monthly budgets."""
+
     def __init__(
         self,
         *,
@@ -193,12 +241,80 @@ class TenantStatus(google.protobuf.message.Message):
         refusals: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         prompt_tokens: builtins.int = ...,
         cached_prompt_tokens: builtins.int = ...,
+        keys: collections.abc.Iterable[global___KeyStatus] | None = ...,
+        budgets: collections.abc.Iterable[global___Budget] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_threads", b"_max_threads", "max_threads", b"max_threads"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_threads", b"_max_threads", "cached_prompt_tokens", b"cached_prompt_tokens", "max_streams", b"max_streams", "max_threads", b"max_threads", "name", b"name", "prompt_tokens", b"prompt_tokens", "queued_streams", b"queued_streams", "refusals", b"refusals", "streams", b"streams", "thread_seconds", b"thread_seconds", "threads", b"threads", "used_threads", b"used_threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_threads", b"_max_threads", "budgets", b"budgets", "cached_prompt_tokens", b"cached_prompt_tokens", "keys", b"keys", "max_streams", b"max_streams", "max_threads", b"max_threads", "name", b"name", "prompt_tokens", b"prompt_tokens", "queued_streams", b"queued_streams", "refusals", b"refusals", "streams", b"streams", "thread_seconds", b"thread_seconds", "threads", b"threads", "used_threads", b"used_threads"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_threads", b"_max_threads"]) -> typing.Literal["max_threads"] | None: ...
 
 global___TenantStatus = TenantStatus
+
+@typing.final
+class KeyStatus(google.protobuf.message.Message):
+    """One of a tenant's keys, or the keys in one named file."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    LAST_USE_TIME_FIELD_NUMBER: builtins.int
+    EXPIRES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Its name in the config. A key that has none is called by the start of its digest."""
+    expires: builtins.str
+    """The last day on which it works, as YYYY-MM-DD. Empty if it does not expire."""
+    @property
+    def last_use_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Its last use on any router that shares the ledger. Unset if none is known."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        last_use_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        expires: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["last_use_time", b"last_use_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["expires", b"expires", "last_use_time", b"last_use_time", "name", b"name"]) -> None: ...
+
+global___KeyStatus = KeyStatus
+
+@typing.final
+class Budget(google.protobuf.message.Message):
+    """One of a tenant's budgets, in the present day or month."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    SPENT_FIELD_NUMBER: builtins.int
+    RESET_TIME_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """Whose it is."""
+    name: builtins.str
+    """Its key in the config, such as "tokens_per_month". That also gives the unit of limit and spent."""
+    limit: builtins.float
+    """How much the tenant may use."""
+    spent: builtins.float
+    """How much it has used. This may be above limit."""
+    @property
+    def reset_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When the next day or month begins."""
+
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        name: builtins.str = ...,
+        limit: builtins.float = ...,
+        spent: builtins.float = ...,
+        reset_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["reset_time", b"reset_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["limit", b"limit", "name", b"name", "reset_time", b"reset_time", "spent", b"spent", "tenant", b"tenant"]) -> None: ...
+
+global___Budget = Budget
 
 @typing.final
 class EngineStatus(google.protobuf.message.Message):
@@ -378,3 +494,303 @@ class ForgetTenantResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["engines", b"engines", "stored_prefixes", b"stored_prefixes"]) -> None: ...
 
 global___ForgetTenantResponse = ForgetTenantResponse
+
+@typing.final
+class GetUsageRequest(google.protobuf.message.Message):
+    """Which usage to sum. Days are in the config's time zone."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_DAY_FIELD_NUMBER: builtins.int
+    LAST_DAY_FIELD_NUMBER: builtins.int
+    GROUP_BY_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    first_day: builtins.str
+    """The period's first day, as YYYY-MM-DD. Empty means the first of last_day's month."""
+    last_day: builtins.str
+    """Its last day, which is included. Empty means the end of this month."""
+    tenant: builtins.str
+    """Only this tenant's usage. Empty means that of all whose usage the key may read."""
+    @property
+    def group_by(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Any of "tenant", "key", "alias", "model", "user" and "day". Empty means "tenant"."""
+
+    def __init__(
+        self,
+        *,
+        first_day: builtins.str = ...,
+        last_day: builtins.str = ...,
+        group_by: collections.abc.Iterable[builtins.str] | None = ...,
+        tenant: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first_day", b"first_day", "group_by", b"group_by", "last_day", b"last_day", "tenant", b"tenant"]) -> None: ...
+
+global___GetUsageRequest = GetUsageRequest
+
+@typing.final
+class GetUsageResponse(google.protobuf.message.Message):
+    """What was used in a period."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    FIRST_DAY_FIELD_NUMBER: builtins.int
+    LAST_DAY_FIELD_NUMBER: builtins.int
+    TIME_ZONE_FIELD_NUMBER: builtins.int
+    BUDGETS_FIELD_NUMBER: builtins.int
+    THREAD_HOUR_PRICE_FIELD_NUMBER: builtins.int
+    first_day: builtins.str
+    """The period's first day, as YYYY-MM-DD."""
+    last_day: builtins.str
+    """Its last day."""
+    time_zone: builtins.str
+    """The time zone of those days, such as "UTC"."""
+    thread_hour_price: builtins.float
+    """What a thread-hour costs. Unset if the config names no price."""
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UsageRow]:
+        """One for each group that has a request, sorted by the fields of group_by. At most 100,000."""
+
+    @property
+    def budgets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Budget]:
+        """The tenants' budgets as they stand now, whatever the period."""
+
+    def __init__(
+        self,
+        *,
+        rows: collections.abc.Iterable[global___UsageRow] | None = ...,
+        first_day: builtins.str = ...,
+        last_day: builtins.str = ...,
+        time_zone: builtins.str = ...,
+        budgets: collections.abc.Iterable[global___Budget] | None = ...,
+        thread_hour_price: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_thread_hour_price", b"_thread_hour_price", "thread_hour_price", b"thread_hour_price"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_thread_hour_price", b"_thread_hour_price", "budgets", b"budgets", "first_day", b"first_day", "last_day", b"last_day", "rows", b"rows", "thread_hour_price", b"thread_hour_price", "time_zone", b"time_zone"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_thread_hour_price", b"_thread_hour_price"]) -> typing.Literal["thread_hour_price"] | None: ...
+
+global___GetUsageResponse = GetUsageResponse
+
+@typing.final
+class UsageRow(google.protobuf.message.Message):
+    """What one group used. Of the first six fields, only those in group_by are set."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    ALIAS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    DAY_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    ERRORS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: builtins.int
+    THREAD_SECONDS_FIELD_NUMBER: builtins.int
+    SAVED_THREAD_SECONDS_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """The tenant's name."""
+    key: builtins.str
+    """The name of the key that was sent."""
+    alias: builtins.str
+    """The alias that was asked for. Empty for requests that named a model."""
+    model: builtins.str
+    """The model that served. Empty for requests that were refused before one was chosen."""
+    user: builtins.str
+    """The requests' own user field. It is a caller's text."""
+    day: builtins.str
+    """The day on which the requests ended, as YYYY-MM-DD."""
+    requests: builtins.int
+    """Requests, however they ended."""
+    errors: builtins.int
+    """Those of them that were refused or failed. One that its caller cancelled is no error."""
+    prompt_tokens: builtins.int
+    """As in Usage."""
+    cached_prompt_tokens: builtins.int
+    """As in Usage."""
+    reasoning_tokens: builtins.int
+    """As in Usage."""
+    generated_tokens: builtins.int
+    """As in Usage."""
+    thread_seconds: builtins.float
+    """As in Usage."""
+    saved_thread_seconds: builtins.float
+    """An estimate of what reading the cached tokens would have cost, at the rate at which their model
+    read other prompts in the period.
+    """
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        key: builtins.str = ...,
+        alias: builtins.str = ...,
+        model: builtins.str = ...,
+        user: builtins.str = ...,
+        day: builtins.str = ...,
+        requests: builtins.int = ...,
+        errors: builtins.int = ...,
+        prompt_tokens: builtins.int = ...,
+        cached_prompt_tokens: builtins.int = ...,
+        reasoning_tokens: builtins.int = ...,
+        generated_tokens: builtins.int = ...,
+        thread_seconds: builtins.float = ...,
+        saved_thread_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alias", b"alias", "cached_prompt_tokens", b"cached_prompt_tokens", "day", b"day", "errors", b"errors", "generated_tokens", b"generated_tokens", "key", b"key", "model", b"model", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "requests", b"requests", "saved_thread_seconds", b"saved_thread_seconds", "tenant", b"tenant", "thread_seconds", b"thread_seconds", "user", b"user"]) -> None: ...
+
+global___UsageRow = UsageRow
+
+@typing.final
+class CompareAliasRequest(google.protobuf.message.Message):
+    """Which alias to look at. Only requests within the ledger's retention count."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALIAS_FIELD_NUMBER: builtins.int
+    FIRST_DAY_FIELD_NUMBER: builtins.int
+    LAST_DAY_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    alias: builtins.str
+    """Its name. It need not be in the config any more."""
+    first_day: builtins.str
+    """As in GetUsageRequest."""
+    last_day: builtins.str
+    """As in GetUsageRequest."""
+    tenant: builtins.str
+    """As in GetUsageRequest."""
+    def __init__(
+        self,
+        *,
+        alias: builtins.str = ...,
+        first_day: builtins.str = ...,
+        last_day: builtins.str = ...,
+        tenant: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alias", b"alias", "first_day", b"first_day", "last_day", b"last_day", "tenant", b"tenant"]) -> None: ...
+
+global___CompareAliasRequest = CompareAliasRequest
+
+@typing.final
+class CompareAliasResponse(google.protobuf.message.Message):
+    """How the models behind an alias did."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIDES_FIELD_NUMBER: builtins.int
+    FIRST_DAY_FIELD_NUMBER: builtins.int
+    LAST_DAY_FIELD_NUMBER: builtins.int
+    THREAD_HOUR_PRICE_FIELD_NUMBER: builtins.int
+    first_day: builtins.str
+    """As in GetUsageResponse."""
+    last_day: builtins.str
+    """As in GetUsageResponse."""
+    thread_hour_price: builtins.float
+    """As in GetUsageResponse."""
+    @property
+    def sides(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AliasSide]:
+        """One for each model that had a request, sorted by name."""
+
+    def __init__(
+        self,
+        *,
+        sides: collections.abc.Iterable[global___AliasSide] | None = ...,
+        first_day: builtins.str = ...,
+        last_day: builtins.str = ...,
+        thread_hour_price: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_thread_hour_price", b"_thread_hour_price", "thread_hour_price", b"thread_hour_price"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_thread_hour_price", b"_thread_hour_price", "first_day", b"first_day", "last_day", b"last_day", "sides", b"sides", "thread_hour_price", b"thread_hour_price"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_thread_hour_price", b"_thread_hour_price"]) -> typing.Literal["thread_hour_price"] | None: ...
+
+global___CompareAliasResponse = CompareAliasResponse
+
+@typing.final
+class AliasSide(google.protobuf.message.Message):
+    """One model's requests through an alias."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    ERROR_RATE_FIELD_NUMBER: builtins.int
+    FIRST_TOKEN_SECONDS_FIELD_NUMBER: builtins.int
+    TOKENS_PER_SECOND_FIELD_NUMBER: builtins.int
+    THREAD_SECONDS_FIELD_NUMBER: builtins.int
+    SCORE_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """The model's name."""
+    requests: builtins.int
+    """Its requests, however they ended."""
+    @property
+    def error_rate(self) -> global___Estimate:
+        """The fraction of them that were refused or failed."""
+
+    @property
+    def first_token_seconds(self) -> global___Estimate:
+        """From a request's arrival to its first token."""
+
+    @property
+    def tokens_per_second(self) -> global___Estimate:
+        """An answer's speed after its first token."""
+
+    @property
+    def thread_seconds(self) -> global___Estimate:
+        """The compute of a request that was answered."""
+
+    @property
+    def score(self) -> global___Estimate:
+        """The scores that Feedback attached."""
+
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        requests: builtins.int = ...,
+        error_rate: global___Estimate | None = ...,
+        first_token_seconds: global___Estimate | None = ...,
+        tokens_per_second: global___Estimate | None = ...,
+        thread_seconds: global___Estimate | None = ...,
+        score: global___Estimate | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["error_rate", b"error_rate", "first_token_seconds", b"first_token_seconds", "score", b"score", "thread_seconds", b"thread_seconds", "tokens_per_second", b"tokens_per_second"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error_rate", b"error_rate", "first_token_seconds", b"first_token_seconds", "model", b"model", "requests", b"requests", "score", b"score", "thread_seconds", b"thread_seconds", "tokens_per_second", b"tokens_per_second"]) -> None: ...
+
+global___AliasSide = AliasSide
+
+@typing.final
+class Estimate(google.protobuf.message.Message):
+    """A mean, and its 95% confidence interval."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    MEAN_FIELD_NUMBER: builtins.int
+    LOW_FIELD_NUMBER: builtins.int
+    HIGH_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    """How many requests have this measure."""
+    mean: builtins.float
+    """Their mean. 0 if there are none."""
+    low: builtins.float
+    """The interval's lower end. Unset if there are too few requests to have one."""
+    high: builtins.float
+    """Its upper end. Set if low is."""
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+        mean: builtins.float = ...,
+        low: builtins.float | None = ...,
+        high: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_high", b"_high", "_low", b"_low", "high", b"high", "low", b"low"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_high", b"_high", "_low", b"_low", "count", b"count", "high", b"high", "low", b"low", "mean", b"mean"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_high", b"_high"]) -> typing.Literal["high"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_low", b"_low"]) -> typing.Literal["low"] | None: ...
+
+global___Estimate = Estimate

@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class AdminServiceStub(object):
     """Tells an operator what a router is doing. Send the metadata "authorization: Bearer KEY" with
-    an admin key. A tenant's key is refused.
+    an admin key. GetUsage and CompareAlias also take a tenant's key, and then cover only that tenant.
     """
 
     def __init__(self, channel):
@@ -46,11 +46,21 @@ class AdminServiceStub(object):
                 request_serializer=warmlane_dot_v1_dot_admin__pb2.ForgetTenantRequest.SerializeToString,
                 response_deserializer=warmlane_dot_v1_dot_admin__pb2.ForgetTenantResponse.FromString,
                 _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/warmlane.v1.AdminService/GetUsage',
+                request_serializer=warmlane_dot_v1_dot_admin__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=warmlane_dot_v1_dot_admin__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
+        self.CompareAlias = channel.unary_unary(
+                '/warmlane.v1.AdminService/CompareAlias',
+                request_serializer=warmlane_dot_v1_dot_admin__pb2.CompareAliasRequest.SerializeToString,
+                response_deserializer=warmlane_dot_v1_dot_admin__pb2.CompareAliasResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
     """Tells an operator what a router is doing. Send the metadata "authorization: Bearer KEY" with
-    an admin key. A tenant's key is refused.
+    an admin key. GetUsage and CompareAlias also take a tenant's key, and then cover only that tenant.
     """
 
     def GetStatus(self, request, context):
@@ -61,7 +71,22 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ForgetTenant(self, request, context):
-        """Deletes a tenant's cached and stored prompts from the router, its engines and the warmer.
+        """Deletes a tenant's cached and stored prompts from the router, its engines and the warmer,
+        and its user values from the ledger.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """Sums what was used in a period, over all routers that share the ledger.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CompareAlias(self, request, context):
+        """Compares the models that served an alias in a period.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -80,6 +105,16 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=warmlane_dot_v1_dot_admin__pb2.ForgetTenantRequest.FromString,
                     response_serializer=warmlane_dot_v1_dot_admin__pb2.ForgetTenantResponse.SerializeToString,
             ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=warmlane_dot_v1_dot_admin__pb2.GetUsageRequest.FromString,
+                    response_serializer=warmlane_dot_v1_dot_admin__pb2.GetUsageResponse.SerializeToString,
+            ),
+            'CompareAlias': grpc.unary_unary_rpc_method_handler(
+                    servicer.CompareAlias,
+                    request_deserializer=warmlane_dot_v1_dot_admin__pb2.CompareAliasRequest.FromString,
+                    response_serializer=warmlane_dot_v1_dot_admin__pb2.CompareAliasResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'warmlane.v1.AdminService', rpc_method_handlers)
@@ -90,7 +125,7 @@ def add_AdminServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class AdminService(object):
     """Tells an operator what a router is doing. Send the metadata "authorization: Bearer KEY" with
-    an admin key. A tenant's key is refused.
+    an admin key. GetUsage and CompareAlias also take a tenant's key, and then cover only that tenant.
     """
 
     @staticmethod
@@ -137,6 +172,60 @@ class AdminService(object):
             '/warmlane.v1.AdminService/ForgetTenant',
             warmlane_dot_v1_dot_admin__pb2.ForgetTenantRequest.SerializeToString,
             warmlane_dot_v1_dot_admin__pb2.ForgetTenantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmlane.v1.AdminService/GetUsage',
+            warmlane_dot_v1_dot_admin__pb2.GetUsageRequest.SerializeToString,
+            warmlane_dot_v1_dot_admin__pb2.GetUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CompareAlias(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmlane.v1.AdminService/CompareAlias',
+            warmlane_dot_v1_dot_admin__pb2.CompareAliasRequest.SerializeToString,
+            warmlane_dot_v1_dot_admin__pb2.CompareAliasResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -19,7 +19,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class AdminServiceStub:
     """Tells an operator what a router is doing. Send the metadata "authorization: Bearer KEY" with
-    an admin key. A tenant's key is refused.
+    an admin key. GetUsage and CompareAlias also take a tenant's key, and then cover only that tenant.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -33,11 +33,25 @@ class AdminServiceStub:
         warmlane.v1.admin_pb2.ForgetTenantRequest,
         warmlane.v1.admin_pb2.ForgetTenantResponse,
     ]
-    """Deletes a tenant's cached and stored prompts from the router, its engines and the warmer."""
+    """Deletes a tenant's cached and stored prompts from the router, its engines and the warmer,
+    and its user values from the ledger.
+    """
+
+    GetUsage: grpc.UnaryUnaryMultiCallable[
+        warmlane.v1.admin_pb2.GetUsageRequest,
+        warmlane.v1.admin_pb2.GetUsageResponse,
+    ]
+    """Sums what was used in a period, over all routers that share the ledger."""
+
+    CompareAlias: grpc.UnaryUnaryMultiCallable[
+        warmlane.v1.admin_pb2.CompareAliasRequest,
+        warmlane.v1.admin_pb2.CompareAliasResponse,
+    ]
+    """Compares the models that served an alias in a period."""
 
 class AdminServiceAsyncStub:
     """Tells an operator what a router is doing. Send the metadata "authorization: Bearer KEY" with
-    an admin key. A tenant's key is refused.
+    an admin key. GetUsage and CompareAlias also take a tenant's key, and then cover only that tenant.
     """
 
     GetStatus: grpc.aio.UnaryUnaryMultiCallable[
@@ -50,11 +64,25 @@ class AdminServiceAsyncStub:
         warmlane.v1.admin_pb2.ForgetTenantRequest,
         warmlane.v1.admin_pb2.ForgetTenantResponse,
     ]
-    """Deletes a tenant's cached and stored prompts from the router, its engines and the warmer."""
+    """Deletes a tenant's cached and stored prompts from the router, its engines and the warmer,
+    and its user values from the ledger.
+    """
+
+    GetUsage: grpc.aio.UnaryUnaryMultiCallable[
+        warmlane.v1.admin_pb2.GetUsageRequest,
+        warmlane.v1.admin_pb2.GetUsageResponse,
+    ]
+    """Sums what was used in a period, over all routers that share the ledger."""
+
+    CompareAlias: grpc.aio.UnaryUnaryMultiCallable[
+        warmlane.v1.admin_pb2.CompareAliasRequest,
+        warmlane.v1.admin_pb2.CompareAliasResponse,
+    ]
+    """Compares the models that served an alias in a period."""
 
 class AdminServiceServicer(metaclass=abc.ABCMeta):
     """Tells an operator what a router is doing. Send the metadata "authorization: Bearer KEY" with
-    an admin key. A tenant's key is refused.
+    an admin key. GetUsage and CompareAlias also take a tenant's key, and then cover only that tenant.
     """
 
     @abc.abstractmethod
@@ -71,6 +99,24 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: warmlane.v1.admin_pb2.ForgetTenantRequest,
         context: _ServicerContext,
     ) -> typing.Union[warmlane.v1.admin_pb2.ForgetTenantResponse, collections.abc.Awaitable[warmlane.v1.admin_pb2.ForgetTenantResponse]]:
-        """Deletes a tenant's cached and stored prompts from the router, its engines and the warmer."""
+        """Deletes a tenant's cached and stored prompts from the router, its engines and the warmer,
+        and its user values from the ledger.
+        """
+
+    @abc.abstractmethod
+    def GetUsage(
+        self,
+        request: warmlane.v1.admin_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmlane.v1.admin_pb2.GetUsageResponse, collections.abc.Awaitable[warmlane.v1.admin_pb2.GetUsageResponse]]:
+        """Sums what was used in a period, over all routers that share the ledger."""
+
+    @abc.abstractmethod
+    def CompareAlias(
+        self,
+        request: warmlane.v1.admin_pb2.CompareAliasRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmlane.v1.admin_pb2.CompareAliasResponse, collections.abc.Awaitable[warmlane.v1.admin_pb2.CompareAliasResponse]]:
+        """Compares the models that served an alias in a period."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -87,6 +87,7 @@ class GenerateRequest(google.protobuf.message.Message):
     ALLOWED_TOOLS_FIELD_NUMBER: builtins.int
     DEFAULT_TEMPERATURE_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
     model: builtins.str
     """A name from ListModels. Empty means the tenant's default."""
     prompt: builtins.str
@@ -152,6 +153,10 @@ class GenerateRequest(google.protobuf.message.Message):
     """Also returns the prompt's tokens, with what logprobs asks for. It needs logprobs. The whole
     prompt is then computed, even if it is cached.
     """
+    user: builtins.str
+    """On whose behalf the tenant asks. The usage ledger keeps it, and it is the routing_key of a
+    request that has none. At most 256 bytes.
+    """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
         """A conversation, oldest turn first, for the model's own chat template. At most 1,024."""
@@ -202,9 +207,10 @@ class GenerateRequest(google.protobuf.message.Message):
         allowed_tools: collections.abc.Iterable[builtins.str] | None = ...,
         default_temperature: builtins.float | None = ...,
         prompt_logprobs: builtins.bool = ...,
+        user: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_default_temperature", b"_default_temperature", "_logprobs", b"_logprobs", "_max_new_tokens", b"_max_new_tokens", "_max_reasoning_tokens", b"_max_reasoning_tokens", "default_temperature", b"default_temperature", "logprobs", b"logprobs", "max_new_tokens", b"max_new_tokens", "max_reasoning_tokens", b"max_reasoning_tokens", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_default_temperature", b"_default_temperature", "_logprobs", b"_logprobs", "_max_new_tokens", b"_max_new_tokens", "_max_reasoning_tokens", b"_max_reasoning_tokens", "allowed_tools", b"allowed_tools", "batch_priority", b"batch_priority", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "default_temperature", b"default_temperature", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "max_reasoning_tokens", b"max_reasoning_tokens", "messages", b"messages", "min_new_tokens", b"min_new_tokens", "model", b"model", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_effort", b"reasoning_effort", "regex", b"regex", "routing_key", b"routing_key", "sampling", b"sampling", "stop", b"stop", "tool_choice", b"tool_choice", "tools", b"tools", "truncate", b"truncate"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_default_temperature", b"_default_temperature", "_logprobs", b"_logprobs", "_max_new_tokens", b"_max_new_tokens", "_max_reasoning_tokens", b"_max_reasoning_tokens", "allowed_tools", b"allowed_tools", "batch_priority", b"batch_priority", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "default_temperature", b"default_temperature", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "max_reasoning_tokens", b"max_reasoning_tokens", "messages", b"messages", "min_new_tokens", b"min_new_tokens", "model", b"model", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "reasoning_effort", b"reasoning_effort", "regex", b"regex", "routing_key", b"routing_key", "sampling", b"sampling", "stop", b"stop", "tool_choice", b"tool_choice", "tools", b"tools", "truncate", b"truncate", "user", b"user"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_default_temperature", b"_default_temperature"]) -> typing.Literal["default_temperature"] | None: ...
     @typing.overload
@@ -719,6 +725,7 @@ class TokenizeRequest(google.protobuf.message.Message):
     REASONING_EFFORT_FIELD_NUMBER: builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
     model: builtins.str
     """As in GenerateRequest."""
     prompt: builtins.str
@@ -730,6 +737,8 @@ class TokenizeRequest(google.protobuf.message.Message):
     chat_template_kwargs: builtins.str
     """As in GenerateRequest."""
     continue_final_message: builtins.bool
+    """As in GenerateRequest."""
+    user: builtins.str
     """As in GenerateRequest."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]:
@@ -750,8 +759,9 @@ class TokenizeRequest(google.protobuf.message.Message):
         reasoning_effort: builtins.str = ...,
         chat_template_kwargs: builtins.str = ...,
         continue_final_message: builtins.bool = ...,
+        user: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "model", b"model", "prompt", b"prompt", "reasoning_effort", b"reasoning_effort", "routing_key", b"routing_key", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "model", b"model", "prompt", b"prompt", "reasoning_effort", b"reasoning_effort", "routing_key", b"routing_key", "tools", b"tools", "user", b"user"]) -> None: ...
 
 global___TokenizeRequest = TokenizeRequest
 
@@ -790,9 +800,12 @@ class DetokenizeRequest(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     ROUTING_KEY_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
     model: builtins.str
     """As in GenerateRequest."""
     routing_key: builtins.str
+    """As in GenerateRequest."""
+    user: builtins.str
     """As in GenerateRequest."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -804,8 +817,9 @@ class DetokenizeRequest(google.protobuf.message.Message):
         model: builtins.str = ...,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         routing_key: builtins.str = ...,
+        user: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "routing_key", b"routing_key", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "routing_key", b"routing_key", "token_ids", b"token_ids", "user", b"user"]) -> None: ...
 
 global___DetokenizeRequest = DetokenizeRequest
 
@@ -839,6 +853,7 @@ class EmbedRequest(google.protobuf.message.Message):
     ROUTING_KEY_FIELD_NUMBER: builtins.int
     BATCH_PRIORITY_FIELD_NUMBER: builtins.int
     DIMENSIONS_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
     model: builtins.str
     """A name from ListModels. Empty means the tenant's default if that is an embedding model, and
     otherwise the first embedding model that the tenant may use.
@@ -855,6 +870,8 @@ class EmbedRequest(google.protobuf.message.Message):
     """Keeps this many leading values of each vector, and scales them to length 1 if the model does so.
     Only a model that was trained for it (Matryoshka) keeps its quality. 0, the default, keeps all.
     """
+    user: builtins.str
+    """As in GenerateRequest."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """1 to 2,048 texts, none of them empty."""
@@ -868,8 +885,9 @@ class EmbedRequest(google.protobuf.message.Message):
         routing_key: builtins.str = ...,
         batch_priority: builtins.bool = ...,
         dimensions: builtins.int = ...,
+        user: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch_priority", b"batch_priority", "dimensions", b"dimensions", "inputs", b"inputs", "model", b"model", "routing_key", b"routing_key", "truncate", b"truncate"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_priority", b"batch_priority", "dimensions", b"dimensions", "inputs", b"inputs", "model", b"model", "routing_key", b"routing_key", "truncate", b"truncate", "user", b"user"]) -> None: ...
 
 global___EmbedRequest = EmbedRequest
 
@@ -941,6 +959,7 @@ class RerankRequest(google.protobuf.message.Message):
     TRUNCATE_FIELD_NUMBER: builtins.int
     ROUTING_KEY_FIELD_NUMBER: builtins.int
     BATCH_PRIORITY_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
     model: builtins.str
     """A name from ListModels. Empty means the tenant's default if that reranks, and otherwise the
     first reranking model that the tenant may use.
@@ -957,6 +976,8 @@ class RerankRequest(google.protobuf.message.Message):
     """As in GenerateRequest."""
     batch_priority: builtins.bool
     """As in GenerateRequest."""
+    user: builtins.str
+    """As in GenerateRequest."""
     @property
     def documents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """1 to 2,048 texts. The query is read once for each, and those copies count toward the 1 MiB."""
@@ -971,8 +992,9 @@ class RerankRequest(google.protobuf.message.Message):
         truncate: builtins.bool = ...,
         routing_key: builtins.str = ...,
         batch_priority: builtins.bool = ...,
+        user: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch_priority", b"batch_priority", "documents", b"documents", "model", b"model", "query", b"query", "routing_key", b"routing_key", "top_n", b"top_n", "truncate", b"truncate"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_priority", b"batch_priority", "documents", b"documents", "model", b"model", "query", b"query", "routing_key", b"routing_key", "top_n", b"top_n", "truncate", b"truncate", "user", b"user"]) -> None: ...
 
 global___RerankRequest = RerankRequest
 
@@ -1114,3 +1136,43 @@ class Model(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["digest", b"digest", "embedding_dimensions", b"embedding_dimensions", "is_default", b"is_default", "max_input_length", b"max_input_length", "max_total_tokens", b"max_total_tokens", "name", b"name", "reranks", b"reranks"]) -> None: ...
 
 global___Model = Model
+
+@typing.final
+class FeedbackRequest(google.protobuf.message.Message):
+    """How good an answer was."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    SCORE_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """The request_id of a response, or the id that an HTTP API made from it. The request must have
+    ended.
+    """
+    score: builtins.float
+    """On a scale of the tenant's choice, where higher is better. It replaces an earlier score.
+    Required, and from -1e9 to 1e9.
+    """
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        score: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_score", b"_score", "score", b"score"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_score", b"_score", "request_id", b"request_id", "score", b"score"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_score", b"_score"]) -> typing.Literal["score"] | None: ...
+
+global___FeedbackRequest = FeedbackRequest
+
+@typing.final
+class FeedbackResponse(google.protobuf.message.Message):
+    """Has no fields."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___FeedbackResponse = FeedbackResponse

@@ -74,6 +74,11 @@ class InferenceServiceStub(object):
                 request_serializer=warmlane_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
                 response_deserializer=warmlane_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
                 _registered_method=True)
+        self.Feedback = channel.unary_unary(
+                '/warmlane.v1.InferenceService/Feedback',
+                request_serializer=warmlane_dot_v1_dot_inference__pb2.FeedbackRequest.SerializeToString,
+                response_deserializer=warmlane_dot_v1_dot_inference__pb2.FeedbackResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -133,6 +138,13 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Feedback(self, request, context):
+        """Attaches a score to one of the caller's tenant's requests, for comparing an alias's models.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -170,6 +182,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.ListModels,
                     request_deserializer=warmlane_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
                     response_serializer=warmlane_dot_v1_dot_inference__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'Feedback': grpc.unary_unary_rpc_method_handler(
+                    servicer.Feedback,
+                    request_deserializer=warmlane_dot_v1_dot_inference__pb2.FeedbackRequest.FromString,
+                    response_serializer=warmlane_dot_v1_dot_inference__pb2.FeedbackResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -366,6 +383,33 @@ class InferenceService(object):
             '/warmlane.v1.InferenceService/ListModels',
             warmlane_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
             warmlane_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Feedback(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmlane.v1.InferenceService/Feedback',
+            warmlane_dot_v1_dot_inference__pb2.FeedbackRequest.SerializeToString,
+            warmlane_dot_v1_dot_inference__pb2.FeedbackResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -68,6 +68,12 @@ class InferenceServiceStub:
     ]
     """Lists the models that the caller may use."""
 
+    Feedback: grpc.UnaryUnaryMultiCallable[
+        warmlane.v1.inference_pb2.FeedbackRequest,
+        warmlane.v1.inference_pb2.FeedbackResponse,
+    ]
+    """Attaches a score to one of the caller's tenant's requests, for comparing an alias's models."""
+
 class InferenceServiceAsyncStub:
     """Generates text, embeds and reranks with the models behind a warmlane router.
 
@@ -117,6 +123,12 @@ class InferenceServiceAsyncStub:
         warmlane.v1.inference_pb2.ListModelsResponse,
     ]
     """Lists the models that the caller may use."""
+
+    Feedback: grpc.aio.UnaryUnaryMultiCallable[
+        warmlane.v1.inference_pb2.FeedbackRequest,
+        warmlane.v1.inference_pb2.FeedbackResponse,
+    ]
+    """Attaches a score to one of the caller's tenant's requests, for comparing an alias's models."""
 
 class InferenceServiceServicer(metaclass=abc.ABCMeta):
     """Generates text, embeds and reranks with the models behind a warmlane router.
@@ -181,5 +193,13 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[warmlane.v1.inference_pb2.ListModelsResponse, collections.abc.Awaitable[warmlane.v1.inference_pb2.ListModelsResponse]]:
         """Lists the models that the caller may use."""
+
+    @abc.abstractmethod
+    def Feedback(
+        self,
+        request: warmlane.v1.inference_pb2.FeedbackRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmlane.v1.inference_pb2.FeedbackResponse, collections.abc.Awaitable[warmlane.v1.inference_pb2.FeedbackResponse]]:
+        """Attaches a score to one of the caller's tenant's requests, for comparing an alias's models."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

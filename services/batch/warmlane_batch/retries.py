@@ -27,6 +27,8 @@ def judge(error: WarmlaneError, runtime_limits: int = 0) -> Verdict:
     """`runtime_limits` counts the times that this request has failed with RUNTIME_LIMIT."""
     if error.code in (StatusCode.UNAUTHENTICATED, StatusCode.UNIMPLEMENTED):
         return Verdict.FATAL
+    if error.reason == Reason.BUDGET_SPENT:  # It may last for weeks. The job can be resumed.
+        return Verdict.FATAL
     # An error with no reason is from the network or a proxy, and says nothing about the line.
     if not error.reason or error.code in (StatusCode.UNAVAILABLE, StatusCode.ABORTED):
         return Verdict.UNAVAILABLE

@@ -1,6 +1,7 @@
 """Ways of sending requests. A failed request is noted in its reply, and the load goes on."""
 
 import asyncio
+import collections
 import contextlib
 import itertools
 import random
@@ -22,13 +23,26 @@ async def attempt(target: Target, request: Request, reply: Reply | None = None) 
     return reply
 
 
-async def closed_loop(target: Target, requests: Iterable[Request], users: int) -> list[Reply]:
-    """Each user sends the next request as soon as it has its answer."""
-    remaining = iter(requests)
+async def closed_loop(
+    target: Target, requests: Iterable[Request], users: int, think_seconds: float = 0
+) -> list[Reply]:
+    """Each user has one request open at most. Before each it pauses, `think_seconds` on average."""
+    remaining, draws = collections.deque(requests), random.Random(0)
 
     async def user() -> list[Reply]:
-        return [await attempt(target, request) for request in remaining]
+        replies = []
+        while remaining:
+            # A user takes its request only after the pause, or the load would thin out at the end.
+            if think_seconds:
+                await asyncio.wait([all_sent], timeout=draws.expovariate(1 / think_seconds))
+            if remaining:
+                request = remaining.popleft()
+                if not remaining:
+                    all_sent.set_result(None)
+                replies.append(await attempt(target, request))
+        return replies
 
+    all_sent = asyncio.get_running_loop().create_future()
     return list(itertools.chain(*await asyncio.gather(*(user() for _ in range(users)))))
 
 

@@ -48,6 +48,8 @@ def run(
             console = Console(stderr=STDOUT in (json_path, plot_path), highlight=False)
             console.print(report.table(results))
             console.out("", *report.conclusions(results, options.slo), sep="\n")
+            for sizing in report.sizings(results, options.target):
+                console.out(sizing)
             if json_path:
                 _write(json_path, report.as_json(results, options, endpoint.name, endpoint.model))
             if plot_path and (svg := report.as_svg(results, options.slo)):

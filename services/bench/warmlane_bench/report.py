@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from rich import box
 from rich.table import Table
 
-from warmlane_bench import plot
+from warmlane_bench import plot, sizing
 from warmlane_bench.figures import Percentiles, highest_passing
 from warmlane_bench.runner import Options, Result
 
@@ -40,6 +40,12 @@ def headlines(results: Sequence[Result]) -> Iterator[Headline]:
         is_limit = not all(each.summary.meets_slo for each in trials)
         users, rate = (None, best) if trials[0].load.rate else (int(best), None)
         yield Headline(name, users, rate, is_limit)
+
+
+def sizings(results: Sequence[Result], target: sizing.Target | None) -> list[sizing.Sizing]:
+    """A workload that missed the SLO even with one user has none."""
+    served = ((h.workload, h.users, h.is_limit) for h in headlines(results) if h.users)
+    return [sizing.size(target, *each) for each in served] if target else []
 
 
 def table(results: Sequence[Result]) -> Table:
@@ -81,6 +87,8 @@ def as_json(results: Sequence[Result], options: Options, server: str, model: str
         "server": server,
         "model": model or None,
         "slo_tokens_per_second": options.slo,
+        "think_seconds": options.think_seconds,
+        "sizings": [dataclasses.asdict(each) for each in sizings(results, options.target)],
         "headlines": [dataclasses.asdict(headline) for headline in headlines(results)],
         "trials": [
             dataclasses.asdict(result.load)

@@ -9,6 +9,7 @@ from functools import partial
 
 from rich.progress import Progress
 
+from warmlane_bench import sizing
 from warmlane_bench.figures import Figure, Summary, next_users, summarize
 from warmlane_bench.loads import closed_loop, open_loop
 from warmlane_bench.prompt_file import cycled
@@ -46,6 +47,8 @@ class Options:
     prompt_words: int
     tokens: int
     slo: float
+    think_seconds: float = 0
+    target: sizing.Target | None = None
 
     def request_count(self, load: Load) -> int:
         """Returns 0 for a workload that decides its own number of requests."""
@@ -103,7 +106,8 @@ class Runner:
             elif load.workload == "chat":
                 await chat(trial, load.users, self.options.slo)
             else:
-                await closed_loop(trial, self.options.sweep_requests(count), load.users)
+                requests = self.options.sweep_requests(count)
+                await closed_loop(trial, requests, load.users, self.options.think_seconds)
         except RequestFailed as error:
             raise UserError(f"{load} needs a request that failed. {error}") from error
         finally:

@@ -19,6 +19,7 @@ from warmlane_cli.commands import (
     setup,
     status,
     up,
+    usage,
 )
 from warmlane_common.errors import UserError
 
@@ -38,6 +39,7 @@ for command in (
     generate.chat,
     batch.batch,
     status.status,
+    usage.usage,
     bench.bench,
     forget.forget,
     setup.pull,

@@ -46,6 +46,7 @@ _ROUTES: dict[str, tuple[str, Handler]] = {
     "/v1/messages": ("POST", anthropic.create_message),
     "/v1/messages/count_tokens": ("POST", anthropic.count_tokens),
     "/v1/embeddings": ("POST", openai.embed),
+    "/v1/feedback": ("POST", others.feedback),
     "/v1/models": ("GET", openai.list_models),
     "/v1/models/{name:.+}": ("GET", openai.describe_model),  # A name may have slashes.
 }

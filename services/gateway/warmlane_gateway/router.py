@@ -148,6 +148,9 @@ class Rpcs:
     async def rerank(self, request: api.RerankRequest) -> api.RerankResponse:
         return await self._one(self._stub.Rerank, request)
 
+    async def feedback(self, request: api.FeedbackRequest) -> api.FeedbackResponse:
+        return await self._one(self._stub.Feedback, request)
+
     async def models(self) -> Sequence[api.Model]:
         rpc = self._stub.ListModels(api.ListModelsRequest(), metadata=self.metadata)
         return (await self._answer(rpc)).models

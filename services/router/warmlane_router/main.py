@@ -24,10 +24,13 @@ from warmlane_router.api.entrance import Entrance
 from warmlane_router.api.inference import InferenceService
 from warmlane_router.api.reading import MAX_MESSAGE_BYTES
 from warmlane_router.api.rpc_scope import RpcScopes
+from warmlane_router.api.usage import UsageService
 from warmlane_router.engines.dispatch import Dispatcher
 from warmlane_router.engines.pool import Pool
 from warmlane_router.engines.selection import EngineSelector
 from warmlane_router.live_config import LiveConfig
+from warmlane_router.usage.connection import open_database
+from warmlane_router.usage.ledger import Ledger
 from warmlane_router.warming.client import WarmerClient
 from warmlane_router.warming.sample_queue import SampleQueue
 
@@ -53,7 +56,9 @@ class Network:
     local_listen: str | None = None  # A Unix socket that offers all that the public port does.
 
 
-async def serve(source: ConfigSource, inherited: Sequence[Config], network: Network) -> None:
+async def serve(
+    source: ConfigSource, inherited: Sequence[Config], network: Network, folder: Path
+) -> None:
     """Under `up`, `inherited` has the configs of an unfinished transition, then the current one."""
     configs = inherited or [source.load()]
     config = configs[-1]
@@ -61,6 +66,7 @@ async def serve(source: ConfigSource, inherited: Sequence[Config], network: Netw
     shared_limits = SharedLimits(
         ValkeyStore(network.valkey, network.internal_tls) if network.valkey else None
     )
+    database = open_database(config.usage, folder)
     stop = lifecycle.stop_on_signal()
     machine.allow_many_connections()
     server = Server(
@@ -77,15 +83,21 @@ async def serve(source: ConfigSource, inherited: Sequence[Config], network: Netw
     sample_queue = SampleQueue()
     warmer = WarmerClient(network.warmer) if network.warmer else None
     async with asyncio.TaskGroup() as group:
-        scopes, pool, selector = RpcScopes(), Pool(group), EngineSelector(sample_queue)
+        pool, selector = Pool(group), EngineSelector(sample_queue)
         dispatcher = Dispatcher(pool, selector)
         live = LiveConfig(configs, pool, dispatcher, sample_queue, warmer)
-        inference = InferenceService(live, Entrance(live, pool, shared_limits), pool, dispatcher)
-        admin = AdminService(live, pool, selector, warmer, shared_limits)
+        ledger = Ledger(database, folder, lambda: live.policy.config) if database else None
+        scopes, usage = RpcScopes(ledger), UsageService(live, ledger)
+        entrance = Entrance(live, pool, shared_limits, ledger)
+        inference = InferenceService(live, entrance, pool, dispatcher, usage)
+        admin = AdminService(live, pool, selector, warmer, shared_limits, ledger, entrance, usage)
         handlers = scopes.handlers(_INFERENCE, inference), scopes.handlers(_ADMIN, admin)
         server.grpc.add_generic_rpc_handlers(handlers)
-        metrics.observe(live, pool, shared_limits, warmer)
+        metrics.observe(live, pool, shared_limits, warmer, ledger)
         background = [group.create_task(shared_limits.run())]
+        if ledger:
+            await ledger.open()
+            background.append(group.create_task(ledger.run()))
         if not inherited:
             background.append(group.create_task(_reload(source, live)))
         if warmer:
@@ -120,6 +132,8 @@ async def serve(source: ConfigSource, inherited: Sequence[Config], network: Netw
             task.cancel()
         live.stop_preparing()
     await server.stop()
+    if ledger:
+        await ledger.close()
 
 
 async def _reload(source: ConfigSource, live: LiveConfig) -> None:

@@ -18,6 +18,7 @@ from warmlane_router.engines.link import Link
 from warmlane_router.engines.pool import Pool
 from warmlane_router.jobs.metrics import meter, queue_labels, statuses_without_tenant
 from warmlane_router.live_config import LiveConfig
+from warmlane_router.usage.ledger import Ledger
 from warmlane_router.warming.client import WarmerClient
 
 Series = Iterable[tuple[float, Mapping[str, str]]]
@@ -41,11 +42,17 @@ _ENGINE_COUNTERS = {
 
 
 def observe(
-    live: LiveConfig, pool: Pool, shared_limits: SharedLimits, warmer: WarmerClient | None
+    live: LiveConfig,
+    pool: Pool,
+    shared_limits: SharedLimits,
+    warmer: WarmerClient | None,
+    ledger: Ledger | None,
 ) -> None:
     """Registers the instruments that read the router's state at each collection."""
     _observe_tenants(live)
     _observe_engines(pool)
+    if ledger:
+        _observe_ledger(live, ledger)
 
     def serving_engines() -> Series:
         models = [link.model.name for link in list(pool.links) if link.serving]
@@ -118,6 +125,23 @@ def _observe_tenants(live: LiveConfig) -> None:
     )
     _gauge("tenant.streams", "Open requests.", each(lambda a: a.streams))
     _gauge("tenant.oldest_wait_seconds", "The age of the oldest queued request.", oldest_waits)
+
+
+def _observe_ledger(live: LiveConfig, ledger: Ledger) -> None:
+    def budgets() -> Series:
+        for tenant, settings in live.policy.config.tenants.items():
+            for budget in ledger.budgets(tenant, settings):
+                yield budget.spent / budget.limit, {"tenant": tenant, "budget": budget.name}
+
+    def one(read: Callable[[], float]) -> Callable[[], Series]:
+        return lambda: [(read(), {})]
+
+    _gauge("tenant.budget_spent", "The fraction of a daily or monthly budget.", budgets)
+    _gauge(
+        "ledger.problems", "Faults of the database or spool.", one(lambda: len(ledger.problems()))
+    )
+    _gauge("ledger.waiting_records", "Not in the database yet.", one(lambda: ledger.waiting))
+    _counter("ledger.dropped_records", "Lost to a full spool.", one(lambda: ledger.dropped))
 
 
 def _observe_engines(pool: Pool) -> None:

@@ -5,6 +5,7 @@ from warmlane_common.config.load import ConfigSource
 from warmlane_common.errors import UserError
 
 MODEL = '[models.chat]\nsource = "org/repo"\n'
+KEYS = MODEL + "[tenants.web]\napi_keys = "
 TENANT = MODEL + '[tenants.web]\napi_keys = ["s3cret"]\n'
 
 
@@ -79,6 +80,14 @@ def test_flags_add_to_the_file(tmp_path):
         ('admin_keys = ["s3cret"]\n' + TENANT, "admin_keys and tenants.web.api_keys share"),
         (TENANT + 'system_prompt_file = "absent.txt"', "absent.txt"),
         (TENANT + 'system_prompt_file = "a"\nsystem_prompt = "b"', "are both set. Keep one"),
+        (KEYS + '[{key = "s3cret"}]', "api_keys: entry 1 needs a name"),
+        (KEYS + '[{name = "a", key = "s3cret", expires = "soon"}]', "expires that is not a day"),
+        (KEYS + '[{name = "a", key = "s3cret", expiry = 1}]', "only name, key and expires"),
+        (KEYS + '[{name = "a", key = "s3cret"}, {name = "a", key = "b"}]', 'are called "a"'),
+        (KEYS + '[{name = "a", key = "s3cret"}, {name = "b", key = "s3cret"}]', "the same key"),
+        (MODEL + '[usage]\ndatabase = "mysql://a:s3cret@b"', "usage.database should be a post"),
+        (MODEL + '[usage]\ntime_zone = "../Berlin"', "should be a time zone"),
+        (TENANT + 'tokens_per_day = 1\n[usage]\ndatabase = "off"', "day needs the ledger"),
         ('cors_origins = ["https://a.example/"]\n' + MODEL, "should be as a browser sends it"),
         (TENANT + "max_thread = 2", "Did you mean max_threads?"),
         (TENANT + "threads = 4\nmax_threads = 2", "threads (4) must not be above max_threads"),
@@ -115,7 +124,7 @@ def test_every_form_of_a_key_gives_its_digest(tmp_path, monkeypatch):
     (tmp_path / "keys").write_bytes("# rotated\r\n d \r\n\r\ne\r\n".encode("utf-8-sig"))
     forms = ["a", keys.digest("b").upper(), "env:WEB_KEY", "file:keys"]
     config = load(tmp_path, f"{MODEL}[tenants.web]\napi_keys = {forms}")
-    assert config.tenants["web"].api_keys == [keys.digest(key) for key in "abcde"]
+    assert list(config.tenants["web"].api_keys) == [keys.digest(key) for key in "abcde"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 from collections import Counter
+from datetime import UTC, date, datetime
 
 import pytest
 
@@ -14,28 +15,40 @@ USERS = [f"user-{number}" for number in range(4000)]
 
 def served(rules, tenant, name=""):
     try:
-        return rules.resolve(rules.authenticate(f"{tenant}-key"), name, "user")
+        return rules.resolve(rules.identify(f"{tenant}-key")[0], name, "user")
     except RequestError as error:
         return error.reason
 
 
 def test_each_of_a_tenants_keys_names_it_and_nothing_else_does():
     rules = policy({"web": {"api_keys": ["old", "new"]}, "jobs": {}})
-    assert [rules.authenticate(key).name for key in ("old", "new", "jobs-key")] == [
+    assert [rules.identify(key)[0].name for key in ("old", "new", "jobs-key")] == [
         "web",
         "web",
         "jobs",
     ]
-    its_digest = rules.tenants["web"].settings.api_keys[0]
+    its_digest, _ = rules.tenants["web"].settings.api_keys
     for key in ("", "OLD", "ol", "é\udcff", its_digest):
         with pytest.raises(RequestError, match="API key"):
-            rules.authenticate(key)
+            rules.identify(key)
+
+
+def test_a_key_works_through_its_last_day_in_the_configs_time_zone():
+    named = {"name": "web-2027", "key": "new", "expires": date(2027, 6, 30)}
+    rules = policy({"web": {"api_keys": ["new", named, "old"]}}, usage={"time_zone": "Asia/Tokyo"})
+    (_, label), (_, unnamed) = rules.identify("new"), rules.identify("old")
+    assert (label.name, unnamed.name) == ("web-2027", "sha256:cba06b57")
+    midnight = datetime(2027, 6, 30, 15, tzinfo=UTC).timestamp()
+    rules.check_expiry(label, midnight - 1)
+    rules.check_expiry(unnamed, midnight)
+    with pytest.raises(RequestError, match='"web-2027" expired after 2027-06-30'):
+        rules.check_expiry(label, midnight)
 
 
 def test_without_tenants_everyone_is_anonymous_and_with_them_nobody_is():
-    assert policy().authenticate("").name == policy().authenticate("any").name == "anonymous"
+    assert policy().identify("")[0].name == policy().identify("any")[0].name == "anonymous"
     with pytest.raises(RequestError, match="no API key"):
-        policy({"web": {}}, allow_anonymous=True).authenticate("")
+        policy({"web": {}}, allow_anonymous=True).identify("")
 
 
 def test_a_dedicated_lane_is_its_tenants_default_and_closed_to_others_even_by_alias():

@@ -381,6 +381,7 @@ class Progress(google.protobuf.message.Message):
     TOKENIZED_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     UNENFORCED_FIELD_NUMBER: builtins.int
+    WAITS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id of its Submission."""
     finished: warmlane.v1.inference_pb2.FinishReason.ValueType
@@ -425,6 +426,10 @@ class Progress(google.protobuf.message.Message):
     def unenforced(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """As in warmlane.v1.Finish. Set only beside finished."""
 
+    @property
+    def waits(self) -> global___Waits:
+        """Whose work a sequence waited for. Set only beside end."""
+
     def __init__(
         self,
         *,
@@ -441,12 +446,53 @@ class Progress(google.protobuf.message.Message):
         tokenized: builtins.bytes = ...,
         prompt_tokens: collections.abc.Iterable[warmlane.v1.inference_pb2.Token] | None = ...,
         unenforced: collections.abc.Iterable[builtins.str] | None = ...,
+        waits: global___Waits | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cancelled", b"cancelled", "end", b"end", "finished", b"finished", "refused", b"refused", "timed_out", b"timed_out", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "embeddings", b"embeddings", "end", b"end", "finished", b"finished", "id", b"id", "prompt_tokens", b"prompt_tokens", "refused", b"refused", "stop", b"stop", "timed_out", b"timed_out", "tokenized", b"tokenized", "tokens", b"tokens", "tool_calls", b"tool_calls", "unenforced", b"unenforced", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cancelled", b"cancelled", "end", b"end", "finished", b"finished", "refused", b"refused", "timed_out", b"timed_out", "usage", b"usage", "waits", b"waits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "embeddings", b"embeddings", "end", b"end", "finished", b"finished", "id", b"id", "prompt_tokens", b"prompt_tokens", "refused", b"refused", "stop", b"stop", "timed_out", b"timed_out", "tokenized", b"tokenized", "tokens", b"tokens", "tool_calls", b"tool_calls", "unenforced", b"unenforced", "usage", b"usage", "waits", b"waits"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["end", b"end"]) -> typing.Literal["finished", "refused", "cancelled", "timed_out"] | None: ...
 
 global___Progress = Progress
+
+@typing.final
+class Waits(google.protobuf.message.Message):
+    """The engine's time that went to others while it had a sequence."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class SecondsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SECONDS_FIELD_NUMBER: builtins.int
+    BUSIEST_OTHER_TENANT_FIELD_NUMBER: builtins.int
+    busiest_other_tenant: builtins.str
+    """The lane that took most of "other_tenants"."""
+    @property
+    def seconds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """By "same_tenant", "other_tenants", "warming" and "capped". Those that are 0 are left out."""
+
+    def __init__(
+        self,
+        *,
+        seconds: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        busiest_other_tenant: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busiest_other_tenant", b"busiest_other_tenant", "seconds", b"seconds"]) -> None: ...
+
+global___Waits = Waits
 
 @typing.final
 class Refusal(google.protobuf.message.Message):

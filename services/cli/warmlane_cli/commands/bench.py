@@ -6,8 +6,10 @@ from typing import Annotated, TypeVar
 
 from typer import Argument, Option
 
-from warmlane_cli.commands.connection import Address, CaFile, ModelName, Tls
+from warmlane_cli.commands import connection
+from warmlane_cli.commands.connection import Address, CaFile, ModelName, StateDir, Tls
 from warmlane_cli.commands.serve import check_flag
+from warmlane_common.config.units import parse_seconds
 from warmlane_common.errors import UserError, quote
 from warmlane_common.rpc.addresses import DEFAULT_ADDRESS
 from warmlane_common.rpc.router_address import RouterAddress
@@ -63,6 +65,19 @@ def bench(
     slo: Annotated[
         float, Option(metavar="TOKENS/S", help="What each user should get, waiting included.")
     ] = 5,
+    think: Annotated[
+        str | None,
+        Option(metavar="DURATION", help="A user's mean pause before each request of sweep."),
+    ] = None,
+    target_users: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=10**9, help="Estimate the cores and engines for so many."),
+    ] = None,
+    cores: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Those of the server. [default: ask it, as status does]"),
+    ] = None,
+    state_dir: StateDir = None,
     json: Annotated[Path | None, Option(metavar="FILE", help="Write JSON. - is stdout.")] = None,
     plot: Annotated[
         Path | None, Option(metavar="FILE.svg", help="Draw TP and IS against users.")
@@ -74,16 +89,21 @@ def bench(
     from warmlane_bench.main import run
     from warmlane_bench.prompt_file import read_prompts
     from warmlane_bench.runner import NAMES, Options
+    from warmlane_bench.sizing import Target
 
     names = list(dict.fromkeys(workloads or ["sweep"]))
     for name in names:
         if name not in NAMES:
             raise UserError(f"{quote(name)} is not a workload. Choose from {', '.join(NAMES)}.")
-    _require(["sweep", "chat"], names, users=users, plot=plot)
-    _require(["sweep"], names, rate=rate, requests=requests, prompts=prompts)
+    _require(["sweep", "chat"], names, users=users, plot=plot, target_users=target_users)
+    _require(["sweep"], names, rate=rate, requests=requests, prompts=prompts, think=think)
     _require(["sweep"], names, prompt_words=prompt_words, max_new_tokens=max_new_tokens)
     if rate is not None and (users is not None or "chat" in names):
         raise UserError("--rate goes with neither --users nor chat, which are closed loops.")
+    if rate is not None and (think or target_users):
+        raise UserError("--rate has no users, so it goes with neither --think nor --target-users.")
+    if cores and not target_users:
+        raise UserError("--cores is only for --target-users.")
     if prompts and prompt_words:
         raise UserError("pass --prompts or --prompt-words, not both.")
     if plot and plot.suffix.lower() != ".svg":
@@ -92,6 +112,13 @@ def bench(
         raise UserError(f"--slo is {slo:g}, but should be from 0.01 to 100,000.")
     if url is None:
         check_flag("--address", address)
+    think_seconds, target = _think_seconds(think), None
+    if target_users and cores:
+        target = Target(target_users, cores)
+    elif target_users and url:
+        raise UserError("with --url, --target-users needs --cores.")
+    elif target_users:
+        target = Target(target_users, *_cores_and_engines(address, state_dir, tls, ca_file, model))
     tokens = max_new_tokens or 48
     options = Options(
         workloads=names,
@@ -102,8 +129,31 @@ def bench(
         prompt_words=prompt_words or 30,
         tokens=tokens,
         slo=slo,
+        think_seconds=think_seconds,
+        target=target,
     )
     run(Endpoint(RouterAddress(address, tls, ca_file), url, model, os.environ), options, json, plot)
+
+
+def _think_seconds(text: str | None) -> float:
+    try:
+        return 0 if text is None else parse_seconds(text)
+    except ValueError as error:
+        raise UserError(f"--think is {quote(text or '')}, but {error}.") from None
+
+
+def _cores_and_engines(
+    address: str, folder: Path | None, tls: bool, ca_file: Path | None, model: str
+) -> tuple[int, int]:
+    try:
+        with connection.as_operator(address, folder, tls, ca_file) as client:
+            engines = [engine for engine in client.status(timeout=30).engines if engine.threads]
+    except UserError as error:
+        raise UserError(f"--target-users needs --cores, or the router's status: {error}") from None
+    measured = [engine for engine in engines if engine.model == model] or engines
+    if len({engine.model for engine in measured}) != 1:
+        raise UserError("--target-users needs --cores, or a --model that names a serving model.")
+    return sum(engine.threads for engine in measured), len(measured)
 
 
 def _require(allowed: list[str], workloads: list[str], **flags: object) -> None:

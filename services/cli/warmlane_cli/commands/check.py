@@ -1,6 +1,7 @@
 """`warmlane check`."""
 
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Iterator, Set
 from pathlib import Path
@@ -25,11 +26,27 @@ def check(
     engines: Annotated[int | None, Option(metavar="N", min=1, max=64, help="As for up.")] = None,
 ) -> None:
     """Validate a config, and print its limits and memory."""
+    from warmlane_common import machine
     from warmlane_common.config.load import ConfigSource
 
     config = config or file
-    print("\n".join(describe(ConfigSource(config).load(), engines)))
+    print("\n".join(describe(settings := ConfigSource(config).load(), engines)))
+    if warning := overcommitment(settings, machine.read_topology().cores):
+        print(f"warning: {warning}", file=sys.stderr)
     print(f"{config} is valid.")
+
+
+def overcommitment(config: "Config", cores: int) -> str:
+    """Says so if the tenants are guaranteed more threads than there are."""
+    from warmlane_router.admission.thread_shares import guaranteed_threads
+
+    if (threads := sum(map(guaranteed_threads, config.tenants.values()))) <= cores:
+        return ""
+    return (
+        f"the tenants' guarantees add up to {threads:g} threads, and this machine has {cores} "
+        f"core(s). When all are busy, each gets {cores / threads:.0%} of its threads, unless "
+        "engines run on other machines too."
+    )
 
 
 def describe(config: "Config", engines: int | None = None) -> Iterator[str]:
@@ -38,9 +55,11 @@ def describe(config: "Config", engines: int | None = None) -> Iterator[str]:
     from warmlane_cli.supervisor.placement import divide_memory, place
     from warmlane_cli.supervisor.rollout import wanted_engines
     from warmlane_common import machine
+    from warmlane_common.config.database import OFF
     from warmlane_common.rpc.tls import Certificates
     from warmlane_engine.limits import useful_bytes
     from warmlane_engine.models.pull import cached
+    from warmlane_router.usage.connection import open_database
     from warmlane_warmer.requests_file import read_requests
 
     topology = machine.read_topology()
@@ -51,6 +70,9 @@ def describe(config: "Config", engines: int | None = None) -> Iterator[str]:
         yield f"tls            {config.tls.cert_file}"
     yield f"cores          {topology.cores}"
     yield f"memory_budget  {format_bytes(budget_bytes)}"
+    if database := config.usage.database:
+        open_database(config.usage, Path())  # This checks the URL, and does not connect.
+        yield f"usage          {database if database == OFF else 'PostgreSQL'}"
     requests, problems = read_requests(config)
     if problems:
         raise UserError("\nerror: ".join(problems))

@@ -14,6 +14,8 @@ from warmlane_common.rpc.addresses import DEFAULT_ADDRESS, is_local
 from warmlane_common.rpc.router_address import RouterAddress
 
 if TYPE_CHECKING:
+    from google.protobuf.message import Message
+
     from warmlane.client import Client
 
 Address = Annotated[
@@ -58,6 +60,25 @@ def connect(router: RouterAddress, admin_key: str | None = None) -> Iterator["Cl
         raise router.explain(error) from error
 
 
+def as_operator(
+    address: str | None,
+    folder: Path | None,
+    tls: bool,
+    ca_file: Path | None,
+    or_else: str | None = None,
+) -> contextlib.AbstractContextManager["Client"]:
+    """Connects with the admin key. `or_else` is a key to use if there is none."""
+    address, folder = locate(address, folder)
+    if address is None:
+        raise UserError(
+            f"found no running warmlane in {folder}. Start one with `warmlane up`, or pass "
+            "--address."
+        )
+    if not (key := admin_key(folder) or or_else):
+        raise no_admin_key(address)
+    return connect(route(address, folder, tls, ca_file), key)
+
+
 def locate(address: str | None, folder: Path | None) -> tuple[str | None, Path | None]:
     """Finds a stack's address from its state folder, or the reverse.
 
@@ -90,4 +111,12 @@ def no_admin_key(address: str) -> UserError:
     return UserError(
         f"found no admin key for {address}. If it is running, set {ADMIN_VARIABLE}, or pass the "
         "--state-dir that `warmlane up` was given."
+    )
+
+
+def as_json(response: "Message") -> str:
+    from google.protobuf.json_format import MessageToJson
+
+    return MessageToJson(
+        response, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
     )

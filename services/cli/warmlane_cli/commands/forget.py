@@ -26,7 +26,7 @@ def forget(
     tls: Tls = False,
     ca_file: CaFile = None,
 ) -> None:
-    """Delete a tenant's cached and stored prompts everywhere.
+    """Delete a tenant's prompts everywhere, and its user values from the ledger.
 
     The key is as for status. If no router answers, the state folder is cleared instead.
     """
@@ -49,7 +49,7 @@ def forget(
     print(f"Forgot tenant {quote(tenant)}. {counts}.")
     if not deleted:
         advice = "Check its spelling and case against `warmlane status`."
-        print(f"warning: nothing was stored under that name. {advice}", file=sys.stderr)
+        print(f"warning: no prompt was stored under that name. {advice}", file=sys.stderr)
 
 
 def _ask_router(
@@ -71,11 +71,13 @@ def _erase_folder(tenant: str, folder: Path, at_address: str) -> int:
     import filelock
 
     from warmlane_cli.supervisor import state_folder
+    from warmlane_router.usage.offline import forget_offline
     from warmlane_warmer.storage.store import erase_offline
 
     try:
         # The lock fails if a stack is running, whose warmer would relearn from its engines.
         with state_folder.lock(folder):
+            forget_offline(folder, tenant)
             return erase_offline(folder, tenant)
     except filelock.Timeout:
         raise UserError(

@@ -78,8 +78,13 @@ def router(
         str | None,
         Option(metavar="unix:PATH", help="A socket with the same API and keys, and no TLS."),
     ] = None,
+    state_dir: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Where it keeps usage records. [default: as for up]"),
+    ] = None,
 ) -> None:
     """Run a router alone, in front of engines that you start."""
+    from warmlane_cli.supervisor.state_folder import default_state_folder
     from warmlane_common.config.following import inherited_configs
     from warmlane_common.config.load import ConfigSource
     from warmlane_router.main import Network, serve
@@ -90,7 +95,9 @@ def router(
     check_flag("--health-listen", health_listen)
     source = ConfigSource(config, model, listen, allow_anonymous)
     network = Network(engine or [], warmer, valkey, internal_tls, health_listen, local_listen)
-    run_service("router", serve(source, inherited_configs(), network), internal_tls)
+    inherited = inherited_configs()
+    folder = state_dir or default_state_folder(source.load().listen)
+    run_service("router", serve(source, inherited, network, folder), internal_tls)
 
 
 def warmer(

@@ -6,8 +6,8 @@ from typer import Option
 
 from warmlane_cli.commands import connection
 from warmlane_cli.commands.connection import CaFile, OptionalAddress, StateDir, Tls
+from warmlane_cli.tables import table
 from warmlane_common.config.units import format_bytes
-from warmlane_common.errors import UserError
 
 if TYPE_CHECKING:
     from warmlane.v1 import admin_pb2 as admin
@@ -17,6 +17,7 @@ _TENANT_HEADS = ["TENANT", "STREAMS", "QUEUED", "THREADS USED", "GUARANTEED", "C
 _TENANT_HEADS += ["REFUSED"]
 _ENGINE_HEADS = ["MODEL", "STATE", "THREADS", "BATCH", "SLOTS", "WAITING", "KV CELLS", "CACHED"]
 _ENGINE_HEADS += ["ADDRESS", "KERNELS"]
+_KEY_HEADS = ["KEY", "TENANT", "LAST USED", "EXPIRES"]
 _PREFIX_HEADS = ["PREFIX", "TENANT", "MODEL", "TOKENS", "HEAT", "SNAPSHOTS", "EXPIRES"]
 
 
@@ -27,42 +28,47 @@ def status(
     ca_file: CaFile = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
-    """Show a router's tenants, engines, hot prefixes and problems.
+    """Show a router's tenants, keys, engines, hot prefixes and problems.
 
     The key is WARMLANE_ADMIN_KEY, or else the one in the state folder.
     """
-    from google.protobuf.json_format import MessageToJson
-
-    address, folder = connection.locate(address, state_dir)
-    if address is None:
-        raise UserError(
-            f"found no running warmlane in {folder}. Start one with `warmlane up`, or pass "
-            "--address."
-        )
-    if not (key := connection.admin_key(folder)):
-        raise connection.no_admin_key(address)
-    with connection.connect(connection.route(address, folder, tls, ca_file), key) as client:
+    with connection.as_operator(address, state_dir, tls, ca_file) as client:
         state = client.status(timeout=30)
-    json = MessageToJson(
-        state, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
-    )
-    print(json if as_json else _as_tables(state))
+    print(connection.as_json(state) if as_json else _as_tables(state))
 
 
 def _as_tables(state: "admin.GetStatusResponse") -> str:
+    from warmlane_cli.usage.terminal import budget_table
+
     summary = [f"{state.used_workers:,} of {state.workers:,} workers are in use."]
     summary += [f"The config file is not fully in force: {p}" for p in state.config_problems]
     if state.limits_shared:
         summary.append("Limits are shared with other routers. The figures below are this one's.")
     elif state.HasField("limits_shared"):
         summary.append("Valkey is out of reach, so each router applies the limits by itself.")
+    keys = [_key_row(tenant.name, key) for tenant in state.tenants for key in tenant.keys]
     parts = [
-        "\n".join(summary),
-        _table([_TENANT_HEADS, *map(_tenant_row, state.tenants)]),
-        _table([_ENGINE_HEADS, *map(_engine_row, state.engines)]),
+        "\n".join(summary + _ledger_lines(state.ledger)),
+        table([_TENANT_HEADS, *map(_tenant_row, state.tenants)]),
+        *([table([_KEY_HEADS, *keys])] if keys else []),
+        *budget_table([budget for tenant in state.tenants for budget in tenant.budgets]),
+        table([_ENGINE_HEADS, *map(_engine_row, state.engines)]),
         *(_warmer_parts(state.warmer) if state.HasField("warmer") else ["No warmer answers."]),
     ]
     return "\n\n".join(parts)
+
+
+def _ledger_lines(ledger: "admin.LedgerStatus") -> list[str]:
+    lines = [f"The usage ledger has a problem: {problem}" for problem in ledger.problems]
+    if lines or ledger.dropped_records:
+        waiting, dropped = ledger.waiting_records, ledger.dropped_records
+        lines.append(f"Usage records that wait: {waiting:,}. Lost to a full spool: {dropped:,}.")
+    return lines
+
+
+def _key_row(tenant: str, key: "admin.KeyStatus") -> list[str]:
+    used = key.last_use_time.ToJsonString() if key.HasField("last_use_time") else "-"
+    return [key.name, tenant, used, key.expires or "-"]
 
 
 def _warmer_parts(warmer: "admin.WarmerStatus") -> list[str]:
@@ -71,8 +77,8 @@ def _warmer_parts(warmer: "admin.WarmerStatus") -> list[str]:
     lines += [f"The warmer has a problem: {problem}" for problem in warmer.problems]
     if count > len(shown):
         lines.append(f"These are the hottest {len(shown)}. --json lists the others too.")
-    table = [_table([_PREFIX_HEADS, *map(_prefix_row, shown)])] if shown else []
-    return ["\n".join(lines), *table]
+    listing = [table([_PREFIX_HEADS, *map(_prefix_row, shown)])] if shown else []
+    return ["\n".join(lines), *listing]
 
 
 def _tenant_row(tenant: "admin.TenantStatus") -> list[str]:
@@ -118,9 +124,3 @@ def _prefix_row(prefix: "admin.StoredPrefix") -> list[str]:
         format_bytes(prefix.snapshot_bytes) if prefix.snapshot_bytes else "-",
         prefix.expire_time.ToJsonString(),
     ]
-
-
-def _table(rows: list[list[str]]) -> str:
-    """Rows are never wrapped or cut to the terminal's width, so grep and awk can read them."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -67,6 +67,7 @@ class _Stack:
         warmer_socket = f"unix:{sockets}/warmer.sock"
         warmer = ["warmer", f"--listen={warmer_socket}", f"--state-dir={folder}"]
         router = ["router", f"--warmer={warmer_socket}", f"--local-listen={self._router_socket}"]
+        router.append(f"--state-dir={folder}")
         gateway = ["gateway", f"--listen={http}", f"--router={self._router_socket}"]
         admin_key = os.environ.get(ADMIN_VARIABLE) or state_folder.read_admin_key(folder) or ""
         self._warmer = Supervised(warmer, on_change, essential=False)

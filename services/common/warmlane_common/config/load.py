@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from warmlane_common.config.database import OFF
 from warmlane_common.config.schema import Config, ModelSettings
 from warmlane_common.errors import UserError, quote
 from warmlane_common.files import read_text
@@ -113,10 +114,10 @@ def _explain(schema: type[BaseModel], problem: ErrorDetails) -> str:
         if path[0] == "tenants":
             return f"{key}: a name is 1 to 64 letters, digits and . _ / -"
         return f"{key}: a name is 1 to 128 letters, digits and . _ / : -"
-    if {"api_keys", "admin_keys"} & set(path):  # The value is a secret.
-        if problem["type"] in ("list_type", "string_type"):
+    if {"api_keys", "admin_keys"} & set(path) or path == ["usage", "database"]:  # A secret.
+        if problem["type"] in ("list_type", "string_type") and path[0] == "admin_keys":
             return f"{key.rstrip('.0123456789')} should be a list of strings."
-        return f"{key}: {message}."
+        return f"{key}{' ' if message.startswith('should') else ': '}{message}."
     if isinstance(value := problem["input"], dict | list):
         return f"{key}: {message}." if key else f"{message}."
     return f"{key} is {quote(value) if isinstance(value, str) else value}, but {message}."
@@ -169,6 +170,9 @@ def _check_tenant(config: Config, name: str) -> None:
         _require(f"tenants.{name}.models", model, "a model", [*config.models, *config.aliases])
         if others := config.owners(model) - {name}:
             raise UserError(f'tenants.{name}.models: "{model}" is dedicated to "{min(others)}".')
+    if tenant.budgets and config.usage.database == OFF:
+        budget = min(tenant.budgets)
+        raise UserError(f'tenants.{name}.{budget} needs the ledger, but usage.database is "off".')
     if not (usable := config.usable_names(name)):
         raise UserError(f"tenants.{name} has no model to use: all are dedicated to others.")
     if tenant.default_model is not None:

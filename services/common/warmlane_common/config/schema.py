@@ -1,77 +1,43 @@
 """Every setting, with its default. docs/configuration.md and docs/tenants.md explain them."""
 
-import json
 import os
-import re
+from datetime import UTC, tzinfo
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from warmlane_common import machine
-from warmlane_common.config import keys
-from warmlane_common.config.units import parse_bytes, parse_seconds
-from warmlane_common.errors import RequestError, UserError
+from warmlane_common.config.api_keys import KeyLabel, label_keys
+from warmlane_common.config.values import (
+    Address,
+    Bytes,
+    Count,
+    DatabaseEntry,
+    File,
+    Fraction,
+    KeyDigests,
+    ModelName,
+    Name,
+    Origin,
+    Seconds,
+    Section,
+    TemplateKwargs,
+    Threads,
+    TimeZone,
+    anchor_file,
+)
+from warmlane_common.errors import UserError
 from warmlane_common.files import read_text
-from warmlane_common.rpc.addresses import DEFAULT_ADDRESS, check_address
+from warmlane_common.rpc.addresses import DEFAULT_ADDRESS
 
 ANONYMOUS = "anonymous"
 _LONGEST_SYSTEM_PROMPT = 100_000
+_BUDGETS = "tokens_per_day", "tokens_per_month", "thread_hours_per_day", "thread_hours_per_month"
 
-
-def _anchor_file(path: str, info: ValidationInfo) -> str:
-    if "\0" in path:
-        raise ValueError("should be a path")
-    return str((info.context or Path()).absolute() / os.path.expanduser(path))
-
-
-def _to_digests(entries: list[str], info: ValidationInfo) -> list[str]:
-    return [digest for entry in entries for digest in keys.resolve(entry, info.context or Path())]
-
-
-def _check_origin(origin: str) -> str:
-    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]+", origin):
-        raise ValueError('should be as a browser sends it, like "https://app.example.com:8443"')
-    return origin
-
-
-def _as_template_kwargs(given: object) -> str:
-    """Takes a table, or its JSON from a flag."""
-    from warmlane_common.requests import check_template_kwargs  # Protobuf is slow to import.
-
-    text = given if isinstance(given, str) else json.dumps(given, default=str)
-    try:
-        check_template_kwargs(text)
-    except RequestError as error:
-        raise ValueError(str(error).removeprefix("chat_template_kwargs ").rstrip(".")) from None
-    return text
-
-
-Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
-Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
-Bytes = Annotated[int, BeforeValidator(parse_bytes), Field(gt=0)]
-Address = Annotated[str, AfterValidator(check_address)]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/-]{0,63}$")]
-ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/:-]{0,127}$")]
-Origin = Annotated[str, AfterValidator(_check_origin)]
-Threads = Annotated[float, Field(ge=0.01, le=100_000)]
-File = Annotated[str, Field(min_length=1), AfterValidator(_anchor_file)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-TemplateKwargs = Annotated[str, BeforeValidator(_as_template_kwargs)]
-KeyDigests = Annotated[list[str], AfterValidator(_to_digests)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+_TokenBudget = Annotated[int, Field(ge=1, le=10**15)]
+_HourBudget = Annotated[float, Field(gt=0, le=10**9)]
 
 
 class LimitSettings(Section):
@@ -168,7 +134,7 @@ class AliasSettings(Section):
 
 
 class TenantSettings(Section):
-    api_keys: KeyDigests = Field(repr=False)
+    api_keys: Annotated[dict[str, KeyLabel], BeforeValidator(label_keys)] = Field(repr=False)
     models: Annotated[list[str], Field(min_length=1)] | None = None
     default_model: str | None = None
     system_prompt: Annotated[str, Field(max_length=_LONGEST_SYSTEM_PROMPT)] = ""
@@ -183,11 +149,20 @@ class TenantSettings(Section):
     max_runtime: Seconds = 600.0
     requests_per_minute: Count | None = None
     tokens_per_minute: Count | None = None
+    tokens_per_day: _TokenBudget | None = None
+    tokens_per_month: _TokenBudget | None = None
+    thread_hours_per_day: _HourBudget | None = None
+    thread_hours_per_month: _HourBudget | None = None
+    over_budget: Literal["refuse", "batch"] = "refuse"
     max_input_length: Count | None = None
     max_new_tokens: Count | None = None
     clamp_max_new_tokens: bool = False
     max_reasoning_tokens: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
     cache: Literal["disk", "memory", "off"] = "disk"
+
+    @property
+    def budgets(self) -> dict[str, float]:
+        return {name: limit for name in _BUDGETS if (limit := getattr(self, name))}
 
     @model_validator(mode="before")
     @classmethod
@@ -197,7 +172,7 @@ class TenantSettings(Section):
                 raise ValueError("system_prompt and system_prompt_file are both set. Keep one")
             case {"system_prompt_file": str(name)} if name:
                 try:
-                    text = read_text(path := Path(_anchor_file(name, info))).strip()
+                    text = read_text(path := Path(anchor_file(name, info))).strip()
                 except UserError as error:
                     raise ValueError(str(error).removesuffix(".")) from None
                 if not 0 < len(text) <= _LONGEST_SYSTEM_PROMPT:
@@ -222,6 +197,17 @@ class WarmingSettings(Section):
     retention: Seconds = 7 * 86_400.0
 
 
+class UsageSettings(Section):
+    database: DatabaseEntry | None = Field(default=None, repr=False)
+    retention: Seconds = 90 * 86_400.0
+    time_zone: TimeZone = "UTC"
+    thread_hour_price: Annotated[float, Field(ge=0, le=10**9)] | None = None
+
+    @property
+    def zone(self) -> tzinfo:
+        return UTC if self.time_zone == "UTC" else ZoneInfo(self.time_zone)
+
+
 class TlsSettings(Section):
     cert_file: File
     key_file: File
@@ -237,14 +223,15 @@ class Config(Section):
     memory_budget: Bytes | None = None
     drain_timeout: Seconds = 30.0
     allow_anonymous: bool = False
-    cors_origins: list[Origin] = []
+    cors_origins: list[Origin] = Field(default=[])
     admin_keys: KeyDigests = Field(default=[], repr=False)
     router_memory: Bytes = 2**30
     request_memory_limit: Bytes = 2**20
-    models: dict[ModelName, ModelSettings] = {}
+    models: dict[ModelName, ModelSettings] = Field(default={})
     warming: WarmingSettings = WarmingSettings()
-    aliases: dict[ModelName, AliasSettings] = {}
-    tenants: dict[Name, TenantSettings] = {}
+    usage: UsageSettings = UsageSettings()
+    aliases: dict[ModelName, AliasSettings] = Field(default={})
+    tenants: dict[Name, TenantSettings] = Field(default={})
 
     @property
     def workers(self) -> int:
@@ -253,7 +240,11 @@ class Config(Section):
     @property
     def served_tenants(self) -> dict[str, TenantSettings]:
         """The configured tenants, or else the anonymous one."""
-        return self.tenants or {ANONYMOUS: TenantSettings(api_keys=[])}
+        return self.tenants or {ANONYMOUS: TenantSettings.model_validate({"api_keys": []})}
+
+    @property
+    def budgeted_tenants(self) -> list[str]:
+        return [name for name, tenant in self.tenants.items() if tenant.budgets]
 
     def usable_names(self, tenant: str) -> list[str]:
         """The models and aliases that a tenant may use. The first is its default, unless set."""
@@ -281,6 +272,8 @@ def check_replacement(old: Config, new: Config) -> None:
         raise UserError(
             f"listen cannot change from {old.listen} to {new.listen} without a restart."
         )
+    if new.usage.database != old.usage.database:
+        raise UserError("usage.database cannot change without a restart.")
     if old.tls and new.tls and new.tls != old.tls:
         raise UserError(
             "the paths in [tls] cannot change without a restart. To rotate a certificate, "

@@ -21,6 +21,7 @@ _STATUSES = {
     grpc.StatusCode.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
     grpc.StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
     grpc.StatusCode.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
+    grpc.StatusCode.FAILED_PRECONDITION: HTTPStatus.CONFLICT,
     grpc.StatusCode.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
     grpc.StatusCode.ABORTED: HTTPStatus.BAD_GATEWAY,
     grpc.StatusCode.DEADLINE_EXCEEDED: HTTPStatus.GATEWAY_TIMEOUT,
@@ -51,6 +52,7 @@ _NO_FIELDS = None, "the", "this"
 _OPENAI_CODES: dict[str, str] = {
     Reason.INVALID_KEY: "invalid_api_key",
     Reason.PROMPT_TOO_LONG: "context_length_exceeded",
+    Reason.BUDGET_SPENT: "insufficient_quota",
     Reason.REQUEST_RATE_LIMIT: "rate_limit_exceeded",
     Reason.TOKEN_RATE_LIMIT: "rate_limit_exceeded",
 }
@@ -68,7 +70,8 @@ class HttpError(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
-        if self.never_fits or self.status not in _WORTH_RETRYING:
+        is_hopeless = self.never_fits or self.reason == Reason.BUDGET_SPENT
+        if is_hopeless or self.status not in _WORTH_RETRYING:
             # OpenAI's and Anthropic's SDKs obey this. Without it, they repeat a 429 or a 500 twice.
             challenge = {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
             return {"x-should-retry": "false", **challenge}
@@ -129,6 +132,8 @@ def as_openai(error: HttpError) -> tuple[int, Json]:
         "param": error.parameter,
         "code": _OPENAI_CODES.get(error.reason, error.reason.lower()),
     }
+    if error.reason == Reason.BUDGET_SPENT:
+        details["type"] = details["code"]
     return _without_422(error.status), {"error": details}
 
 

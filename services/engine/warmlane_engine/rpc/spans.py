@@ -4,7 +4,7 @@ import time
 
 from opentelemetry.trace import SpanKind
 
-from warmlane.internal.v1.engine_pb2 import Progress, Submission
+from warmlane.internal.v1.engine_pb2 import Progress, Submission, Waits
 from warmlane_common.errors import Reason
 from warmlane_common.telemetry import tracing
 from warmlane_engine.data.sequence import OWN_LANES, Purpose, Sequence
@@ -34,13 +34,15 @@ class SequenceTrace:
 
     def follow(self, sequence: Sequence) -> None:
         """Starts the sequence's timeline. The step loop must not have the sequence yet."""
-        if self.span.is_recording():
-            self._sequence, self._prepared = sequence, time.monotonic()
-            sequence.timeline = Timeline()
+        self._sequence, self._prepared = sequence, time.monotonic()
+        sequence.timeline = Timeline()
 
     def end(self, last: Progress) -> Progress:
-        """Returns `last`, which it turns into a refusal if the spans cannot be made."""
+        """Returns `last` with its waits, or as a refusal if the spans cannot be made."""
         try:
+            if self._sequence and (timeline := self._sequence.timeline) and timeline.end:
+                start = timeline.phases[0].start
+                last.waits.CopyFrom(_waits(start, timeline.end, self._sequence.lane))
             if self.span.is_recording():
                 self._export(last)
         except Exception as error:
@@ -77,25 +79,30 @@ class SequenceTrace:
         return self._epoch_ns + round(monotonic_seconds * 1e9)
 
 
+def _waits(start: Mark, end: Mark, lane: str) -> Waits:
+    others = seconds_by_lane(start, end)
+    seconds = {
+        "same_tenant": others.pop(lane, 0) - (end.own_seconds - start.own_seconds),
+        "warming": sum(others.pop(name, 0) for name in OWN_LANES),
+        "other_tenants": others.total(),
+        "capped": end.capped_seconds - start.capped_seconds,
+    }
+    return Waits(
+        seconds={name: shown for name, s in seconds.items() if (shown := round(s, 4)) > 0},
+        busiest_other_tenant=others.most_common(1)[0][0] if others else "",
+    )
+
+
 def _describe(phase: Phase, end: Mark, lane: str) -> tracing.Attributes:
     if phase.stage is Stage.CACHE_LOOKUP:
         return {"warmlane.cached_tokens": phase.tokens}
-    others = seconds_by_lane(phase.start, end)
-    own_seconds = end.own_seconds - phase.start.own_seconds
-    seconds = {
-        "own": own_seconds,
-        "same_tenant": others.pop(lane, 0) - own_seconds,
-        "warming": sum(others.pop(name, 0) for name in OWN_LANES),
-        "other_tenants": others.total(),
-        "capped": end.capped_seconds - phase.start.capped_seconds,
-    }
+    waits = _waits(phase.start, end, lane)
+    seconds = {"own": round(end.own_seconds - phase.start.own_seconds, 4), **waits.seconds}
     facts: dict[str, str | float] = {
-        f"warmlane.seconds.{name}": shown
-        for name, value in seconds.items()
-        if (shown := round(value, 4)) > 0
+        f"warmlane.seconds.{n}": s for n, s in seconds.items() if s > 0
     }
-    if others:
-        facts["warmlane.busiest_other_tenant"] = others.most_common(1)[0][0]
+    if waits.busiest_other_tenant:
+        facts["warmlane.busiest_other_tenant"] = waits.busiest_other_tenant
     if phase.steps:
         facts["warmlane.tokens"] = phase.tokens
         facts["warmlane.steps"] = phase.steps

@@ -34,6 +34,7 @@ class Account:
     thread_seconds: Meter = field(default_factory=Meter)
     refusals: Counter[str] = field(default_factory=Counter)
     statuses: Counter[str] = field(default_factory=Counter)
+    key_uses: dict[str, float] = field(default_factory=dict)  # The last, in Unix seconds.
     slo_misses: int = 0
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from warmlane.internal.v1.engine_pb2 import Share
+from warmlane_common.config.schema import TenantSettings
 from warmlane_router.admission.accounts import Lane
 
 # Small enough to leave interactive work nearly all, and above 0 so that batch work never starves.
@@ -12,6 +13,11 @@ _INTER_TOKEN_SECONDS = {"interactive": 0.1, "batch": 0.5}
 
 def weight(lane: Lane) -> float:
     return lane.account.settings.threads * (_BATCH_WEIGHT if lane.priority == "batch" else 1)
+
+
+def guaranteed_threads(settings: TenantSettings) -> float:
+    threads = settings.threads * (_BATCH_WEIGHT if settings.priority == "batch" else 1)
+    return min(threads, settings.max_threads or threads)
 
 
 def inter_token_seconds(lane: Lane) -> float:

@@ -1,50 +1,43 @@
 """The operator's gRPC service."""
 
-import asyncio
 import os
 import time
-from collections.abc import Collection
-from typing import cast
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
-import grpc
 from pydantic import TypeAdapter, ValidationError
 
-from warmlane.internal.v1 import warming_pb2
-from warmlane.internal.v1 import warming_pb2_grpc as stubs
 from warmlane.v1 import admin_pb2 as admin
 from warmlane_common.config import keys
-from warmlane_common.config.schema import Name
+from warmlane_common.config.values import Name
 from warmlane_common.errors import Reason, RequestError, quote
-from warmlane_common.rpc.grpc_channel import internal_channel
 from warmlane_router.admission.accounts import Account
 from warmlane_router.admission.shared_limits import SharedLimits
+from warmlane_router.api.entrance import Entrance, Small
+from warmlane_router.api.forgetting import forget_everywhere
 from warmlane_router.api.reading import Context, parse, read
 from warmlane_router.api.rpc_scope import bearer_key
+from warmlane_router.api.usage import UsageService, budget_statuses
 from warmlane_router.engines.link import Link
 from warmlane_router.engines.pool import Pool
 from warmlane_router.engines.selection import EngineSelector
 from warmlane_router.jobs.rpc import Rpc
 from warmlane_router.live_config import LiveConfig
+from warmlane_router.policy.tenants import Tenant
+from warmlane_router.usage.ledger import Ledger
 from warmlane_router.warming.client import WarmerClient
 
-_ENGINE_SECONDS = 15.0
-_LISTED_FAULTS = 8
 
-
+@dataclass
 class AdminService:
-    def __init__(
-        self,
-        live: LiveConfig,
-        pool: Pool,
-        selector: EngineSelector,
-        warmer: WarmerClient | None,
-        shared_limits: SharedLimits,
-    ) -> None:
-        self._live = live
-        self._pool = pool
-        self._selector = selector
-        self._warmer = warmer
-        self._shared_limits = shared_limits
+    _live: LiveConfig
+    _pool: Pool
+    _selector: EngineSelector
+    _warmer: WarmerClient | None
+    _shared_limits: SharedLimits
+    _ledger: Ledger | None
+    _entrance: Entrance
+    _usage: UsageService
 
     async def GetStatus(self, rpc: Rpc, context: Context) -> None:
         self._authenticate(bearer_key(context))
@@ -55,11 +48,12 @@ class AdminService:
         status = admin.GetStatusResponse(
             workers=admission.workers.total,
             used_workers=admission.workers.used,
-            tenants=[_tenant(account) for _, account in sorted(admission.accounts.items())],
+            tenants=[self._tenant(account) for _, account in sorted(admission.accounts.items())],
             engines=[_engine(link) for link in links],
             config_problems=self._live.problems(),
             warmer=warmer,
             limits_shared=self._shared_limits.shared,
+            ledger=_ledger(self._ledger) if self._ledger else None,
         )
         await context.write(status.SerializeToString())
 
@@ -69,13 +63,50 @@ class AdminService:
         _check_name(tenant)
         rpc.log_fields["tenant"] = tenant
         self._selector.forget(tenant)
-        response = await forget_everywhere(tenant, self._pool, self._warmer)
+        response = await forget_everywhere(tenant, self._pool, self._warmer, self._ledger)
         await context.write(response.SerializeToString())
 
-    def _authenticate(self, key: str) -> None:
+    async def GetUsage(self, rpc: Rpc, context: Context) -> None:
+        await self._report(admin.GetUsageRequest, self._usage.report, rpc, context)
+
+    async def CompareAlias(self, rpc: Rpc, context: Context) -> None:
+        await self._report(admin.CompareAliasRequest, self._usage.compare, rpc, context)
+
+    async def _report(
+        self,
+        kind: type[Small],
+        answer: Callable[[Rpc, Small, Tenant | None], Awaitable[bytes]],
+        rpc: Rpc,
+        context: Context,
+    ) -> None:
+        """With no tenants, any key would pass as a tenant's, so only an admin key is taken."""
+        key = bearer_key(context)
+        if self._is_admin(key) or not self._live.policy.config.tenants:
+            self._authenticate(key)
+            await context.write(await answer(rpc, parse(kind, await read(context)), None))
+            return
+        async with self._entrance.unmetered(kind, rpc, context) as (request, tenant):
+            await context.write(await answer(rpc, request, tenant))
+
+    def _tenant(self, account: Account) -> admin.TenantStatus:
+        status, shared_uses = _tenant(account), self._ledger.last_uses if self._ledger else {}
+        for name, expires in sorted(
+            {(k.name, k.expires) for k in account.settings.api_keys.values()}
+        ):
+            key = status.keys.add(name=name, expires=expires)
+            if used := max(account.key_uses.get(name, 0), shared_uses.get((account.name, name), 0)):
+                key.last_use_time.FromSeconds(int(used))
+        if self._ledger:
+            status.budgets.extend(budget_statuses(self._ledger, self._live, account.name))
+        return status
+
+    def _is_admin(self, key: str) -> bool:
         own_key = os.environ.get(keys.ADMIN_VARIABLE, "").strip()
         known = [*self._live.policy.config.admin_keys, keys.digest(own_key)]
-        if not (key and keys.digest(key) in known):
+        return bool(key) and keys.digest(key) in known
+
+    def _authenticate(self, key: str) -> None:
+        if not self._is_admin(key):
             raise RequestError(
                 Reason.INVALID_KEY,
                 f"this RPC needs an admin key: one of admin_keys, or the {keys.ADMIN_VARIABLE} "
@@ -108,6 +139,15 @@ def _tenant(account: Account) -> admin.TenantStatus:
     )
 
 
+def _ledger(ledger: Ledger) -> admin.LedgerStatus:
+    return admin.LedgerStatus(
+        shared=ledger.database.is_shared,
+        waiting_records=ledger.waiting,
+        dropped_records=ledger.dropped,
+        problems=ledger.problems(),
+    )
+
+
 def _engine(link: Link) -> admin.EngineStatus:
     return admin.EngineStatus(
         address=link.address,
@@ -123,55 +163,3 @@ def _engine(link: Link) -> admin.EngineStatus:
         cached_cells=link.load.cached_cells,
         kernels=link.kernels,
     )
-
-
-async def forget_everywhere(
-    tenant: str, pool: Pool, warmer: WarmerClient | None
-) -> admin.ForgetTenantResponse:
-    """Deletes a tenant's prompts from every engine and warmer that answers, even if some do not.
-
-    Engines and the warmer refill each other. So the engines are cleared first, which leaves the
-    warmer nothing to learn again, and once more at the end, for what it gave them in between.
-    """
-    cleared, stored_prefixes = {link.address for link in pool.links}, 0
-    faults = await _clear_engines(tenant, cleared)
-    if warmer:
-        try:
-            stored_prefixes = await warmer.erase(tenant)
-        except grpc.aio.AioRpcError as error:
-            faults = {"the warmer": _cause(error)} | faults
-        cleared |= (addresses := {link.address for link in pool.links})
-        faults |= await _clear_engines(tenant, addresses)
-    if faults:
-        parts = [f"{part} ({cause})" for part, cause in faults.items()]
-        more = f" and {len(parts) - _LISTED_FAULTS} more" * (len(parts) > _LISTED_FAULTS)
-        raise RequestError(
-            Reason.FORGET_INCOMPLETE,
-            f'prompts of tenant "{tenant}" may be left in {", ".join(parts[:_LISTED_FAULTS])}'
-            f"{more}. Retry.",
-        )
-    return admin.ForgetTenantResponse(engines=len(cleared), stored_prefixes=stored_prefixes)
-
-
-async def _clear_engines(tenant: str, addresses: Collection[str]) -> dict[str, str]:
-    """Returns the causes of failure, by engine."""
-    causes = await asyncio.gather(*(_clear_engine(tenant, address) for address in addresses))
-    return {f"engine {a}": cause for a, cause in zip(addresses, causes, strict=True) if cause}
-
-
-async def _clear_engine(tenant: str, address: str) -> str:
-    # Not on its link's channel, which closes as soon as a retired engine has no stream left.
-    async with internal_channel(address) as channel:
-        stub = cast("stubs.WarmingServiceAsyncStub", stubs.WarmingServiceStub(channel))
-        request = warming_pb2.ForgetRequest(tenant=tenant)
-        try:
-            await stub.Forget(request, timeout=_ENGINE_SECONDS)
-        except grpc.aio.AioRpcError as error:
-            return _cause(error)
-    return ""
-
-
-def _cause(error: grpc.aio.AioRpcError) -> str:
-    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-        return "it does not answer"
-    return (error.details() or error.code().name)[:300].rstrip(".")

@@ -13,6 +13,7 @@ from warmlane.v1 import inference_pb2 as api
 from warmlane_router.admission.accounts import Ticket
 from warmlane_router.api.entrance import Entrance, Kind
 from warmlane_router.api.reading import Context
+from warmlane_router.api.usage import UsageService
 from warmlane_router.engines.dispatch import Dispatcher
 from warmlane_router.engines.pool import Pool
 from warmlane_router.jobs.embedding import Embedding
@@ -26,12 +27,18 @@ from warmlane_router.live_config import LiveConfig
 
 class InferenceService:
     def __init__(
-        self, live: LiveConfig, entrance: Entrance, pool: Pool, dispatcher: Dispatcher
+        self,
+        live: LiveConfig,
+        entrance: Entrance,
+        pool: Pool,
+        dispatcher: Dispatcher,
+        usage: UsageService,
     ) -> None:
         self._live = live
         self._entrance = entrance
         self._pool = pool
         self._dispatcher = dispatcher
+        self._usage = usage
 
     async def Generate(self, rpc: Rpc, context: Context) -> None:
         # A GenerateResponse has the fields of a chunk, so on the wire it is all chunks in a row.
@@ -75,9 +82,14 @@ class InferenceService:
         await self._respond(api.DetokenizeRequest, Tokenization, rpc, context)
 
     async def ListModels(self, rpc: Rpc, context: Context) -> None:
-        async with self._entrance.listing(rpc, context) as tenant:
+        async with self._entrance.unmetered(api.ListModelsRequest, rpc, context) as (_, tenant):
             models = self._live.policy.list_models(tenant, self._pool.models, self._pool.tasks)
             await context.write(api.ListModelsResponse(models=models).SerializeToString())
+
+    async def Feedback(self, rpc: Rpc, context: Context) -> None:
+        async with self._entrance.unmetered(api.FeedbackRequest, rpc, context) as (request, tenant):
+            await self._usage.score(request, tenant)
+            await context.write(api.FeedbackResponse().SerializeToString())
 
     async def _respond(
         self,

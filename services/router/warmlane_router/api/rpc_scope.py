@@ -14,10 +14,12 @@ from opentelemetry.trace import INVALID_SPAN, Span, SpanKind
 from warmlane_common.errors import Reason, RequestError, drop_frames, internal_error
 from warmlane_common.requests import caller_request_id
 from warmlane_common.telemetry import tracing
+from warmlane_router.api.metering import note_end
 from warmlane_router.api.reading import Context
 from warmlane_router.api.statuses import CODES, to_status
 from warmlane_router.jobs import metrics
 from warmlane_router.jobs.rpc import Rpc
+from warmlane_router.usage.ledger import Ledger
 
 Handler = Callable[[Rpc, Context], Awaitable[None]]
 log = structlog.get_logger()
@@ -28,7 +30,8 @@ _OUR_FAULTS = {"ABORTED", "DEADLINE_EXCEEDED", "INTERNAL", "UNAVAILABLE"}
 
 
 class RpcScopes:
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger | None) -> None:
+        self._ledger = ledger
         self._open = 0
         self._draining = False
 
@@ -81,7 +84,8 @@ class RpcScopes:
             finally:
                 self._open -= 1
                 reason = error.reason.value if error else ""
-                _end(method.name, rpc, _status(rpc, code, error), reason)
+                _end(method.name, rpc, ending := _status(rpc, code, error), reason)
+                note_end(self._ledger, method.name, rpc, outcome=reason or ending)
         # A trailer, since gRPC's retry policies give up on an RPC once it has sent headers.
         trailers: list[tuple[str, str | bytes]] = [("x-request-id", rpc.request_id)]
         if error:

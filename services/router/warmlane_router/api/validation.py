@@ -61,10 +61,15 @@ def count_items(request: Request) -> int:
     return count
 
 
+def check_keys(request: Request) -> None:
+    """These are needed to route and record a request, which comes before `validate`."""
+    for name in "routing_key", "user":
+        if (size := len(getattr(request, name).encode())) > MAX_ROUTING_KEY_BYTES:
+            raise invalid(f"{name} has {size:,} bytes; the limit is {MAX_ROUTING_KEY_BYTES}.")
+
+
 def validate(request: Request, tenant: Tenant) -> None:
     """The one check of a request's fields, whatever its RPC. Call `count_items` first."""
-    if (size := len(request.routing_key.encode())) > MAX_ROUTING_KEY_BYTES:
-        raise invalid(f"routing_key has {size:,} bytes; the limit is {MAX_ROUTING_KEY_BYTES}.")
     if isinstance(request, EmbedRequest):
         _check_embedding(request)
     elif isinstance(request, RerankRequest):

@@ -108,7 +108,7 @@ class Generation(Job):
         attributes["warmlane.seconds.delivering"] = round(self.delivery_seconds, 4)
         if self._reason:
             attributes["gen_ai.response.finish_reasons"] = [self._finish_name.lower()]
-        if seconds := self._seconds.get("first_token"):
+        if seconds := self.rpc.seconds.get("first_token"):
             attributes["gen_ai.response.time_to_first_chunk"] = round(seconds, 4)
         return attributes
 
@@ -147,7 +147,7 @@ class Generation(Job):
     def _note_speed(self) -> None:
         if tokens := self.ticket.usage.generated_tokens:
             seconds = time.monotonic() - self.rpc.arrived
-            first_seconds = self._seconds.get("first_token", seconds)
+            first_seconds = self.rpc.seconds.get("first_token", seconds)
             lane, labels = self.ticket.lane, self.rpc.gen_ai
             metrics.note_answer(lane, labels, first_seconds, seconds, tokens)
 
@@ -159,10 +159,10 @@ class Generation(Job):
 
     def _finish(self, reason: "api.FinishReason.ValueType") -> None:
         super()._finish(reason)
-        self._reason, self._seconds["total"] = reason, time.monotonic() - self.rpc.arrived
+        self._reason, self.rpc.seconds["total"] = reason, time.monotonic() - self.rpc.arrived
         self._note_speed()
         timings = api.Timings()
-        for name, seconds in self._seconds.items():
+        for name, seconds in self.rpc.seconds.items():
             getattr(timings, name).FromTimedelta(timedelta(seconds=seconds))
         seed = self.request.sampling.seed
         self._unread.finish.MergeFrom(

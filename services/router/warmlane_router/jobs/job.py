@@ -4,7 +4,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 
-from warmlane.internal.v1.engine_pb2 import Progress, Refusal, Submission
+from warmlane.internal.v1.engine_pb2 import Progress, Refusal, Submission, Waits
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import Reason, RequestError
 from warmlane_common.telemetry import tracing
@@ -46,7 +46,7 @@ class Job(ABC):
         self._error: Exception | None = None
         self._first_cached_tokens: int | None = None
         self._earlier_thread_seconds = 0.0
-        self._seconds: dict[str, float] = {}  # By the names of the fields of Timings.
+        self._waits = Waits()
 
     @property
     @abstractmethod
@@ -77,6 +77,7 @@ class Job(ABC):
         else:  # It ended before this engine read any of it.
             self.ticket.record_seconds(self._earlier_thread_seconds + usage.thread_seconds)
         self._collect(progress)
+        self._waits.MergeFrom(progress.waits)
         if progress.finished:
             self._finish(progress.finished)
         elif progress.HasField("refused"):
@@ -111,9 +112,10 @@ class Job(ABC):
         }
         if self.engines > 1:
             fields["failovers"] = self.engines - 1
-        return fields | {
-            f"{name}_seconds": round(s, 3) for name, s in self._seconds.items() if name != "total"
-        }
+        if busiest := self._waits.busiest_other_tenant:
+            fields["busiest_other_tenant"] = busiest
+        seconds = {**self.rpc.seconds, **self._waits.seconds}
+        return fields | {f"{n}_seconds": round(s, 3) for n, s in seconds.items() if n != "total"}
 
     def span_attributes(self) -> tracing.Attributes:
         return {**tracing.usage(self.ticket.usage), "gen_ai.response.id": self.rpc.request_id}
@@ -151,6 +153,7 @@ class Job(ABC):
             self._note_queue_wait()
         self.ticket.record(usage)
         elapsed = time.monotonic() - self.rpc.arrived
-        self._seconds.setdefault("queued", elapsed)
-        if usage.generated_tokens:
-            self._seconds.setdefault("first_token", elapsed)
+        self.rpc.seconds.setdefault("queued", elapsed)
+        if usage.generated_tokens and "first_token" not in self.rpc.seconds:
+            self.rpc.seconds["first_token"] = elapsed
+            self.rpc.prompt_thread_seconds = usage.thread_seconds

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from opentelemetry.trace import INVALID_SPAN, Span
 
-from warmlane_router.admission.accounts import Account
+from warmlane_router.admission.accounts import Account, Ticket
 
 
 @dataclass
@@ -21,6 +21,13 @@ class Rpc:
     thread_seconds: float = 0  # The router's side work on this request.
     # Takes workers for an answer of so many bytes, or raises RequestError.
     fit_answer: Callable[[int], None] = lambda size_bytes: None
+    is_metered: bool = False  # It gets a record in the ledger, with the fields below.
+    key_name: str = ""
+    alias: str = ""
+    user: str = ""
+    ticket: Ticket | None = None
+    seconds: dict[str, float] = field(default_factory=dict)  # By the fields of Timings.
+    prompt_thread_seconds: float | None = None  # Its compute until its first token.
     # These become metric labels, so they hold only names from the config.
     account: Account | None = None
     model: str = ""

@@ -5,14 +5,18 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Self
 
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.config import keys
+from warmlane_common.config.api_keys import KeyLabel
 from warmlane_common.config.schema import ANONYMOUS, Config, TenantSettings
 from warmlane_common.errors import Reason, RequestError, quote
 from warmlane_common.requests import SystemPrompt
 from warmlane_router.policy.tasks import TASKS, Task, task_of
+
+_NO_KEY = KeyLabel(name="")
 
 
 @dataclass(frozen=True)
@@ -49,13 +53,21 @@ class Policy:
             routes[name] = {model: weight for model, weight in alias.targets.items() if weight}
         return cls(config, tenants, routes)
 
-    def authenticate(self, key: str) -> Tenant:
+    def identify(self, key: str) -> tuple[Tenant, KeyLabel]:
+        """Whose key it is, even if it has expired."""
         if not self.config.tenants:
-            return self.tenants[ANONYMOUS]
-        if key and (tenant := self._by_key_digest.get(keys.digest(key))):
-            return tenant
+            return self.tenants[ANONYMOUS], _NO_KEY
+        if key and (tenant := self._by_key_digest.get(digest := keys.digest(key))):
+            return tenant, tenant.settings.api_keys[digest]
         fault = "this API key is not valid" if key else "no API key was sent"
         raise RequestError(Reason.INVALID_KEY, f'{fault}. Send "authorization: Bearer KEY".')
+
+    def check_expiry(self, label: KeyLabel, now: float) -> None:
+        if not label.expires:
+            return
+        if datetime.fromtimestamp(now, self.config.usage.zone).date().isoformat() > label.expires:
+            message = f'the API key "{label.name}" expired after {label.expires}. Get a new one.'
+            raise RequestError(Reason.INVALID_KEY, message)
 
     @functools.cached_property
     def _by_key_digest(self) -> dict[str, Tenant]:

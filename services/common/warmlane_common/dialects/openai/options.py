@@ -76,11 +76,12 @@ class Routed(Fields):
     batch_priority: bool = False
 
     def routing(self) -> dict[str, Any]:
-        """The gRPC request's fields. Without a routing_key, the user keeps to one of its models."""
-        key = self.routing_key or str(self.user)
-        if not self.routing_key and len(key.encode()) > MAX_ROUTING_KEY_BYTES:
-            key = hashlib.sha256(key.encode()).hexdigest()
-        return {"model": self.model, "routing_key": key, "batch_priority": self.batch_priority}
+        """The gRPC request's fields."""
+        user = str(self.user)
+        if len(user.encode()) > MAX_ROUTING_KEY_BYTES:
+            user = hashlib.sha256(user.encode()).hexdigest()
+        routed = {"model": self.model, "routing_key": self.routing_key or user}
+        return routed | {"user": user, "batch_priority": self.batch_priority}
 
 
 class Basics(Routed):

@@ -1,0 +1,1 @@
+"""The forms in which `warmlane usage` shows a report."""

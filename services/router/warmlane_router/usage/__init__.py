@@ -1,0 +1,1 @@
+"""The usage ledger, the budgets that rest on it, and its reports."""
