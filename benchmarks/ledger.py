@@ -26,9 +26,9 @@ INSERT INTO warmlane_requests
    cached_prompt_tokens, reasoning_tokens, generated_tokens, thread_seconds, total_seconds,
    first_token_seconds)
 SELECT printf('%032x', n), :start + 31 * 86400.0 * n / :count,
-  date(:start + 31 * 86400.0 * n / :count, 'unixepoch'), 'tenant-' || (n % 50), 'key-' || (n / 50 % 2),
-  'chat', 'model-' || (n % 3), '', 'user-' || (n / 50 % 200), 'Generate', 'OK', 500 + n % 900,
-  n % 400, 0, 20 + n % 300, 1 + n % 7, 2 + n % 9, 0.1 + n % 5 / 10.0
+  date(:start + 31 * 86400.0 * n / :count, 'unixepoch'), 'tenant-' || (n % 50),
+  'key-' || (n / 50 % 2), 'chat', 'model-' || (n % 3), '', 'user-' || (n / 50 % 200), 'Generate',
+  'OK', 500 + n % 900, n % 400, 0, 20 + n % 300, 1 + n % 7, 2 + n % 9, 0.1 + n % 5 / 10.0
 FROM numbers
 """
 _JANUARY_2100 = 4_102_444_800  # So that no record is past its retention.

@@ -23,8 +23,8 @@ from tests.web import Gateway
 from warmlane.client import Client
 from warmlane_engine.models.pull import pull
 
-WARM_UP_PART = 0.2
-KILLING_PART = 0.6  # After it our own processes are only frozen, so that a leak has time to show.
+WARM_UP_PART = 0.1
+KILLING_PART = 0.55  # After it our own processes are only frozen, so that a leak has time to show.
 MOST_GROWTH = 0.05
 
 
@@ -55,8 +55,10 @@ async def soak(cluster, jaeger, postgres, seconds, draws):
     heavy = HeavyCallers(*addresses, random.Random(draws.random()))
     calling = asyncio.gather(callers.run_until(end), heavy.run_until(end))
     samples = []
-    for part in WARM_UP_PART, KILLING_PART, KILLING_PART + WARM_UP_PART / 2:
-        await asyncio.to_thread(faults.run_until, end - (1 - part) * seconds, part <= KILLING_PART)
+    for part in WARM_UP_PART, KILLING_PART:
+        await asyncio.to_thread(faults.run_until, end - (1 - part) * seconds, True)
+        await heavy.prime()
+        await asyncio.sleep(11)  # For freed memory to be returned.
         samples.append(resident_bytes(cluster))
     await asyncio.to_thread(faults.run_until, end - 30, False)
     await calling

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-# One engine and one router are never killed, so that their memory has the whole run in which to grow.
+# One engine and one router are never killed, so that their memory has the whole run to grow.
 FAULTS = {
     "engine-a": ["freeze"],
     "engine-b": ["kill", "freeze"],
@@ -53,7 +53,7 @@ class Faults:
                 self.outages[-1].end = time.time()
 
     def _strike(self, name, fault):
-        if (process := self._process(name)).poll() is not None:
+        if self._process(name).poll() is not None:
             self.problems.append(f"{name} ended by itself")
         if name == "router-b":
             self.outages.append(Outage(name, time.time()))

@@ -1,6 +1,7 @@
 """Callers who send the dearest requests that the limits allow, with a key and without."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
 
@@ -8,6 +9,7 @@ import aiohttp
 import grpc
 
 from benchmarks import heavy_requests
+from tests.cluster import ENGINES
 from tests.soak.callers import SECRET
 
 TENANT = f"""
@@ -15,6 +17,11 @@ TENANT = f"""
 api_keys = ["{SECRET}-heavy"]
 max_threads = 0.25
 max_runtime = "30s"
+cache = "off"  # Or its grammars would slowly fill their 64 MiB cache, which looks like a leak.
+[tenants.primer]
+api_keys = ["{SECRET}-primer"]
+max_runtime = "30s"
+cache = "off"
 """
 ENDINGS = {
     "heavy": {
@@ -35,13 +42,26 @@ class HeavyCallers:
         self._router, self._gateway, self._draws = router, gateway, draws
 
     async def run_until(self, end):
+        async with self._connected() as (channel, http):
+            senders = (self._keep_sending(key, channel, http, end) for key in ENDINGS)
+            await asyncio.gather(*senders, self._keep_silent(channel, end))
+
+    async def prime(self):
+        """Sends each kind once for each engine, since a kind's first use takes memory for good."""
+        async with self._connected() as (channel, http):
+            for request in await asyncio.to_thread(self._draw):
+                await asyncio.gather(
+                    *(request.send(f"{SECRET}-primer", channel, http) for _ in ENGINES)
+                )
+
+    @contextlib.asynccontextmanager
+    async def _connected(self):
         options = [("grpc.max_receive_message_length", -1)]
         async with (
             grpc.aio.insecure_channel(self._router, options) as channel,
             aiohttp.ClientSession(f"http://{self._gateway}") as http,
         ):
-            senders = (self._keep_sending(key, channel, http, end) for key in ENDINGS)
-            await asyncio.gather(*senders, self._keep_silent(channel, end))
+            yield channel, http
 
     async def _keep_sending(self, key, channel, http, end):
         while time.monotonic() < end:

@@ -1,6 +1,7 @@
 """Gives freed memory back to the system. By itself, glibc keeps most of what a burst took."""
 
 import ctypes
+import gc
 import platform
 import threading
 import time
@@ -19,6 +20,8 @@ def return_freed_memory() -> None:
     def trim() -> None:
         while True:
             time.sleep(_TRIM_SECONDS)
+            if gc.isenabled():  # It empties Python's free lists, which pin whole arenas.
+                gc.collect()
             libc.malloc_trim(0)
 
     threading.Thread(target=trim, name="trim", daemon=True).start()

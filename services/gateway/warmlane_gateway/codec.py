@@ -48,7 +48,8 @@ def decode(body: bytes) -> Any:
         if has_too_many_values(text := files.decode(body)):
             raise too_large(f"the body has over {MAX_JSON_VALUES:,} JSON values.")
         # Unlike json.loads, this refuses lone surrogates, and nesting too deep for our validators.
-        return pydantic_core.from_json(text, allow_inf_nan=False)
+        # Its cache would keep callers' strings alive, and with them the memory around them.
+        return pydantic_core.from_json(text, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         message = f"the body is not valid JSON in UTF-8: {error}."
         raise HttpError(HTTPStatus.BAD_REQUEST, "INVALID_JSON", message) from None
