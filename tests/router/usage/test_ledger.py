@@ -1,4 +1,7 @@
+import asyncio
+import contextlib
 import itertools
+import sqlite3
 import time
 from datetime import datetime
 from zoneinfo import ZoneInfo
@@ -7,7 +10,7 @@ import pytest
 import sqlalchemy
 
 from tests.router.configs import config
-from warmlane_router.usage import reports, spool
+from warmlane_router.usage import reports, spool, writes
 from warmlane_router.usage.budgets import Spending, longest_spent, refusal
 from warmlane_router.usage.connection import FILE, Database
 from warmlane_router.usage.ledger import Ledger
@@ -115,6 +118,60 @@ def test_a_full_spool_keeps_the_oldest_and_counts_the_rest(tmp_path, monkeypatch
         kept += (record.request_id for record in records)
         waiting.remove(records)
     assert sorted(kept) == list("01234")
+
+
+async def test_a_full_spool_is_emptied_even_if_requests_keep_ending(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "MAX_RECORDS", 3)
+    (tmp_path / FILE).write_text("not a database" * 100)
+    serve(ledger := ledger_in(tmp_path), 3)
+    await ledger.flush()
+    (tmp_path / FILE).unlink()
+    serve(ledger, 1)
+    await ledger.flush()
+    assert (stored(ledger), ledger.waiting, spent(ledger)) == ({"": 4}, 0, 40)
+
+
+async def test_a_request_that_ends_during_a_delivery_is_spent_once(tmp_path, monkeypatch):
+    ledger, loop, add = ledger_in(tmp_path), asyncio.get_running_loop(), writes.add
+
+    async def end_a_request():
+        serve(ledger, 1)
+        await ledger._save()
+
+    def add_slowly(*arguments):
+        monkeypatch.setattr(writes, "add", add)
+        asyncio.run_coroutine_threadsafe(end_a_request(), loop).result()
+        add(*arguments)
+
+    monkeypatch.setattr(writes, "add", add_slowly)
+    serve(ledger, 600)
+    await ledger._deliver()
+    assert spent(ledger) == 6010
+
+
+async def test_a_spool_is_delivered_after_a_restart_with_no_budgets_and_no_traffic(tmp_path):
+    spool.Spool(tmp_path).add([Record("1", time.time(), "2027-01-01", "web")], Spending())
+    ledger = Ledger(Database(None, tmp_path), tmp_path, lambda: config({"web": {}}))
+    await ledger.flush()
+    assert stored(ledger) == {"": 1}
+
+
+async def test_deleting_a_damaged_spool_ends_its_problem(tmp_path):
+    (tmp_path / spool.FILE).write_text("not a database" * 100)
+    await (ledger := ledger_in(tmp_path)).flush()
+    assert "not a database" in ledger.problems()[0]
+    (tmp_path / spool.FILE).unlink()
+    await ledger.flush()
+    assert ledger.problems() == []
+
+
+def test_a_spool_that_takes_records_but_cannot_give_them_back_keeps_its_problem(tmp_path):
+    (waiting := spool.Spool(tmp_path)).add([Record("1", 1, "day", "web")], Spending())
+    with contextlib.closing(sqlite3.connect(tmp_path / spool.FILE)) as file, file:
+        file.execute("UPDATE records SET record = 'damaged'")
+    assert waiting.oldest(1) == []
+    waiting.add([Record("2", 1, "day", "web")], Spending())
+    assert waiting.problem
 
 
 @pytest.mark.parametrize(("tenant", "user"), [("web", ""), ("other", "zebracanary")])

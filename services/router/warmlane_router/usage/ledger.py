@@ -125,17 +125,19 @@ class Ledger:
             await asyncio.sleep(SPOOL_SECONDS)
             await self._save()
 
-    async def _save(self) -> None:
+    async def _save(self) -> int:
+        """Returns how many records the spool then has."""
         records, self._fresh = self._fresh, []
         spending = Spending(self._spending.rows())  # A copy, for the other thread.
-        await asyncio.shield(self._spooler.run(self._spool.add, records, spending))
+        return await asyncio.shield(self._spooler.run(self._spool.add, records, spending))
 
     async def _deliver(self) -> None:
         async with self._delivering:
             earlier_fault, self._recent = self._fault, Spending()
-            await self._save()
+            # Later records stay for the next delivery, or `_recent` would count them a second time.
+            count = await self._save()
             try:
-                await self._empty_spool()
+                await self._move_to_database(count)
                 spent, self.last_uses = await self._ask(self._review, self._config(), self.now())
                 self._spending, self._fault = spent + self._recent, ""
             except LedgerError as error:
@@ -149,12 +151,12 @@ class Ledger:
             elif earlier_fault and not self._fault:
                 log.info("ledger reachable")
 
-    async def _empty_spool(self) -> None:
-        while records := await self._spooler.run(self._spool.oldest, _BATCH_RECORDS):
+    async def _move_to_database(self, count: int) -> None:
+        while records := await self._spooler.run(self._spool.oldest, min(count, _BATCH_RECORDS)):
             await self._ask(writes.add, self.database, records)
-            is_removed = await self._spooler.run(self._spool.remove, records)
-            if len(records) < _BATCH_RECORDS or not is_removed:
+            if not await self._spooler.run(self._spool.remove, records):
                 return
+            count -= len(records)
 
     async def _ask(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         self._asked_at = min(self._asked_at, time.monotonic())

@@ -33,8 +33,8 @@ class Spool:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.problem = ""
         self.dropped = 0
+        self._faults = {"filling": "", "emptying": ""}  # One may work while the other fails.
         self._path = folder / FILE
         self._connection: sqlite3.Connection | None = None
         self._held: list[Record] = []
@@ -43,27 +43,33 @@ class Spool:
         self._taken_up_to: int | None = None  # The last id that `oldest` gave, if it read the file.
 
     @property
+    def problem(self) -> str:
+        return self._faults["filling"] or self._faults["emptying"]
+
+    @property
     def waiting(self) -> int:
         return self._stored + len(self._held)
 
     def spending(self) -> Spending:
-        with self._noting_faults(), self._transaction() as sql:
+        with self._noting_faults("emptying"), self._transaction() as sql:
             self._saved_spending = sql.execute("SELECT * FROM spending").fetchall()
         return Spending(self._saved_spending)
 
-    def add(self, records: Sequence[Record], spending: Spending) -> None:
-        """Records that find no room are dropped, and counted."""
+    def add(self, records: Sequence[Record], spending: Spending) -> int:
+        """Returns how many now wait. Records that find no room are dropped, and counted."""
         self._held += records
-        if self._held or list(spending.rows()) != self._saved_spending:
+        has_news = self._held or list(spending.rows()) != self._saved_spending
+        if has_news or self.problem or not self._connection:
             self._save(list(spending.rows()))
         self.dropped += len(self._held[MAX_HELD_RECORDS:])
         del self._held[MAX_HELD_RECORDS:]
+        return self.waiting
 
     def oldest(self, count: int) -> list[Record]:
         """They stay until `remove`. Those in memory come first, since a kill would lose them."""
         self._taken_up_to = None
         if not self._held:
-            with self._noting_faults(), self._transaction() as sql:
+            with self._noting_faults("emptying"), self._transaction() as sql:
                 rows = sql.execute("SELECT * FROM records ORDER BY id LIMIT ?", (count,)).fetchall()
                 records = [Record(*json.loads(text)) for _, text in rows]
                 self._taken_up_to = rows[-1][0] if rows else None
@@ -76,7 +82,7 @@ class Spool:
             delivered = {record.request_id for record in records}
             self._held = [record for record in self._held if record.request_id not in delivered]
             return True
-        with self._noting_faults(), self._transaction() as sql:
+        with self._noting_faults("emptying"), self._transaction() as sql:
             sql.execute("DELETE FROM records WHERE id <= ?", (self._taken_up_to,))
         return bool(self._connection)  # A fault closes it.
 
@@ -86,7 +92,7 @@ class Spool:
         blank = (
             "UPDATE records SET record = json_set(record, ?, '') WHERE json_extract(record, ?) = ?"
         )
-        with self._noting_faults(), self._transaction() as sql:
+        with self._noting_faults("filling"), self._transaction() as sql:
             sql.execute(blank, (user, owner, tenant))
 
     def close(self) -> None:
@@ -95,7 +101,7 @@ class Spool:
         self._connection = None
 
     def _save(self, spending: list[tuple[str, str, float, float]]) -> None:
-        with self._noting_faults(), self._transaction() as sql:
+        with self._noting_faults("filling"), self._transaction() as sql:
             fitting = self._held[: max(0, MAX_RECORDS - self._stored)]
             rows = ((json.dumps(record, separators=(",", ":")),) for record in fitting)
             sql.executemany("INSERT INTO records (record) VALUES (?)", rows)
@@ -103,14 +109,16 @@ class Spool:
             sql.executemany("INSERT INTO spending VALUES (?, ?, ?, ?)", spending)
             sql.commit()
             del self._held[: len(fitting)]
-            self._saved_spending, self.problem = spending, ""
+            self._saved_spending = spending
 
     @contextlib.contextmanager
-    def _noting_faults(self) -> Iterator[None]:
+    def _noting_faults(self, job: str) -> Iterator[None]:
         try:
             yield
+            self._faults[job] = ""
         except (sqlite3.Error, OSError, LedgerError, ValueError, TypeError) as error:
-            self.problem = f"cannot use {self._path}: {getattr(error, 'strerror', None) or error}."
+            cause = getattr(error, "strerror", None) or error
+            self._faults[job] = f"cannot use {self._path}: {cause}."
             self.close()
 
     @contextlib.contextmanager
