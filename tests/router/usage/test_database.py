@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from sqlalchemy import func, select, update
 
-from warmlane_common.errors import RequestError
+from warmlane_common.errors import RequestError, UserError
 from warmlane_router.usage import comparison, reports, schema, writes
 from warmlane_router.usage.connection import FILE, Database, LedgerError
 from warmlane_router.usage.records import Record
@@ -133,6 +133,14 @@ def test_intervals_agree_with_the_textbook():
     assert (estimate.low, estimate.high) == pytest.approx((3.2125, 6.7875), abs=0.001)
     none = comparison.proportion(0, 10)
     assert (none.low, none.high) == pytest.approx((0, 0.2775), abs=0.0001)
+
+
+@pytest.mark.parametrize("password", ["p@s3cret", "p@ss/s3cret"])
+def test_no_part_of_a_password_is_taken_for_the_host(password, tmp_path):
+    with pytest.raises(UserError, match="%40") as refused:
+        Database(f"postgresql://ann:{password}@127.0.0.1/ledger", tmp_path)
+    assert "s3cret" not in str(refused.value)
+    Database(f"postgresql://ann:{password.replace('@', '%40')}@127.0.0.1/ledger", tmp_path)
 
 
 def test_a_newer_format_is_left_alone(connect):

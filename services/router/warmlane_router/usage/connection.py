@@ -129,4 +129,7 @@ def _postgres_url(text: str) -> sqlalchemy.URL:
         url = None
     if not url or url.drivername not in ("postgres", "postgresql"):
         raise UserError("usage.database should be postgresql://USER:PASSWORD@HOST:PORT/NAME.")
+    # The rest of the password would be taken for the host or the name, which faults quote.
+    if "@" in f"{url.host}{url.database}":
+        raise UserError("usage.database has an @ too many. In a password, write it as %40.")
     return url.set(drivername="postgresql+psycopg", query={**_POSTGRES_OPTIONS, **url.query})
