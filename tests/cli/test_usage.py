@@ -45,6 +45,12 @@ def test_the_table_puts_the_dearest_first_and_keeps_a_users_text_on_its_line():
     assert total.split()[-1] == "5.0"
 
 
+@pytest.mark.parametrize(("seconds", "cost"), [(0, "0.00"), (90, "0.00125"), (9e7, "1,250.00")])
+def test_a_small_cost_is_not_shown_as_nothing(seconds, cost):
+    total = terminal.as_text(report({"thread_seconds": seconds}, price=0.05)).splitlines()[-1]
+    assert total.split()[-2] == cost
+
+
 def test_the_page_shows_markup_as_text_and_loads_nothing():
     days = [
         admin.UsageRow(day="2026-12-02", tenant=f"{MARKUP}{n}", thread_seconds=n) for n in range(9)

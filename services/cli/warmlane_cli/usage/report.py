@@ -1,8 +1,10 @@
 """A usage report as plain rows, and as JSON and CSV."""
 
 import csv
+import functools
 import io
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,7 +57,7 @@ class Report:
         return {name: sum(row[name] for row in rows) for name in self.measures}
 
     def figures(self, row: Row) -> list[str]:
-        digits = {"thread_seconds": 1} | dict.fromkeys(_MONEY, 2)
+        digits = {"thread_seconds": 1} | dict.fromkeys(_MONEY, self._money_digits)
         return [f"{row[name]:,.{digits.get(name, 0)}f}" for name in self.measures]
 
     def as_json(self) -> str:
@@ -68,6 +70,11 @@ class Report:
             names = (_FORMULA.sub(r"\1'", row[name]) for name in self.groups)
             writer.writerow([*names, *(row[name] for name in self.measures)])
         return text.getvalue()
+
+    @functools.cached_property
+    def _money_digits(self) -> int:
+        """Two, or as many as show three figures of the total cost."""
+        return max(2, 2 - math.floor(math.log10(self.total().get("cost") or 1)))
 
     def _row(self, given: admin.UsageRow) -> Row:
         row = {name: getattr(given, name) for name in (*self.groups, *_COUNTS)}
