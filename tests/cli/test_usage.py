@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tests.processes import free_address, warmlane
 from tests.router.configs import config
 from warmlane.v1 import admin_pb2 as admin
 from warmlane_cli.commands.check import overcommitment
@@ -77,6 +78,11 @@ def test_a_side_wins_only_with_enough_data_and_a_clear_lead(count, low, more_is_
     a = admin.Estimate(count=99, mean=1, low=0, high=2)
     b = admin.Estimate(count=count, mean=3, low=low, high=4)
     assert comparison.verdict({"a": a, "b": b}, more_is_better) == verdict
+
+
+def test_a_caller_with_no_key_is_told_of_both_kinds(tmp_path):
+    done = warmlane("usage", "--address", free_address(), env={"XDG_STATE_HOME": str(tmp_path)})
+    assert "WARMLANE_ADMIN_KEY" in done.stderr and "WARMLANE_API_KEY" in done.stderr
 
 
 def test_guarantees_beyond_the_cores_get_a_warning():

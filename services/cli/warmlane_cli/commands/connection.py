@@ -65,16 +65,19 @@ def as_operator(
     folder: Path | None,
     tls: bool,
     ca_file: Path | None,
-    or_else: str | None = None,
+    takes_tenant_key: bool = False,
 ) -> contextlib.AbstractContextManager["Client"]:
-    """Connects with the admin key. `or_else` is a key to use if there is none."""
+    """Connects with the admin key. With `takes_tenant_key`, it falls back to a tenant's."""
     address, folder = locate(address, folder)
     if address is None:
         raise UserError(
             f"found no running warmlane in {folder}. Start one with `warmlane up`, or pass "
             "--address."
         )
-    if not (key := admin_key(folder) or or_else):
+    key = admin_key(folder)
+    if not key and takes_tenant_key and not (key := os.environ.get("WARMLANE_API_KEY")):
+        raise UserError(f"{no_admin_key(address)} For a tenant's own usage, set WARMLANE_API_KEY.")
+    if not key:
         raise no_admin_key(address)
     return connect(route(address, folder, tls, ca_file), key)
 

@@ -1,7 +1,6 @@
 """`warmlane usage`."""
 
 import calendar
-import os
 import sys
 from datetime import datetime
 from pathlib import Path
@@ -60,8 +59,7 @@ def usage(
     if price is not None and not 0 <= price <= 10**9:
         raise UserError(f"--price is {price:g}, but should be from 0 to 1,000,000,000.")
     scope, groups = _scope(month, first, last, tenant), _groups(by or ["tenant"])
-    tenant_key = os.environ.get("WARMLANE_API_KEY")
-    with connection.as_operator(address, state_dir, tls, ca_file, or_else=tenant_key) as client:
+    with connection.as_operator(address, state_dir, tls, ca_file, takes_tenant_key=True) as client:
         if compare is not None:
             sides = client.compare_alias(compare, timeout=_TIMEOUT_SECONDS, **scope)
             text = comparison.as_text(compare, sides, _price(price, sides))
