@@ -72,7 +72,7 @@ constexpr int WIDTH_MULTIPLE = 16;
 
 struct Attention {
   Array queries;    // float [dimension, token, head, slice]
-  Array keys;       // Half [dimension, cell, KV head, slice or 1]
+  Array keys;       // Half or Q8_0 [dimension, cell, KV head, slice or 1]
   Array values;     // Like `keys`.
   Array mask;       // Half [column, token, 1, slice or 1], which is added to the scores.
   Array mask_bits;  // MaskBits [column / 64, token, 1, slice or 1]
@@ -83,6 +83,18 @@ struct Attention {
   const float* sinks;  // If not null: for each head, the score of a cell whose value is zero.
   float scale;
   float score_cap;  // If not 0, scores become cap * tanh(score / cap).
+  bool has_q8_cells = false;
+};
+
+constexpr int MAX_RANK = 512, RANK_MULTIPLE = 4, LOW_RANK_TOKENS = 4;
+
+// What an adapter adds to one matrix of `rows` by `columns`, which are multiples of WIDTH_MULTIPLE.
+struct LowRank {
+  const Half* a;  // [column, rank]
+  const Half* b;  // [row % WIDTH_MULTIPLE, rank, row / WIDTH_MULTIPLE]
+  int64_t rows, columns;
+  int rank;
+  float scale;
 };
 
 struct Range {
@@ -95,6 +107,10 @@ struct Kernels {
   int tile_queries;  // The most efficient number of queries of one KV head for `attend`.
   void (*read_mask)(const Half* mask, int64_t columns, MaskBits* bits);
   void (*attend)(const Attention&, int64_t slice, Range tokens, Range kv_heads);
+
+  // For up to LOW_RANK_TOKENS tokens. A token's results do not depend on the other tokens.
+  void (*add_low_rank)(const LowRank&, const float* const* inputs, float* const* outputs,
+                       int tokens);
 
   // The row kernels. `out` may be one of the inputs.
   void (*add)(float* out, const float* a, const float* b, int64_t width);

@@ -13,7 +13,8 @@ constexpr int PROMPT_TILES = 4;     // From this many on, a job has one head, to
 bool is_covered(const Tensor* node) {
   const Tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
   const auto fits = [&](const Tensor* cache) {
-    return cache->type == Type::F16 && cache->nb[0] == sizeof(Half) &&
+    const bool is_halves = cache->type == Type::F16 && cache->nb[0] == sizeof(Half);
+    return (is_halves || cache->type == Type::Q8_0) && cache->type == k->type &&
            cache->ne[0] % WIDTH_MULTIPLE == 0 && cache->ne[0] <= MAX_HEAD_SIZE &&
            cache->ne[2] == k->ne[2] && (node->src[5] || cache->ne[3] == q->ne[3]);
   };
@@ -43,8 +44,8 @@ bool Planner::add_attention(Tensor* node) {
   const Tensor *q = node->src[0], *k = node->src[1], *sinks = node->src[4];
   const int64_t tokens = q->ne[1], slices = q->ne[3], kv_heads = k->ne[2];
   // ggml divides one token's cells among the threads, which is faster if our jobs would leave most
-  // threads idle.
-  if (4 * tokens * slices * kv_heads <= program.threads) return false;
+  // threads idle. It does that only for F16 cells.
+  if (k->type == Type::F16 && 4 * tokens * slices * kv_heads <= program.threads) return false;
 
   const int64_t most_tokens = std::max<int64_t>(1, kernels->tile_queries * kv_heads / q->ne[2]);
   const int64_t fair_tokens = divide_up(tokens, divide_up(program.threads, slices * kv_heads));
@@ -65,6 +66,7 @@ bool Planner::add_attention(Tensor* node) {
       .sinks = sinks ? static_cast<float*>(sinks->data) : nullptr,
       .scale = float_param(node, 0),
       .score_cap = float_param(node, 2),
+      .has_q8_cells = k->type == Type::Q8_0,
   };
   const auto compute = [=, &op, kernels = kernels](int64_t job) {
     const int64_t share = job / tiles / slices, slice = job / tiles % slices,

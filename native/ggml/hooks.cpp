@@ -2,11 +2,12 @@
 // ggml only through such pointers, so it needs llama.cpp neither to compile nor to link.
 
 #include <algorithm>
-#include <optional>
 #include <utility>
 
 #include "../sets/supported.h"
+#include "memory.h"
 #include "planner.h"
+#include "shards.h"
 
 namespace warmlane {
 namespace {
@@ -18,17 +19,29 @@ Registry stock_registry;
 std::atomic<decltype(Backend::graph_compute)> stock_graph_compute;
 std::vector<BufferType*> extra_buffer_types;  // Ours, then ggml's, then null.
 
-Status graph_compute(Backend* backend, Graph* graph) {
-  // llama.cpp runs the same graph again while a step's shape stays the same.
-  thread_local std::optional<Program> program;
-  thread_local uint64_t planned_uid = 0;
+// llama.cpp runs the same graph again while a step's shape stays the same.
+struct Planned {
+  const Backend* backend = nullptr;
+  uint64_t uid = 0;
+  bool has_adapters = false;
+  std::unique_ptr<Program> program;
+};
+
+Program& program_for(const Backend* backend, const Graph* graph) {
+  thread_local Planned latest, other;  // A model and its draft model take turns on one thread.
   thread_local std::vector<char> input_memory;
+  if (latest.backend != backend) std::swap(latest, other);
   const int threads = backend->context->n_threads;
-  if (!graph->uid || graph->uid != planned_uid || threads != program->threads) {
-    Planner(program.emplace(threads), input_memory).add({graph->nodes, size_t(graph->n_nodes)});
-    planned_uid = graph->uid;
+  if (!graph->uid || graph->uid != latest.uid || threads != latest.program->threads ||
+      adaptation.is_active() != latest.has_adapters) {
+    latest = {backend, graph->uid, adaptation.is_active(), std::make_unique<Program>(threads)};
+    Planner(*latest.program, input_memory).add({graph->nodes, size_t(graph->n_nodes)});
   }
-  std::vector<Tensor*>& nodes = program->start();
+  return *latest.program;
+}
+
+Status graph_compute(Backend* backend, Graph* graph) {
+  std::vector<Tensor*>& nodes = program_for(backend, graph).start();
   Graph stages = *graph;
   stages.nodes = nodes.data();
   stages.n_nodes = nodes.size();
@@ -94,6 +107,31 @@ extern "C" void warmlane_select(Device* cpu, const char* set_name, uint64_t weig
     if (!std::strcmp(set.name, set_name)) selection.kernels = set.kernels;
   }
   if (selection.kernels && !panels_buffer_type.device) install(cpu);
+}
+
+// Gives the next models that many shards, or gives one shard its CPUs.
+extern "C" void warmlane_count_shards(size_t shards) { shard_cpus.assign(shards, {}); }
+extern "C" void warmlane_place_shard(size_t shard, const int* cpus, size_t count) {
+  shard_cpus.at(shard).assign(cpus, cpus + count);
+}
+
+extern "C" void warmlane_share_panels(int descriptor, bool is_packed) {
+  shared_file = {descriptor, is_packed};
+}
+
+extern "C" void warmlane_map_lazily(Device* cpu, bool on) { map_lazily(cpu, on); }
+extern "C" void warmlane_begin_survey() { begin_survey(); }
+extern "C" void warmlane_release_unread() { release_unread(); }
+
+extern "C" Adapter* warmlane_new_adapter() { return new Adapter; }
+extern "C" void warmlane_free_adapter(Adapter* adapter) { delete adapter; }
+extern "C" void warmlane_add_low_rank(Adapter* adapter, const char* matrix, const LowRank* op) {
+  (*adapter)[matrix] = *op;
+}
+
+extern "C" void warmlane_adapt(const Adapter* const* adapters, const bool* has_logits,
+                               size_t tokens) {
+  adaptation = Adaptation({adapters, tokens}, has_logits);
 }
 
 #pragma GCC visibility pop

@@ -84,16 +84,19 @@ struct BufferType {
 };
 
 struct Buffer {
-  void* free_buffer;
+  void (*free_buffer)(Buffer*);
   void* (*get_base)(Buffer*);
   Status (*init_tensor)(Buffer*, Tensor*);
   void* memset_tensor;
   void (*set_tensor)(Buffer*, Tensor*, const void* data, size_t offset, size_t size);
-  void* get_tensor;
+  void (*get_tensor)(Buffer*, const Tensor*, void* data, size_t offset, size_t size);
   void* unused_2d[2];
   void* cpy_tensor;
-  void* unused[5];
+  void (*clear)(Buffer*, uint8_t value);
+  void* unused[4];
   BufferType* buft;
+  void* context;
+  size_t size;
 };
 
 struct CpuContext {

@@ -18,15 +18,17 @@ bool needs_computing(const Tensor* node) {
 void Planner::add(std::span<Tensor*> all_nodes) {
   std::vector<Tensor*> nodes;
   std::copy_if(all_nodes.begin(), all_nodes.end(), std::back_inserter(nodes), needs_computing);
-  for (size_t i = 0; i < nodes.size(); i++) {
+  for (size_t i = 0, taken; i < nodes.size(); i += taken) {
     Tensor* node = nodes[i];
+    taken = 1;
     if (!is_in_panels(node->src[0])) {
       if (!kernels || !(add_attention(node) || add_row_operation(node))) program.add_node(node);
     } else if (node->op == Op::GET_ROWS) {
       add_lookup(node);
     } else {
-      i += add_products(std::span(nodes).subspan(i)) - 1;
+      taken = add_products(std::span(nodes).subspan(i));
     }
+    add_adapters(std::span(nodes).subspan(i, taken));
   }
 }
 

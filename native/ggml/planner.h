@@ -4,6 +4,7 @@
 #include <map>
 #include <span>
 
+#include "adapters.h"
 #include "program.h"
 #include "weights.h"
 
@@ -29,6 +30,9 @@ class Planner {
   // In attention.cpp. A function that returns bool, here and below, says if it covered the node.
   bool add_attention(Tensor* node);
   Array bits_of(const Tensor* mask);
+
+  // In adapters.cpp
+  void add_adapters(std::span<Tensor*> nodes);
 
   // In rows.cpp
   bool add_row_operation(Tensor* node);

@@ -153,7 +153,8 @@ size_t Planner::add_products(std::span<Tensor*> nodes) {
   const Routes& routes = add_routes(program, nodes[0]);
   auto& multiplications = program.make<std::vector<Multiplication>>();
   size_t used_bytes = 0;
-  int64_t panels = 0;
+  const int shards = Weights(nodes[0]->src[0]).shards;
+  auto& panels = program.make<std::vector<int64_t>>(shards);
   for (Tensor* node : nodes) {
     if (!are_siblings(nodes[0], node)) break;
     const Weights weights(node->src[0]);
@@ -169,30 +170,39 @@ size_t Planner::add_products(std::span<Tensor*> nodes) {
       add_quantization(program, source, routes, inputs);
     }
     multiplications.push_back({weights, inputs, static_cast<float*>(node->data)});
-    panels += weights.panels;
+    for (int shard = 0; shard < shards; shard++) panels[shard] += weights.panels_in(shard);
   }
   input_memory.resize(std::max(input_memory.size(), used_bytes));
 
-  const auto compute = [panels, &multiplications, &routes](int64_t job) {
-    int64_t panel = job % panels;
+  const auto compute = [&panels, &multiplications, &routes](int shard, int64_t job) {
+    int64_t panel = job % panels[shard];
     const Multiplication* m = multiplications.data();
-    for (; panel >= m->weights.panels; m++) panel -= m->weights.panels;
-    m->compute(panel, routes.batches[job / panels], routes);
+    for (; panel >= m->weights.panels_in(shard); m++) panel -= m->weights.panels_in(shard);
+    m->compute(shard * m->weights.shard_panels + panel, routes.batches[job / panels[shard]],
+               routes);
   };
-  program.add_jobs([panels, &routes] { return panels * routes.batches.size(); }, compute);
+  const auto count = [&panels, &routes](int shard) {
+    return panels[shard] * routes.batches.size();
+  };
+  program.add_jobs(shards, count, compute);
   return multiplications.size();
 }
 
 void Planner::add_lookup(Tensor* node) {
   const Tensor* ids = node->src[1];
-  const auto compute = [=, weights = Weights(node->src[0])](int64_t row) {
+  const Weights weights(node->src[0]);
+  const auto read = [=](int shard, int64_t row) {
     const int32_t id =
         *reinterpret_cast<int32_t*>(static_cast<char*>(ids->data) + row * ids->nb[0]);
     assert(0 <= id && id < weights.rows);
     const int size = weights.product.panel_rows;
+    if (id / size / weights.shard_panels != shard) return;
     weights.product.read_row(weights.panel(0, id / size), id % size, weights.blocks,
                              RowIndex(node, row).in(node));
   };
+  if (weights.shards > 1)
+    return program.add_jobs(weights.shards, [=](int) { return node->ne[1]; }, read);
+  const auto compute = [=](int64_t row) { read(0, row); };
   program.add_rows({node->ne[1], node->ne[0], {{node, true, true}, {ids, false, false}}, compute});
 }
 

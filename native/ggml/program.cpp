@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "shards.h"
+
 namespace warmlane {
 namespace {
 
@@ -39,22 +41,37 @@ void Program::add_rows(RowOperation operation) {
   chain.push_back(std::move(operation));
 }
 
-// Each thread has a range of adjacent jobs, which lets it prefetch. When it has finished them, it
-// takes jobs from a few other threads.
 void Program::add_jobs(std::function<int64_t()> count, std::function<void(int64_t)> compute) {
+  add_jobs(1, [=](int) { return count(); }, [=](int, int64_t job) { compute(job); });
+}
+
+// Each thread has a range of adjacent jobs, which lets it prefetch. When it has finished them, it
+// takes jobs from a few other threads of its shard.
+void Program::add_jobs(int shards, std::function<int64_t(int)> count,
+                       std::function<void(int, int64_t)> compute) {
   end_chain();
   Cursor* ours = &cursors[job_stages % 2 * threads];
   Cursor* others = &cursors[++job_stages % 2 * threads];
-  add_stage([ours, others, count = std::move(count), compute = std::move(compute)](Thread thread) {
+  add_stage([=, count = std::move(count), compute = std::move(compute)](Thread thread) {
     others[thread.index].taken.store(0, std::memory_order_relaxed);
-    const int64_t jobs = count();
-    for (int distance = 0; distance < thread.count; distance = std::max(1, 2 * distance)) {
-      const int owner = (thread.index + distance) % thread.count;
-      const int64_t first = jobs * owner / thread.count, end = jobs * (owner + 1) / thread.count;
+    if (thread.count < shards) {
+      for (int shard = thread.index; shard < shards; shard += thread.count) {
+        for (int64_t job = 0, jobs = count(shard); job < jobs; job++) compute(shard, job);
+      }
+      return;
+    }
+    const int shard = shard_of(thread.index, thread.count, shards);
+    const int leader = first_thread(shard, thread.count, shards);
+    const int members = first_thread(shard + 1, thread.count, shards) - leader;
+    if (shards > 1) enter_shard(shard);
+    const int64_t jobs = count(shard);
+    for (int distance = 0; distance < members; distance = std::max(1, 2 * distance)) {
+      const int owner = (thread.index - leader + distance) % members;
+      const int64_t first = jobs * owner / members, end = jobs * (owner + 1) / members;
       const auto take = [&] {
-        return first + ours[owner].taken.fetch_add(1, std::memory_order_relaxed);
+        return first + ours[leader + owner].taken.fetch_add(1, std::memory_order_relaxed);
       };
-      for (int64_t job = take(); job < end; job = take()) compute(job);
+      for (int64_t job = take(); job < end; job = take()) compute(shard, job);
     }
   });
 }

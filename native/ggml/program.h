@@ -39,6 +39,9 @@ class Program {
   void add_rows(RowOperation operation);
   // The threads share the jobs from 0 to count(), which is called when the stage runs.
   void add_jobs(std::function<int64_t()> count, std::function<void(int64_t job)> compute);
+  // The same, where each shard has jobs of its own, which only its threads take.
+  void add_jobs(int shards, std::function<int64_t(int shard)> count,
+                std::function<void(int shard, int64_t job)> compute);
 
   // Memory that lives as long as the program.
   template <typename T, typename... Arguments>

@@ -1,12 +1,17 @@
 #include "weights.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cassert>
 #include <memory>
 #include <thread>
 #include <vector>
+
+#include "memory.h"
+#include "shards.h"
 
 namespace warmlane {
 namespace {
@@ -17,6 +22,24 @@ using ggml::BufferType;
 constexpr size_t HUGE_PAGE = 2 << 20;
 constexpr size_t BYTES_WORTH_A_THREAD = 256 << 10;
 
+constexpr size_t ALIGNMENT = 64;
+
+// The `context` of a buffer of panels.
+struct Mapping {
+  int shards;
+  size_t region_bytes;
+  bool is_packed = false;
+  void* reserved = MAP_FAILED;  // With room to align `base` to a huge page.
+  char* base = nullptr;
+
+  size_t bytes() const { return shards * region_bytes; }
+  ~Mapping() {
+    if (reserved != MAP_FAILED) munmap(reserved, bytes() + HUGE_PAGE);
+  }
+};
+
+Mapping* mapping_of(const Buffer* buffer) { return static_cast<Mapping*>(buffer->context); }
+
 // A packed tensor remembers its Product in `extra`, in case the selection changes later.
 const Product* product_of(const Tensor* t) {
   if (t->extra) return static_cast<const Product*>(t->extra);
@@ -24,46 +47,78 @@ const Product* product_of(const Tensor* t) {
   return selected ? selection.kernels->product(t->type) : nullptr;
 }
 
-void pack(Buffer*, Tensor* t, const void* source, size_t offset, size_t size) {
+void pack(Buffer* buffer, Tensor* t, const void* source, size_t offset, size_t size) {
   assert(offset == 0 && size == t->ne[2] * t->nb[2]);
+  if (mapping_of(buffer)->is_packed) return;
   const Weights weights(t);
-  const int64_t panels = t->ne[2] * weights.panels;
-  const int count = std::clamp<size_t>(size / BYTES_WORTH_A_THREAD, 1, selection.packing_threads);
-  const auto pack_share = [&](int share) {
-    for (int64_t p = panels * share / count; p < panels * (share + 1) / count; p++) {
-      const int64_t expert = p / weights.panels, index = p % weights.panels;
+  const size_t most = std::max(1, selection.packing_threads / weights.shards);
+  const int shares = std::clamp<size_t>(size / weights.shards / BYTES_WORTH_A_THREAD, 1, most);
+  const auto pack_share = [&](int shard, int share) {
+    enter_shard(shard);
+    const int64_t each = weights.panels_in(shard), panels = t->ne[2] * each;
+    for (int64_t p = panels * share / shares; p < panels * (share + 1) / shares; p++) {
+      const int64_t expert = p / each, index = shard * weights.shard_panels + p % each;
       const char* rows =
           static_cast<const char*>(source) + expert * t->nb[2] + index * weights.panel_bytes();
       weights.product.pack(rows, weights.rows_in(index), weights.blocks,
                            weights.panel(expert, index));
     }
   };
+  const bool helps = weights.shards == 1;  // Or this thread would stay on one shard's CPUs.
   std::vector<std::thread> threads;
-  for (int share = 1; share < count; share++) threads.emplace_back(pack_share, share);
-  pack_share(0);
+  for (int n = helps; n < weights.shards * shares; n++)
+    threads.emplace_back(pack_share, n / shares, n % shares);
+  if (helps) pack_share(0, 0);
   for (std::thread& thread : threads) thread.join();
 }
 
-// Every step reads all the weights, and with small pages much of that time goes to page tables.
-void prefer_huge_pages([[maybe_unused]] void* base, [[maybe_unused]] size_t size) {
-#ifdef MADV_HUGEPAGE
-  if (std::align(HUGE_PAGE, HUGE_PAGE, base, size))
-    madvise(base, size / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+// Its blocks are taken first, since a write to a mapping cannot report a full disk.
+bool map_shared_file(Mapping& mapping) {
+  const int file = shared_file.descriptor;
+  const size_t offset = shared_file.used_bytes, bytes = mapping.bytes();
+  shared_file.used_bytes += bytes;
+  mapping.is_packed = shared_file.is_packed;
+#ifdef __linux__
+  if (!mapping.is_packed && posix_fallocate(file, offset, bytes)) return false;
+#else
+  if (!mapping.is_packed && ftruncate(file, offset + bytes)) return false;
 #endif
+  const int access = mapping.is_packed ? PROT_READ : PROT_READ | PROT_WRITE;
+  return mmap(mapping.base, bytes, access, MAP_SHARED | MAP_FIXED, file, offset) != MAP_FAILED;
+}
+
+bool map(Mapping& mapping) {
+  size_t room = mapping.bytes() + HUGE_PAGE;
+  void* base = mapping.reserved =
+      mmap(nullptr, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) return false;
+  mapping.base = static_cast<char*>(std::align(HUGE_PAGE, mapping.bytes(), base, room));
+  if (shared_file.descriptor >= 0 && !map_shared_file(mapping)) return false;
+#ifdef MADV_HUGEPAGE
+  // Every step reads all the weights, and with small pages much of that time goes to page tables.
+  madvise(mapping.base, mapping.bytes(), MADV_HUGEPAGE);
+#endif
+  return true;
 }
 
 Buffer* allocate(BufferType* type, size_t size) {
-  BufferType* plain = type->device->get_buffer_type(type->device);
-  Buffer* buffer = plain->alloc_buffer(plain, size);
+  const int shards = shard_cpus.size();
+  const size_t region_bytes = divide_up(divide_up(size, shards), HUGE_PAGE) * HUGE_PAGE;
+  std::unique_ptr<Mapping> mapping(new Mapping{shards, region_bytes});
+  Buffer* buffer = map(*mapping) ? empty_buffer(type->device, size) : nullptr;
   if (!buffer) return nullptr;
-  prefer_huge_pages(buffer->get_base(buffer), size);
   buffer->buft = type;
+  buffer->context = mapping.release();
+  buffer->free_buffer = [](Buffer* buffer) { delete mapping_of(buffer); };
+  buffer->get_base = [](Buffer* buffer) -> void* { return mapping_of(buffer)->base; };
   buffer->init_tensor = [](Buffer*, Tensor* t) -> ggml::Status {
     t->extra = product_of(t);
     return 0;
   };
   buffer->set_tensor = pack;
-  buffer->memset_tensor = buffer->get_tensor = buffer->cpy_tensor = nullptr;
+  buffer->memset_tensor = buffer->cpy_tensor = nullptr;
+  buffer->get_tensor = nullptr;
+  buffer->clear = nullptr;
   return buffer;
 }
 
@@ -72,10 +127,11 @@ Buffer* allocate(BufferType* type, size_t size) {
 ggml::BufferType panels_buffer_type = {
     .get_name = [](BufferType*) { return "PANELS"; },
     .alloc_buffer = allocate,
-    .get_alignment = [](BufferType*) { return size_t{64}; },
+    .get_alignment = [](BufferType*) { return ALIGNMENT; },
     .get_alloc_size = [](BufferType*, const Tensor* t) -> size_t {
       const Weights weights(t);
-      return t->ne[2] * weights.panels * weights.panel_bytes();
+      const size_t part_bytes = t->ne[2] * weights.shard_panels * weights.panel_bytes();
+      return weights.shards * divide_up(part_bytes, ALIGNMENT) * ALIGNMENT;
     },
 };
 
@@ -104,10 +160,21 @@ bool supports_on_panels(const Tensor* node) {
 
 Weights::Weights(const Tensor* t)
     : product(*product_of(t)),
-      data(static_cast<char*>(t->data)),
       rows(t->ne[1]),
       blocks(t->ne[0] / product.block_columns),
-      panels(divide_up(rows, product.panel_rows)) {}
+      panels(divide_up(rows, product.panel_rows)),
+      shards(shard_cpus.size()) {
+  if (t->data && is_in_panels(t)) {  // Before that, only its size is asked for.
+    const Mapping& mapping = *mapping_of(t->buffer);
+    shards = mapping.shards, region_bytes = mapping.region_bytes;
+    data = mapping.base + (static_cast<char*>(t->data) - mapping.base) / shards;
+  }
+  shard_panels = divide_up(panels, shards);
+}
+
+int64_t Weights::panels_in(int shard) const {
+  return std::clamp<int64_t>(panels - shard * shard_panels, 0, shard_panels);
+}
 
 int Weights::rows_in(int64_t index) const {
   return std::min<int64_t>(product.panel_rows, rows - index * product.panel_rows);

@@ -27,7 +27,9 @@ bool attend_together(const Tokens& tokens, Range kv_heads) {
     const int heads = narrow ? NARROW_QUERIES / count : 1;
     for (int64_t head = kv_heads.first; head < kv_heads.end; head += heads) {
       const Range some = {head, std::min(head + heads, kv_heads.end)};
-      if (narrow) finite &= compute<NarrowAttention>(tokens, some, first, count);
+      if (narrow && tokens.op.has_q8_cells)
+        finite &= compute<NarrowAttention<Q8Cells>>(tokens, some, first, count);
+      else if (narrow) finite &= compute<NarrowAttention<HalfCells>>(tokens, some, first, count);
       else if (count <= ELEMENTS) finite &= compute<WideAttention<1>>(tokens, head, first, count);
       else if (count <= 2 * ELEMENTS)
         finite &= compute<WideAttention<2>>(tokens, head, first, count);

@@ -12,6 +12,27 @@ namespace {
 constexpr int BLOCK_CELLS = 32;  // So that a block's keys and values stay in the L1 cache.
 constexpr Half HIDDEN = 0xFC00;  // Minus infinity.
 
+// How one head of a cell is stored. `read` gives the vector that begins at dimension `d`.
+struct HalfCells {
+  static constexpr int bytes(int dimensions) { return dimensions * sizeof(Half); }
+  INLINE static Floats read(const char* row, int d) {
+    return widen(reinterpret_cast<const Half*>(row) + d);
+  }
+};
+
+struct Q8Cells {
+  struct Block {
+    Half scale;
+    int8_t values[32];
+  };
+
+  static constexpr int bytes(unsigned dimensions) { return dimensions * sizeof(Block) / 32; }
+  INLINE static Floats read(const char* row, unsigned d) {
+    const Block& block = reinterpret_cast<const Block*>(row)[d / 32];
+    return widen(block.values + d % 32, block.scale);
+  }
+};
+
 void read_mask(const Half* mask, int64_t columns, MaskBits* bits) {
   for (int64_t first = 0; first < columns; first += 64, mask += 64) {
     const int count = std::min<int64_t>(64, columns - first);
@@ -44,8 +65,8 @@ struct Tokens {
   const Half* mask(int64_t token) const {
     return op.mask.row<Half>(token, 0, slice % op.mask.size[3]);
   }
-  const Half* cell(const Array& cache, int64_t kv_head, int64_t cell) const {
-    return cache.row<Half>(cell, kv_head, op.cell_lists.data ? 0 : slice);
+  const char* cell(const Array& cache, int64_t kv_head, int64_t cell) const {
+    return cache.row<char>(cell, kv_head, op.cell_lists.data ? 0 : slice);
   }
   const float* query(int64_t kv_head, int i) const {
     return op.queries.row<float>(token(i), head(kv_head, i), slice);
@@ -128,8 +149,8 @@ INLINE Floats capped(const Attention& op, Floats scores) {
   return scores < 0.f ? -size : size;
 }
 
-INLINE void prefetch_row(const Half* row, int size) {
-  for (int i = 0; i < size; i += 32) __builtin_prefetch(row + i, 0, 2);
+INLINE void prefetch_row(const char* row, int bytes) {
+  for (int i = 0; i < bytes; i += 64) __builtin_prefetch(row + i, 0, 2);
 }
 
 }  // namespace

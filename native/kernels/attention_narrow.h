@@ -11,6 +11,7 @@ namespace {
 
 constexpr int NARROW_QUERIES = 32;  // The most queries at once, summed over the KV heads.
 
+template <typename Format>
 class NarrowAttention {
  public:
   NarrowAttention(const Tokens& tokens, Range kv_heads, int first_query, int queries)
@@ -36,7 +37,7 @@ class NarrowAttention {
 
   // The rows of one KV head for a block of cells, and the rows to prefetch meanwhile.
   struct Rows {
-    const Half *now[BLOCK_CELLS], *next[BLOCK_CELLS];
+    const char *now[BLOCK_CELLS], *next[BLOCK_CELLS];
   };
 
   void for_each_query(auto visit) {
@@ -93,12 +94,10 @@ class NarrowAttention {
     }
   }
 
-  INLINE void find(const Half** rows, const Array& cache, int64_t kv_head, const Cells& block) {
-    const auto* first = reinterpret_cast<const char*>(tokens.cell(cache, kv_head, 0));
+  INLINE void find(const char** rows, const Array& cache, int64_t kv_head, const Cells& block) {
+    const char* first = tokens.cell(cache, kv_head, 0);
     const size_t stride = cache.stride[1];
-    for (int c = 0; c < BLOCK_CELLS; c++) {
-      rows[c] = reinterpret_cast<const Half*>(first + block.cells[c] * stride);
-    }
+    for (int c = 0; c < BLOCK_CELLS; c++) rows[c] = first + block.cells[c] * stride;
   }
 
   template <int COUNT>
@@ -127,11 +126,11 @@ class NarrowAttention {
       Floats sums[COUNT][CELLS] = {};
       for (int d = 0; d < key_size; d += ELEMENTS) {
         EACH(j, CELLS) {
-          const Floats key = widen(keys.now[first + c + j] + d);
+          const Floats key = Format::read(keys.now[first + c + j], d);
           EACH(i, COUNT) sums[i][j] = fused(key, load(state[i].query + d), sums[i][j]);
         }
       }
-      EACH(j, CELLS) prefetch_row(keys.next[first + c + j], key_size);
+      EACH(j, CELLS) prefetch_row(keys.next[first + c + j], Format::bytes(key_size));
       EACH(i, COUNT)
         EACH(j, CELLS) products[i][c + j] = sums[i][j];
     }
@@ -169,9 +168,9 @@ class NarrowAttention {
     EACH(i, COUNT)
       EACH(v, VECTORS) sums[i][v] = load(state[i].sum + first + v * ELEMENTS);
     for (int c = 0; c < cells; c++) {
-      prefetch_row(values.next[c] + first, VECTORS * ELEMENTS);
+      prefetch_row(values.next[c] + Format::bytes(first), Format::bytes(VECTORS * ELEMENTS));
       EACH(v, VECTORS) {
-        const Floats value = widen(values.now[c] + first + v * ELEMENTS);
+        const Floats value = Format::read(values.now[c], first + v * ELEMENTS);
         EACH(i, COUNT) sums[i][v] = fused(value, all(state[i].weights[c]), sums[i][v]);
       }
     }

@@ -73,11 +73,17 @@ class WideAttention {
   }
 
   void widen_cells(const Array& cache, const Cells& block, int count, const Cells& next) {
-    const int size = cache.size[0];
+    if (op.has_q8_cells) widen_cells<Q8Cells>(cache, block, count, next);
+    else widen_cells<HalfCells>(cache, block, count, next);
+  }
+
+  template <typename Format>
+  void widen_cells(const Array& cache, const Cells& block, int count, const Cells& next) {
+    const int size = cache.size[0], bytes = Format::bytes(size);
     for (int c = 0; c < count; c++) {
-      const Half* halves = tokens.cell(cache, kv_head, block.cells[c]);
-      for (int d = 0; d < size; d += ELEMENTS) store(wide + c * STRIDE + d, widen(halves + d));
-      if (c < next.count) prefetch_row(tokens.cell(cache, kv_head, next.cells[c]), size);
+      const char* row = tokens.cell(cache, kv_head, block.cells[c]);
+      for (int d = 0; d < size; d += ELEMENTS) store(wide + c * STRIDE + d, Format::read(row, d));
+      if (c < next.count) prefetch_row(tokens.cell(cache, kv_head, next.cells[c]), bytes);
     }
   }
 

@@ -19,6 +19,13 @@ INLINE Floats widen(const Half* halves) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(halves)));
 }
 
+INLINE Floats widen(const int8_t* bytes, Half scale) {
+  int8x8_t raw = {};
+  std::memcpy(&raw, bytes, ELEMENTS);
+  const Floats scales = vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(scale)));
+  return (Floats)vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(raw)))) * scales;
+}
+
 INLINE void narrow(Floats floats, Half* halves) {
   vst1_u16(halves, vreinterpret_u16_f16(vcvt_f16_f32(floats)));
 }

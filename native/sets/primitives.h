@@ -35,6 +35,7 @@ constexpr int PANEL_VECTORS = 2;  // So that each load of a token's bytes serves
 INLINE Floats fused(Floats a, Floats b, Floats c);
 INLINE Floats larger(Floats a, Floats b);
 INLINE Floats widen(const Half* halves);
+INLINE Floats widen(const int8_t* bytes, Half scale);
 INLINE void narrow(Floats floats, Half* halves);
 INLINE void keep_low_bytes(Words words, int8_t* bytes);
 

@@ -9,6 +9,7 @@
 #endif
 
 #include "../kernels/attention.h"
+#include "../kernels/low_rank.h"
 #include "../kernels/product.h"
 #include "../kernels/rows.h"
 
@@ -19,6 +20,7 @@ extern constexpr Kernels SET = {
     .tile_queries = WIDE_QUERIES,
     .read_mask = read_mask,
     .attend = attend,
+    .add_low_rank = add_low_rank<>,
     .add = add,
     .scale = scale,
     .swiglu = swiglu,

@@ -46,6 +46,12 @@ INLINE Floats widen(const Half* halves) {
   return SIMD(cvtph_ps)(raw);
 }
 
+INLINE Floats widen(const int8_t* bytes, Half scale) {
+  __m128i raw = {};
+  std::memcpy(&raw, bytes, ELEMENTS);
+  return (Floats)SIMD(cvtepi32_ps)(SIMD(cvtepi8_epi32)(raw)) * _cvtsh_ss(scale);
+}
+
 INLINE void narrow(Floats floats, Half* halves) {
   const RawHalves raw = SIMD(cvtps_ph)(floats, _MM_FROUND_TO_NEAREST_INT);
   std::memcpy(halves, &raw, sizeof raw);

@@ -51,11 +51,23 @@ class Builds:
 
     def sanitized_library(self):
         folder = self._new_folder("library")
-        units = [[*SANITIZED, *unit] for unit in native.graph_units()]
-        objects = [*native.compile_units(native.compiler(), units, folder), *self._x86.values()]
+        objects = [*self._graph.values(), *self._x86.values()]
         built = folder / library.PATH.name
         native.run([*native.compiler(), *SANITIZED, "-shared", *objects, "-o", built])
         return built
+
+    def program_on_graphs(self, source):
+        """With the planner, but with no kernels and no hooks."""
+        objects = [built for name, built in self._graph.items() if name != "hooks"]
+        program = self._new_folder("program") / source.stem
+        native.run([*native.compiler(), *SANITIZED, "-std=c++20", source, *objects, "-o", program])
+        return program
+
+    @functools.cached_property
+    def _graph(self):
+        units = [[*SANITIZED, *unit] for unit in native.graph_units()]
+        objects = native.compile_units(native.compiler(), units, self._new_folder("graph"))
+        return {unit[-1].stem: built for unit, built in zip(units, objects, strict=True)}
 
     @functools.cached_property
     def _x86(self):

@@ -73,8 +73,15 @@ void attention() {
             words = (columns + 63) / 64;
   const float scale = number(), cap = number();
   auto q = take<float>(slices * heads * tokens * key_size);
-  auto k = take<Half>(streams * kv_heads * cells * key_size);
-  auto v = take<Half>(streams * kv_heads * cells * value_size);
+  const bool is_q8 = number();
+  const auto halves = [&](int size) { return is_q8 ? size / 32 * 17 : size; };
+  auto k = take<Half>(streams * kv_heads * cells * halves(key_size));
+  auto v = take<Half>(streams * kv_heads * cells * halves(value_size));
+  const auto cache = [&](vector<Half>& values, int size) {
+    Array array = view(values, halves(size), cells, kv_heads, streams);
+    array.size[0] = size;
+    return array;
+  };
   auto mask = take<Half>(slices * tokens * columns);
   auto lists = take<int32_t>(listed * slices * columns);
   auto sinks = take<float>(has_sinks * heads);
@@ -84,8 +91,8 @@ void attention() {
   vector<float> results(slices * tokens * heads * value_size);
   const Attention op = {
       .queries = view(q, key_size, tokens, heads, slices),
-      .keys = view(k, key_size, cells, kv_heads, streams),
-      .values = view(v, value_size, cells, kv_heads, streams),
+      .keys = cache(k, key_size),
+      .values = cache(v, value_size),
       .mask = view(mask, columns, tokens, 1, slices),
       .mask_bits = view(bits, words, tokens, 1, slices),
       .cell_lists = view(lists, columns, slices, 1, 1),
@@ -93,9 +100,24 @@ void attention() {
       .sinks = has_sinks ? sinks.data() : nullptr,
       .scale = scale,
       .score_cap = cap,
+      .has_q8_cells = is_q8,
   };
   for (int slice = 0; slice < slices; slice++)
     kernels.attend(op, slice, {0, tokens}, {0, kv_heads});
+  give(results);
+}
+
+void low_rank() {
+  const int rows = number(), columns = number(), rank = number();
+  const float scale = number();
+  const int tokens = number();
+  const auto a = take<Half>(rank * columns), b = take<Half>(rows * rank);
+  auto inputs = take<float>(tokens * columns), results = take<float>(tokens * rows);
+  vector<float*> in, out;
+  for (int t = 0; t < tokens; t++)
+    in.push_back(&inputs[t * columns]), out.push_back(&results[t * rows]);
+  kernels.add_low_rank({a.data(), b.data(), rows, columns, rank, scale}, in.data(), out.data(),
+                       tokens);
   give(results);
 }
 
@@ -119,5 +141,8 @@ void rows() {
 int main(int, char** all_arguments) {
   const std::string kernel = all_arguments[1];
   arguments = all_arguments + 2;
-  kernel == "product" ? product() : kernel == "attention" ? attention() : rows();
+  if (kernel == "product") product();
+  else if (kernel == "attention") attention();
+  else if (kernel == "low_rank") low_rank();
+  else rows();
 }

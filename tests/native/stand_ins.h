@@ -31,6 +31,11 @@ INLINE Floats widen(const Half* halves) {
   return by_element<Floats>([=](int i) { return float(__builtin_bit_cast(_Float16, halves[i])); });
 }
 
+INLINE Floats widen(const int8_t* bytes, Half scale) {
+  return by_element<Floats>(
+      [=](int i) { return bytes[i] * float(__builtin_bit_cast(_Float16, scale)); });
+}
+
 INLINE void narrow(Floats floats, Half* halves) {
   for (int i = 0; i < ELEMENTS; i++) halves[i] = __builtin_bit_cast(Half, _Float16(floats[i]));
 }

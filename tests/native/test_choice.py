@@ -14,7 +14,7 @@ from warmlane_engine.backend.kernels.library import STOCK_KERNELS, Kernels
 def choose(best_kernels, tmp_path, monkeypatch):
     monkeypatch.delenv(choice.VARIABLE, raising=False)
     library.activate(STOCK_KERNELS)
-    library._load.cache_clear()
+    library.load.cache_clear()
     yield lambda: choice.use_best_kernels(2, tmp_path / "cache")
     monkeypatch.undo()
     library.activate(best_kernels)

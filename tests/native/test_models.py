@@ -15,14 +15,14 @@ from warmlane_engine.limits import resolve_limits
 from warmlane_engine.models.pull import pull
 
 
-def logits_of_three_sequences(path):
+def logits_of_three_sequences(path, kv_type="f16", between_steps=lambda context: None):
     """Prompts of different lengths, and then steps of decodes with the same graph."""
     rng = np.random.default_rng(0)
     starts = [0, 0, 0]
     rows = []
     with Model(path, load="weights") as model:
         limits = resolve_limits(LimitSettings(max_batch_total_tokens=1024), model.shape(), 10**10)
-        with Context(model, limits, threads=3) as context:
+        with Context(model, limits, threads=3, kv_type=kv_type) as context:
             for lengths in (70, 5, 21), (1, 1, 1), (1, 1, 1), (1, 9, 1), (4, 4, 4):
                 chunks = []
                 for slot, length in enumerate(lengths):
@@ -30,6 +30,7 @@ def logits_of_three_sequences(path):
                     chunks.append(Chunk(slot, slot, starts[slot], tokens, 1))
                     starts[slot] += length
                 rows += context.run(Plan(passes=[chunks])).rows.values()
+                between_steps(context)
     return np.concatenate(rows)
 
 

@@ -8,7 +8,8 @@ VOCABULARY = 301
 WIDTH, HEADS, KV_HEADS, HEAD, FF, EXPERTS, WINDOW, LAYERS = 128, 4, 2, 32, 96, 4, 16, 6
 
 
-def write(path, architecture):
+def write(path, architecture, changes=None):
+    """`changes` are added to the tensors of those names."""
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_tokenizer_model("none")
     describe(writer, architecture)
@@ -21,6 +22,7 @@ def write(path, architecture):
             values = 1 + values / 10
         elif len(shape) > 1:
             values *= shape[-1] ** -0.5
+        values += (changes or {}).get(name, 0)
         is_matrix = (
             len(shape) > 1 and shape[-1] % 32 == 0 and "bias" not in name and "inp" not in name
         )

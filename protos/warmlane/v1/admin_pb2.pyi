@@ -38,6 +38,10 @@ class _EngineStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """It refuses the router's WARMLANE_ENGINE_KEY."""
     ENGINE_STATE_WARMING: _EngineState.ValueType  # 5
     """It has loaded its model, and will take work once it is warm."""
+    ENGINE_STATE_UNLOADED: _EngineState.ValueType  # 6
+    """The entry stands for a model that has idle_unload and no serving engine. It has no address, and
+    its waiting_sequences are the requests that wait for the model to load.
+    """
 
 class EngineState(_EngineState, metaclass=_EngineStateEnumTypeWrapper):
     """Whether an engine takes work."""
@@ -54,6 +58,10 @@ ENGINE_STATE_KEY_REFUSED: EngineState.ValueType  # 4
 """It refuses the router's WARMLANE_ENGINE_KEY."""
 ENGINE_STATE_WARMING: EngineState.ValueType  # 5
 """It has loaded its model, and will take work once it is warm."""
+ENGINE_STATE_UNLOADED: EngineState.ValueType  # 6
+"""The entry stands for a model that has idle_unload and no serving engine. It has no address, and
+its waiting_sequences are the requests that wait for the model to load.
+"""
 global___EngineState = EngineState
 
 @typing.final
@@ -334,6 +342,7 @@ class EngineStatus(google.protobuf.message.Message):
     TOTAL_CELLS_FIELD_NUMBER: builtins.int
     CACHED_CELLS_FIELD_NUMBER: builtins.int
     KERNELS_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
     address: builtins.str
     """Where the router reaches it."""
     model: builtins.str
@@ -360,6 +369,10 @@ class EngineStatus(google.protobuf.message.Message):
     """The instruction set of its kernels, such as "avx2", or "stock" for llama.cpp's own. Empty if it
     has never answered, or runs an older release that does not report this.
     """
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The models that it serves as LoRA adapters of its own."""
+
     def __init__(
         self,
         *,
@@ -375,8 +388,9 @@ class EngineStatus(google.protobuf.message.Message):
         total_cells: builtins.int = ...,
         cached_cells: builtins.int = ...,
         kernels: builtins.str = ...,
+        adapters: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "batch_sequences", b"batch_sequences", "cached_cells", b"cached_cells", "kernels", b"kernels", "max_sequences", b"max_sequences", "model", b"model", "running_sequences", b"running_sequences", "state", b"state", "threads", b"threads", "total_cells", b"total_cells", "used_cells", b"used_cells", "waiting_sequences", b"waiting_sequences"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "address", b"address", "batch_sequences", b"batch_sequences", "cached_cells", b"cached_cells", "kernels", b"kernels", "max_sequences", b"max_sequences", "model", b"model", "running_sequences", b"running_sequences", "state", b"state", "threads", b"threads", "total_cells", b"total_cells", "used_cells", b"used_cells", "waiting_sequences", b"waiting_sequences"]) -> None: ...
 
 global___EngineStatus = EngineStatus
 

@@ -17,6 +17,10 @@ from typing import Any, NoReturn, TypedDict
 
 SUPERVISED = "WARMLANE_SUPERVISED"
 READY = "ready"
+USED = "used "  # From a router, before the name of a model that loads on demand.
+# An engine prints this once it has imported OpenMP, which counts the usable cores at that moment.
+# With more threads than that it runs slowly, so an engine that was pinned earlier could not grow.
+PINNABLE = "pinnable"
 PING = "ping"
 ALIVE = "alive"  # The answer to a ping.
 
@@ -26,6 +30,11 @@ class Order(TypedDict, total=False):
 
     threads: int  # For an engine.
     cores_lock: str  # For an engine: a file that it shares with the others on its cores, or "".
+    cpus: list[int]  # For a sharded engine, which pins its own threads: its CPUs, or none for all.
+    weights_folder: str  # For an engine as it starts: where it shares its weights with others.
+    adapters: dict[str, str]  # For an engine: the path of each, by name.
+    on_demand: dict[str, dict[str, Any]]  # For a router: the models that load when they are used.
+    failed: list[str]  # For a router: the models that it should not wait for.
     engines: list[str]  # For a router or the warmer: the addresses to link to.
     config: dict[str, Any]  # For all but engines: the config that `up` has accepted.
     refusal: str  # For all but engines: why `up` has refused the latest edit, or "".

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 from collections.abc import AsyncIterator
 from concurrent.futures import Executor
@@ -10,7 +11,8 @@ from typing import NamedTuple
 from warmlane.internal.v1.warming_pb2_grpc import WarmingServiceServicer
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.config.schema import EngineSettings
-from warmlane_engine.backend.context import LAYOUT, Context
+from warmlane_engine.backend.context import Context, layout_of
+from warmlane_engine.backend.draft import check_vocabularies
 from warmlane_engine.backend.encoder import Encoder
 from warmlane_engine.backend.input_tokenizers import input_tokenizer
 from warmlane_engine.backend.model import Model
@@ -22,16 +24,20 @@ from warmlane_engine.embedding.runner import EmbeddingRunner
 from warmlane_engine.embedding.warming_service import CachelessWarmingService
 from warmlane_engine.input.chats import Chats, read_template
 from warmlane_engine.input.prepare import Preparer
-from warmlane_engine.limits import Limits
+from warmlane_engine.limits import Limits, as_loaded
 from warmlane_engine.loop.billing import Billing
 from warmlane_engine.loop.runner import GenerationRunner
 from warmlane_engine.loop.step_loop import StepLoop
 from warmlane_engine.rpc import link
+from warmlane_engine.rpc.adapters import ServedAdapters
 from warmlane_engine.rpc.detokenize import TokenDecoder
 from warmlane_engine.rpc.readiness import Readiness
+from warmlane_engine.scheduling.draft_cache import DraftCache
+from warmlane_engine.scheduling.draft_model import MOST_SEQUENCES, DraftModel
 from warmlane_engine.scheduling.packing import Packer
 from warmlane_engine.scheduling.prompt_lookup import PromptLookup
 from warmlane_engine.scheduling.scheduler import Scheduler
+from warmlane_engine.scheduling.speculation import Drafter
 from warmlane_engine.warming.branch_points import BranchingPreparer
 from warmlane_engine.warming.service import WarmingService
 from warmlane_engine.warming.snapshots import Snapshots
@@ -45,32 +51,57 @@ class Parts(NamedTuple):
     readiness: Readiness
     warming: WarmingServiceServicer
     billing: Billing
+    adapters: ServedAdapters
+
+
+class Loaded(NamedTuple):
+    model: Model
+    draft: Model | None
+    served: api.Model
+    limits: Limits
+    shards: int
 
 
 @contextlib.asynccontextmanager
 async def generating(
-    settings: EngineSettings, model: Model, served: api.Model, limits: Limits, steps: Executor
+    settings: EngineSettings, loaded: Loaded, steps: Executor
 ) -> AsyncIterator[Parts]:
-    vocabulary = model.vocabulary()
-    with (
-        Context(model, limits, settings.threads) as context,
-        contextlib.closing(_preparer(settings, vocabulary, served, limits)) as preparer,
-    ):
+    model, draft, served, limits, shards = loaded
+    with contextlib.ExitStack() as scope:
+        context = scope.enter_context(Context(model, limits, settings.threads, settings.kv_type))
+        vocabulary = model.vocabulary()
+        preparer = _preparer(settings, vocabulary, served, limits)
+        scope.callback(preparer.close)
         costs = await asyncio.wrap_future(steps.submit(context.calibrate))
-        scheduler = Scheduler(limits, costs, settings.threads, new_cache, PromptLookup())
-        step_loop = StepLoop(scheduler, GenerationRunner(scheduler, context))
+        drafter: Drafter = PromptLookup()
+        draft_context = None
+        if draft:
+            check_vocabularies(model, draft)
+            own_limits = _draft_limits(limits, draft)
+            draft_context = scope.enter_context(Context(draft, own_limits, settings.threads))
+            own_costs = await asyncio.wrap_future(steps.submit(draft_context.calibrate))
+            token_ids = min(model.vocabulary_size, draft.vocabulary_size)
+            drafter = DraftModel(DraftCache(draft_context, own_limits, own_costs, token_ids), costs)
+        scheduler = Scheduler(limits, costs, settings.threads, new_cache, drafter)
+        scheduler.fewest_threads = shards
+        step_loop = StepLoop(scheduler, GenerationRunner(scheduler, context, draft_context))
         readiness = Readiness(warming=settings.warming_timeout is not None)
-        layout = f"{served.digest}, {LAYOUT}"
-        snapshots = Snapshots(scheduler, context, layout, model.shape())
-        with contextlib.closing(Billing(step_loop)) as billing:
-            warming = WarmingService(step_loop, preparer, readiness, scheduler, snapshots, billing)
-            yield Parts(step_loop, context, preparer, vocabulary, readiness, warming, billing)
+        adapters = ServedAdapters(model, served, readiness.note_new_adapters)
+        layout = f"{served.digest}, {layout_of(settings.kv_type)}"
+        shape = as_loaded(model.shape(), settings)
+        snapshots = Snapshots(scheduler, context, layout, shape)
+        billing = scope.enter_context(contextlib.closing(Billing(step_loop)))
+        warming = WarmingService(
+            step_loop, preparer, readiness, scheduler, snapshots, billing, adapters
+        )
+        yield Parts(step_loop, context, preparer, vocabulary, readiness, warming, billing, adapters)
 
 
 @contextlib.asynccontextmanager
 async def encoding(
-    settings: EngineSettings, model: Model, served: api.Model, limits: Limits, steps: Executor
+    settings: EngineSettings, loaded: Loaded, steps: Executor
 ) -> AsyncIterator[Parts]:
+    model, _, served, limits, _ = loaded
     with Encoder(model, limits, settings.threads) as encoder:
         tokenizer = input_tokenizer(model)
         preparer = (
@@ -83,11 +114,24 @@ async def encoding(
         step_loop = StepLoop(packer, EmbeddingRunner(packer, encoder))
         readiness = Readiness(warming=False)  # Calibration was all the warm-up that it needs.
         warming = CachelessWarmingService(served, readiness)
+        adapters = ServedAdapters(model, served, readiness.note_new_adapters)  # It refuses any.
         with contextlib.closing(Billing(step_loop)) as billing:
-            yield Parts(step_loop, encoder, preparer, tokenizer, readiness, warming, billing)
+            yield Parts(
+                step_loop, encoder, preparer, tokenizer, readiness, warming, billing, adapters
+            )
 
 
 BY_TASK = {"generate": generating, "embed": encoding, "rerank": encoding}
+
+
+def _draft_limits(limits: Limits, draft: Model) -> Limits:
+    return dataclasses.replace(
+        limits,
+        max_total_tokens=min(limits.max_total_tokens, draft.shape().context_tokens),
+        max_batch_prefill_tokens=256,
+        max_sequences=MOST_SEQUENCES,
+        rollback_tokens=None,
+    )
 
 
 def _preparer(

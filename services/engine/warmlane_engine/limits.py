@@ -1,10 +1,10 @@
 """The five limits of an engine, from the operator's settings, the model and the memory budget."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from warmlane_common.config.schema import LimitSettings
+from warmlane_common.config.schema import LimitSettings, LoadSettings
 from warmlane_common.config.units import format_bytes
 from warmlane_common.errors import UserError
 
@@ -81,6 +81,23 @@ class Limits:
         return _sequence_ids(self.max_sequences) - 1
 
 
+def as_loaded(shape: Shape, settings: LoadSettings, draft: Shape | None = None) -> Shape:
+    """The shape with its type of cells, and with its draft model's weights and cells added."""
+    if shape.task != "generate" and (settings.draft or settings.kv_type != "f16"):
+        name = "draft" if settings.draft else "kv_type"
+        raise UserError(f"{name} is only for a model that generates text.")
+    if settings.kv_type == "q8_0":  # 34 bytes for 32 values, instead of 64.
+        shape = replace(shape, cell_bytes=shape.cell_bytes * 34 // 64)
+    if not draft:
+        return shape
+    if draft.task != "generate" or draft.recurrent:
+        raise UserError("a draft model must generate text, and cannot have a recurrent state.")
+    weights_bytes = shape.weights_bytes + draft.weights_bytes
+    return replace(
+        shape, weights_bytes=weights_bytes, cell_bytes=shape.cell_bytes + draft.cell_bytes
+    )
+
+
 def resolve_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> Limits:
     """Fills in what `settings` leaves unset, and refuses what the model or memory cannot do."""
     if shape.task != "generate":
@@ -119,6 +136,16 @@ def resolve_limits(settings: LimitSettings, shape: Shape, memory_bytes: int) -> 
         partial_hits=shape.partial_hits,
         rollback_tokens=rollback_tokens,
     )
+
+
+def describe(shape: Shape, limits: Limits) -> dict[str, Any]:
+    """The fields of the API's `Model` that are known before it has loaded."""
+    return {
+        "max_input_length": limits.max_input_length,
+        "max_total_tokens": limits.max_total_tokens,
+        "embedding_dimensions": shape.embedding_dimensions,
+        "reranks": shape.task == "rerank",
+    }
 
 
 def engine_bytes(shape: Shape, limits: Limits) -> int:

@@ -44,6 +44,7 @@ class LiveConfig:
         self._preparing: asyncio.Task[None] | None = None
         self._warm_by = 0.0
         self.supervisor_problem = ""
+        self.failed_models: set[str] = set()
         self.admission = Admission(self.policy, time.monotonic)
         self._set_warming(self.policy.config)
 
@@ -53,6 +54,7 @@ class LiveConfig:
 
     def problems(self) -> list[str]:
         problems = [self._refusal, self.supervisor_problem, *self._mismatches]
+        problems += (p for link in self._pool.links if link.serving for p in link.adapter_problems)
         if awaited := ", ".join(sorted(self._transition.awaited)):
             problems.append(f"the old models and aliases stay until an engine serves {awaited}.")
         if moves := [f"{move.model} for {move.tenant}" for move in self._moves]:
@@ -100,15 +102,17 @@ class LiveConfig:
             self._warmer.config_fingerprint = fingerprint(config)
 
     def _follow_moves(self, renew_deadline: bool) -> None:
-        if not self._warmer:
+        # A model that is unloaded is warmed as it loads.
+        moves = [move for move in self._transition.moves if move.model not in self._pool.unloaded]
+        if not (self._warmer and moves):
+            self.stop_preparing()
             self._transition.finish_moves()
-        elif self._transition.moves != self._moves:
+        elif moves != self._moves:
             self.stop_preparing()
             if renew_deadline:
                 self._warm_by = time.monotonic() + self.policy.config.warming.timeout
-            if self._transition.moves:
-                self._moves = self._transition.moves
-                self._preparing = asyncio.create_task(self._prepare(self._warmer))
+            self._moves = moves
+            self._preparing = asyncio.create_task(self._prepare(self._warmer))
 
     async def _prepare(self, warmer: WarmerClient) -> None:
         started = time.monotonic()

@@ -98,7 +98,9 @@ async def serve(
         if ledger:
             await ledger.open()
             background.append(group.create_task(ledger.run()))
-        if not inherited:
+        if inherited:
+            background.append(group.create_task(pool.demand.keep_reporting()))
+        else:
             background.append(group.create_task(_reload(source, live)))
         if warmer:
             background.append(group.create_task(warmer.send_forever(sample_queue)))
@@ -115,6 +117,10 @@ async def serve(
                 live.reload(decision)
             if "engines" in order:
                 pool.set_addresses(order["engines"], dispatcher)
+            if "on_demand" in order:
+                pool.demand.follow(order["on_demand"])
+                live.failed_models = set(order["failed"])
+                pool.refresh()
             live.supervisor_problem = order.get("problem", live.supervisor_problem)
 
         finding = discovery.follow_engines(network.engines, lambda found: obey({"engines": found}))
@@ -147,6 +153,7 @@ async def _follow_engines(live: LiveConfig, pool: Pool, server: Server) -> None:
         pool.changed.clear()
         live.advance()
         await server.set_serving(bool(pool.models.keys() & live.policy.routes.keys()))
-        if not announced and pool.models.keys() >= live.policy.config.models.keys():
+        bases = {name for name, model in live.policy.config.models.items() if model.source}
+        if not announced and pool.models and pool.models.keys() >= bases - live.failed_models:
             announced = True
             lifecycle.tell_supervisor(lifecycle.READY)

@@ -55,8 +55,9 @@ def observe(
         _observe_ledger(live, ledger)
 
     def serving_engines() -> Series:
-        models = [link.model.name for link in list(pool.links) if link.serving]
-        return [(models.count(name), {"model": name}) for name in live.policy.config.models]
+        models = [name for link in list(pool.links) if link.serving for name in link.models]
+        expected = live.policy.config.models.keys() - pool.unloaded
+        return [(models.count(name), {"model": name}) for name in expected]
 
     _gauge("model.serving_engines", "Warm engines that take work.", serving_engines)
     _gauge(

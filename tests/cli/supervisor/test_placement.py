@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from tests.topologies import EPYC, KUNPENG, XEON, fake_root
 from warmlane_cli.commands.check import describe
-from warmlane_cli.supervisor.placement import Placement, divide_memory, place
+from warmlane_cli.supervisor.memory import divide_memory
+from warmlane_cli.supervisor.placement import Placement, Wish, place
 from warmlane_cli.supervisor.rollout import wanted_engines
 from warmlane_common.config.schema import Config
 from warmlane_common.machine import Topology, read_topology
@@ -128,3 +129,26 @@ def test_check_prints_the_division(machines, model_path, monkeypatch):
     assert "engine 2 24 threads on CPUs 24-47,72-95" in lines
     (memory,) = [line for line in lines if line.startswith("memory of each engine")]
     assert 1024 - 6 <= int(memory.split()[4]) <= 1024  # KV cells come in blocks of under 6 MiB.
+
+
+def test_an_engine_gets_the_threads_that_it_wishes_and_the_others_share_the_rest(machines):
+    small, rest, other = place(machines["xeon"], [None] * 3, [Wish(4), Wish(), Wish()])
+    assert (small.threads, len(small.nodes), rest.threads + other.threads) == (4, 1, 20)
+    assert not (small.cpus & rest.cpus or small.cpus & other.cpus or rest.cpus & other.cpus)
+    assert place(machines["xeon"], [None], [Wish(4)]) == [Placement(4)]
+    assert [p.threads for p in place(Topology(8), [None] * 2, [Wish(2), Wish()])] == [2, 6]
+
+
+def test_a_sharded_engine_gets_equally_many_cores_of_each_node(machines):
+    sharded, other = place(machines["xeon"], [None] * 2, [Wish(sharded=True), Wish()])
+    assert [sum(cpu % 2 == node for cpu in sharded.cpus) for node in (0, 1)] == [12, 12]
+    assert (other.threads, other.cpus & sharded.cpus) == (12, set())
+
+
+@given(wishes=st.lists(st.builds(Wish, st.none() | st.integers(1, 60), st.booleans()), max_size=60))
+def test_no_wishes_give_a_core_away_twice_or_leave_an_engine_none(machines, wishes):
+    placements = place(machines["epyc"], [None] * len(wishes), wishes)
+    assert all(1 <= p.threads <= (w.threads or 48) for p, w in zip(placements, wishes, strict=True))
+    assert sum(p.threads for p in placements) <= max(48, len(wishes))
+    cpus = [cpu for placement in placements for cpu in placement.cpus]
+    assert len(cpus) == len(set(cpus))

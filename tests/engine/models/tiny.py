@@ -123,7 +123,7 @@ def _mlp_shapes(name, hidden, inner):
     return {f"{name}.{part}_proj": shape for part, shape in shapes.items()}
 
 
-def _layer_shapes(config):
+def layer_shapes(config):
     kind, hidden, inner = (
         config["architectures"][0],
         config["hidden_size"],
@@ -165,7 +165,7 @@ def random_weights(config):
     if not config["tie_word_embeddings"]:
         shapes["lm_head"] = shapes["model.embed_tokens"]
     for n in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{n}.{name}": s for name, s in _layer_shapes(config).items()}
+        shapes |= {f"model.layers.{n}.{name}": s for name, s in layer_shapes(config).items()}
     kind = config["architectures"][0]
     norm_mean = 0 if kind.startswith("Gemma3") else 1
     draw = np.random.default_rng(0)

@@ -46,19 +46,11 @@ async def channel(model_path, best_kernels):
         model = scope.enter_context(Model(model_path, load="weights"))
         served = api.Model(name="chat", max_input_length=255, max_total_tokens=256)
         limits, thread = Limits(255, 256, 64, 512, 20, 8), ThreadPoolExecutor(1)
-        (
-            step_loop,
-            _,
-            preparer,
-            decoder,
-            readiness,
-            warming,
-            billing,
-        ) = await scope.enter_async_context(
-            assembly.generating(settings, model, served, limits, thread)
-        )
+        loaded = assembly.Loaded(model, None, served, limits, shards=1)
+        parts = await scope.enter_async_context(assembly.generating(settings, loaded, thread))
+        step_loop, _, preparer, decoder, readiness, warming, billing, adapters = parts
         server = grpc.aio.server()
-        service = EngineService(step_loop, preparer, decoder, readiness, billing, "stock")
+        service = EngineService(step_loop, preparer, decoder, readiness, billing, "stock", adapters)
         engine_pb2_grpc.add_EngineServiceServicer_to_server(service, server)
         warming_pb2_grpc.add_WarmingServiceServicer_to_server(warming, server)
         server.add_insecure_port(address)

@@ -22,6 +22,7 @@ from warmlane_engine.limits import resolve_limits
 from warmlane_engine.scheduling.costs import CostModel, Terms
 from warmlane_engine.scheduling.profile import Profile
 from warmlane_engine.scheduling.scheduler import Scheduler
+from warmlane_engine.scheduling.speculation import Drafter
 from warmlane_engine.warming import snapshots
 from warmlane_engine.warming.snapshots import Snapshots, UnfitPiece
 
@@ -46,7 +47,7 @@ def text(seed, length):
     return list(random.Random(seed).randbytes(length))
 
 
-class Engine:
+class Engine(Drafter):
     """Each sequence is answered with given tokens, so that a near tie cannot change its course."""
 
     def __init__(self, model, scope, cells=1024, sequences=8):

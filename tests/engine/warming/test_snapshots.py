@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.native.references import stock_kernels
-from warmlane_engine.backend.context import LAYOUT, Context
+from warmlane_engine.backend.context import Context, layout_of
 from warmlane_engine.backend.model import Model
 from warmlane_engine.cache.cache import NoRoom
 from warmlane_engine.cache.radix import RadixCache
@@ -90,7 +90,7 @@ def test_cold_cached_and_restored_runs_agree(model, prefix, new_engine):
 
 def test_snapshots_from_the_stock_kernels_load_on_ours(model_path, model, prefix, new_engine):
     """A release checks the layout's name, so changing it would discard all stored snapshots."""
-    assert LAYOUT == "llama-cpp-python 0.3.38, unified F16 KV, flash attention, little"
+    assert layout_of("f16") == "llama-cpp-python 0.3.38, unified F16 KV, flash attention, little"
     prompt = prefix + model.vocabulary().encode("\nHow many apples are in locker 3? There are")
     with stock_kernels(), Model(model_path, "weights") as stock, contextlib.ExitStack() as scope:
         earlier = Engine(stock, scope)

@@ -50,6 +50,7 @@ class Engine:
         self.open, self.shares, self.cancelled, self.ids = {}, {}, set(), itertools.count()
         self.queued, self.crashes = set(), []
 
+    models = property(lambda self: {self.model.name: self.model})
     sequences = property(lambda self: len(self.open))
 
     def set_share(self, share):

@@ -56,6 +56,16 @@ def test_an_alias_and_a_default_wait_for_what_the_old_model_has_learned():
         assert served(switch.policy, "web", name) == "b"
 
 
+def test_a_model_that_never_loads_holds_up_only_its_own_alias():
+    def aliased(models, x, y):
+        return config({"web": {}}, models, aliases={"x": {x: 1}, "y": {y: 1}})
+
+    switch = Transition(aliased("ab", x="b", y="a"))
+    switch.begin(aliased("abc", x="a", y="c"), READY)
+    switch.finish_moves()
+    assert [served(switch.policy, "web", name) for name in "xy"] == ["a", "a"]
+
+
 def test_a_new_model_is_loaded_and_then_warmed_while_a_prompt_goes_ahead():
     switch = Transition(edit(models="a"))
     switch.begin(edit(target="b", system_prompt="new"), {"a"})
@@ -158,7 +168,9 @@ class SlowWarmer(warmer_pb2_grpc.WarmerServiceServicer):
 
 
 def live_config(warmer):
-    pool = SimpleNamespace(models=dict.fromkeys(READY), changed=asyncio.Event())
+    pool = SimpleNamespace(
+        models=dict.fromkeys(READY), changed=asyncio.Event(), links=[], unloaded=set()
+    )
     dispatcher = Dispatcher(pool, EngineSelector(sample_queue := SampleQueue()))
     return LiveConfig([edit(system_prompt="old")], pool, dispatcher, sample_queue, warmer)
 

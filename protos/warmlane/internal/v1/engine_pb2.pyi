@@ -125,6 +125,7 @@ class Submission(google.protobuf.message.Message):
     TOKENIZE_FIELD_NUMBER: builtins.int
     RERANK_FIELD_NUMBER: builtins.int
     DETOKENIZE_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the link."""
     timeout_seconds: builtins.float
@@ -145,6 +146,8 @@ class Submission(google.protobuf.message.Message):
     """So many of its inputs have their vectors already. As with generated_ids, it goes on after them."""
     resumed: builtins.bool
     """Another engine had it and was lost. It has waited once, so it goes to the front of its lane."""
+    adapter: builtins.str
+    """The name of one of the engine's adapters. Empty means its model itself."""
     @property
     def request(self) -> warmlane.v1.inference_pb2.GenerateRequest:
         """Validated, and with its seed set."""
@@ -197,9 +200,10 @@ class Submission(google.protobuf.message.Message):
         tokenize: warmlane.v1.inference_pb2.TokenizeRequest | None = ...,
         rerank: warmlane.v1.inference_pb2.RerankRequest | None = ...,
         detokenize: warmlane.v1.inference_pb2.DetokenizeRequest | None = ...,
+        adapter: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "detokenize", b"detokenize", "embed", b"embed", "request", b"request", "rerank", b"rerank", "timeout_seconds", b"timeout_seconds", "tokenize", b"tokenize"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "detokenize", b"detokenize", "embed", b"embed", "embedded_inputs", b"embedded_inputs", "generated_ids", b"generated_ids", "id", b"id", "lane", b"lane", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "request_id", b"request_id", "rerank", b"rerank", "resumed", b"resumed", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "tokenize", b"tokenize", "trace_context", b"trace_context", "uncached", b"uncached"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_timeout_seconds", b"_timeout_seconds", "adapter", b"adapter", "detokenize", b"detokenize", "embed", b"embed", "embedded_inputs", b"embedded_inputs", "generated_ids", b"generated_ids", "id", b"id", "lane", b"lane", "max_input_length", b"max_input_length", "max_new_tokens", b"max_new_tokens", "request", b"request", "request_id", b"request_id", "rerank", b"rerank", "resumed", b"resumed", "tenant", b"tenant", "timeout_seconds", b"timeout_seconds", "tokenize", b"tokenize", "trace_context", b"trace_context", "uncached", b"uncached"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_timeout_seconds", b"_timeout_seconds"]) -> typing.Literal["timeout_seconds"] | None: ...
 
 global___Submission = Submission
@@ -217,6 +221,7 @@ class LinkResponse(google.protobuf.message.Message):
     WARMING_FIELD_NUMBER: builtins.int
     KERNELS_FIELD_NUMBER: builtins.int
     QUEUED_IDS_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
     draining: builtins.bool
     """The engine is shutting down: it finishes what it has, and wants nothing more."""
     warming: builtins.bool
@@ -241,6 +246,10 @@ class LinkResponse(google.protobuf.message.Message):
         only wait, so the router does not suspect them if the engine crashes.
         """
 
+    @property
+    def adapters(self) -> global___Adapters:
+        """Set in the first message, and whenever they change."""
+
     def __init__(
         self,
         *,
@@ -251,11 +260,38 @@ class LinkResponse(google.protobuf.message.Message):
         warming: builtins.bool = ...,
         kernels: builtins.str = ...,
         queued_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        adapters: global___Adapters | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["load", b"load", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "kernels", b"kernels", "load", b"load", "model", b"model", "progress", b"progress", "queued_ids", b"queued_ids", "warming", b"warming"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["adapters", b"adapters", "load", b"load", "model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "draining", b"draining", "kernels", b"kernels", "load", b"load", "model", b"model", "progress", b"progress", "queued_ids", b"queued_ids", "warming", b"warming"]) -> None: ...
 
 global___LinkResponse = LinkResponse
+
+@typing.final
+class Adapters(google.protobuf.message.Message):
+    """The LoRA adapters of an engine."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODELS_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmlane.v1.inference_pb2.Model]:
+        """Each that it serves, as a model. Its digest covers its base too."""
+
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Why it refused others."""
+
+    def __init__(
+        self,
+        *,
+        models: collections.abc.Iterable[warmlane.v1.inference_pb2.Model] | None = ...,
+        problems: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["models", b"models", "problems", b"problems"]) -> None: ...
+
+global___Adapters = Adapters
 
 @typing.final
 class Load(google.protobuf.message.Message):

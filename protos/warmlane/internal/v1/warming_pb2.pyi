@@ -35,6 +35,7 @@ class WatchResponse(google.protobuf.message.Message):
     LAYOUT_FIELD_NUMBER: builtins.int
     WARMING_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
     layout: builtins.str
     """Names the model digest, KV layout and llama.cpp version. A snapshot fits only its own layout."""
     warming: builtins.bool
@@ -45,6 +46,10 @@ class WatchResponse(google.protobuf.message.Message):
     def model(self) -> warmlane.v1.inference_pb2.Model:
         """What it serves."""
 
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WatchResponse]:
+        """The model and layout of each of its adapters, which has a cache of its own."""
+
     def __init__(
         self,
         *,
@@ -52,9 +57,10 @@ class WatchResponse(google.protobuf.message.Message):
         layout: builtins.str = ...,
         warming: builtins.bool = ...,
         draining: builtins.bool = ...,
+        adapters: collections.abc.Iterable[global___WatchResponse] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "layout", b"layout", "model", b"model", "warming", b"warming"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "draining", b"draining", "layout", b"layout", "model", b"model", "warming", b"warming"]) -> None: ...
 
 global___WatchResponse = WatchResponse
 
@@ -109,6 +115,7 @@ class ReplayRequest(google.protobuf.message.Message):
     SHADOW_FIELD_NUMBER: builtins.int
     DISPLACES_FIELD_NUMBER: builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """Whose cache it goes into."""
     shadow: builtins.bool
@@ -117,6 +124,8 @@ class ReplayRequest(google.protobuf.message.Message):
     """
     displaces: builtins.bool
     """Traffic is about to need it, so it may evict what a live request could. Not for a shadow."""
+    adapter: builtins.str
+    """The name of one of the engine's adapters. Empty means its model itself."""
     @property
     def request(self) -> warmlane.v1.inference_pb2.GenerateRequest:
         """Validated. No answer is generated, so only its input and truncate matter."""
@@ -133,9 +142,10 @@ class ReplayRequest(google.protobuf.message.Message):
         shadow: builtins.bool = ...,
         displaces: builtins.bool = ...,
         trace_context: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        adapter: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["displaces", b"displaces", "request", b"request", "shadow", b"shadow", "tenant", b"tenant", "trace_context", b"trace_context"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "displaces", b"displaces", "request", b"request", "shadow", b"shadow", "tenant", b"tenant", "trace_context", b"trace_context"]) -> None: ...
 
 global___ReplayRequest = ReplayRequest
 
@@ -162,13 +172,19 @@ global___ReplayResponse = ReplayResponse
 
 @typing.final
 class ListPrefixesRequest(google.protobuf.message.Message):
-    """Takes no parameters."""
+    """Whose prefixes to list."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    ADAPTER_FIELD_NUMBER: builtins.int
+    adapter: builtins.str
+    """As in ReplayRequest."""
     def __init__(
         self,
+        *,
+        adapter: builtins.str = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter"]) -> None: ...
 
 global___ListPrefixesRequest = ListPrefixesRequest
 
@@ -242,10 +258,13 @@ class SavePieceRequest(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """As in Prefix."""
     start: builtins.int
     """0 for the first piece, and then the end of the one before."""
+    adapter: builtins.str
+    """As in ReplayRequest."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """As in Prefix."""
@@ -256,8 +275,9 @@ class SavePieceRequest(google.protobuf.message.Message):
         tenant: builtins.str = ...,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         start: builtins.int = ...,
+        adapter: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["start", b"start", "tenant", b"tenant", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "start", b"start", "tenant", b"tenant", "token_ids", b"token_ids"]) -> None: ...
 
 global___SavePieceRequest = SavePieceRequest
 
@@ -323,8 +343,11 @@ class LoadPieceRequest(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     PIECE_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """As in Prefix."""
+    adapter: builtins.str
+    """As in ReplayRequest."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """As in Prefix."""
@@ -339,9 +362,10 @@ class LoadPieceRequest(google.protobuf.message.Message):
         tenant: builtins.str = ...,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         piece: global___Piece | None = ...,
+        adapter: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["piece", b"piece"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["piece", b"piece", "tenant", b"tenant", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "piece", b"piece", "tenant", b"tenant", "token_ids", b"token_ids"]) -> None: ...
 
 global___LoadPieceRequest = LoadPieceRequest
 

@@ -1,5 +1,6 @@
 """`warmlane check`."""
 
+import contextlib
 import itertools
 import sys
 from collections import Counter
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from warmlane_cli.supervisor.placement import Placement
     from warmlane_cli.supervisor.rollout import EngineSpec
     from warmlane_common.config.schema import Config
+    from warmlane_common.machine import Topology
 
 
 def check(
@@ -51,13 +53,10 @@ def overcommitment(config: "Config", cores: int) -> str:
 
 def describe(config: "Config", engines: int | None = None) -> Iterator[str]:
     """Yields the lines that say how `up --engines ENGINES` would run `config` on this machine."""
-    from warmlane_cli.supervisor.model_files import measure
-    from warmlane_cli.supervisor.placement import divide_memory, place
     from warmlane_cli.supervisor.rollout import wanted_engines
     from warmlane_common import machine
     from warmlane_common.config.database import OFF
     from warmlane_common.rpc.tls import Certificates
-    from warmlane_engine.limits import useful_bytes
     from warmlane_engine.models.pull import cached
     from warmlane_router.usage.connection import open_database
     from warmlane_warmer.requests_file import read_requests
@@ -79,39 +78,84 @@ def describe(config: "Config", engines: int | None = None) -> Iterator[str]:
     if requests_file := config.warming.requests_file:
         yield f"requests_file  {requests_file} ({len(requests):,} to replay)"
     wanted = wanted_engines(config, topology, engines)
-    paths = {spec: cached(spec.source) for spec in wanted}
-    if missing := [spec.source for spec, path in paths.items() if not path]:
+    sources = [source for spec in wanted for source in (spec.source, spec.load.draft) if source]
+    if missing := [source for source in dict.fromkeys(sources) if not cached(source)]:
         yield from (f"Limits are known once you have run: warmlane pull {s}" for s in missing)
         return
-    files = {spec: measure(path) for spec, path in paths.items() if path}
-    specs = list(Counter(wanted).elements())
-    placements = iter(place(topology, [None] * len(specs)))
-    weights = [files[spec].shape.weights_bytes for spec in specs]
-    useful = [useful_bytes(spec.limits, files[spec].shape) for spec in specs]
-    parts = divide_memory(budget_bytes, weights, useful)
-    for spec, part_bytes in dict(zip(specs, parts, strict=True)).items():
-        try:
-            rows = list(_describe_model(spec, files[spec], part_bytes))
-        except UserError as error:
-            raise UserError(f"models.{spec.name}: {error}") from error
-        rows += [
-            (f"engine {n + 1}", _describe_placement(next(placements))) for n in range(wanted[spec])
-        ]
+    yield from _describe_models(config, wanted, topology, budget_bytes)
+
+
+def _describe_models(
+    config: "Config", wanted: "dict[EngineSpec, int]", topology: "Topology", budget_bytes: int
+) -> Iterator[str]:
+    from warmlane_cli.supervisor.memory import parts_for
+    from warmlane_cli.supervisor.model_files import measure
+    from warmlane_cli.supervisor.placement import place
+    from warmlane_cli.supervisor.rollout import wish_of
+    from warmlane_engine.limits import engine_bytes, resolve_limits
+
+    files = {}
+    for spec in wanted:
+        with _blaming(spec.name):
+            draft = measure(spec.load.draft) if spec.load.draft else None
+            files[spec] = measure(spec.source).for_spec(spec, draft)
+    on_demand = {spec: n for spec, n in wanted.items() if config.models[spec.name].idle_unload}
+    residents = [spec for spec in Counter(wanted).elements() if spec not in on_demand]
+    parts = dict(zip(residents, parts_for(residents, on_demand, files, budget_bytes), strict=True))
+    for spec in residents:
+        with _blaming(spec.name):
+            limits = resolve_limits(spec.limits, files[spec].shape, parts[spec])
+        budget_bytes -= engine_bytes(files[spec].shape, limits)
+    parts |= {spec: budget_bytes // count for spec, count in on_demand.items()}
+    wishes = [wish_of(spec, config) for spec in Counter(wanted).elements()]
+    placements = iter(place(topology, [None] * len(wishes), wishes))
+    for spec, count in wanted.items():
+        with _blaming(spec.name):
+            rows = list(_describe_model(spec, files[spec], parts[spec]))
+        rows += [(f"engine {n + 1}", _describe_placement(next(placements))) for n in range(count)]
+        rows += _describe_adapters(config.adapters_of(spec.name), files[spec])
         yield f"\nmodels.{spec.name}"
         yield from (f"  {key:<26}{value}" for key, value in rows)
     yield ""
+
+
+@contextlib.contextmanager
+def _blaming(model: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"models.{model}: {error}") from error
+
+
+def _describe_adapters(paths: dict[str, str], file: "ModelFile") -> Iterator[tuple[str, object]]:
+    from warmlane_engine.backend.model import Model
+    from warmlane_engine.models import adapter_files
+
+    for name, path in paths.items():
+        with _blaming(name), Model(Path(file.path), load="shape") as base:
+            ranks = [len(delta.a) for delta in adapter_files.read(Path(path), base)]
+        yield "adapter", f"{name}, of rank {max(ranks)} on {len(ranks):,} matrices"
 
 
 def _describe_model(
     spec: "EngineSpec", file: "ModelFile", part_bytes: int
 ) -> Iterator[tuple[str, object]]:
     from warmlane_common.config.schema import LimitSettings
+    from warmlane_engine.backend.draft import check_vocabularies
+    from warmlane_engine.backend.model import Model
     from warmlane_engine.limits import cache_bytes, engine_bytes, resolve_limits
 
     shape = file.shape
     limits = resolve_limits(spec.limits, shape, part_bytes)
     cells = limits.max_batch_total_tokens
     yield "file", file.path
+    if file.draft_path:
+        with (
+            Model(Path(file.path), "shape") as model,
+            Model(Path(file.draft_path), "shape") as draft,
+        ):
+            check_vocabularies(model, draft)
+        yield "draft", file.draft_path
     if shape.task == "embed":
         yield "embedding_dimensions", shape.embedding_dimensions
     if shape.task == "rerank":

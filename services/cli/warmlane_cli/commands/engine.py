@@ -1,5 +1,6 @@
 """`warmlane engine`."""
 
+import os
 from typing import Annotated
 
 from typer import Option
@@ -35,6 +36,19 @@ def engine(
     chat_template_kwargs: Annotated[
         str | None, Option(metavar="JSON", help="Default variables for the template.")
     ] = None,
+    adapter: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=PATH", help="A LoRA adapter, to serve as that model. Repeatable."),
+    ] = None,
+    draft: Annotated[
+        str | None, Option(metavar="SOURCE", help="A small model that guesses tokens for it.")
+    ] = None,
+    kv_type: Annotated[
+        str | None, Option(metavar="TYPE", help="f16 or q8_0. [default: f16]")
+    ] = None,
+    sharded: Annotated[
+        bool, Option("--sharded", help="Divide the weights among the NUMA nodes.")
+    ] = False,
     max_input_length: Limit = None,
     max_total_tokens: Limit = None,
     max_batch_prefill_tokens: Limit = None,
@@ -43,11 +57,15 @@ def engine(
 ) -> None:
     """Run one engine alone, for routers to connect to."""
     flags = {key: value for key, value in locals().items() if value is not None}
-    from warmlane_cli.supervisor.engine_process import PINNABLE
+    from warmlane_common import lifecycle
     from warmlane_common.config.load import validate
     from warmlane_common.config.schema import EngineSettings
-    from warmlane_common.lifecycle import tell_supervisor
     from warmlane_engine.main import serve
 
-    tell_supervisor(PINNABLE)
-    run_service("engine", serve(validate(EngineSettings, flags)))
+    flags["adapters"] = {}
+    for given in flags.pop("adapter", []):
+        own_name, _, path = given.partition("=")
+        flags["adapters"][own_name] = path
+    first_order = lifecycle.peek_first_order() if lifecycle.SUPERVISED in os.environ else {}
+    lifecycle.tell_supervisor(lifecycle.PINNABLE)
+    run_service("engine", serve(validate(EngineSettings, flags), first_order))

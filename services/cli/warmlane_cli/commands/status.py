@@ -53,9 +53,15 @@ def _as_tables(state: "admin.GetStatusResponse") -> str:
         *([table([_KEY_HEADS, *keys])] if keys else []),
         *budget_table([budget for tenant in state.tenants for budget in tenant.budgets]),
         table([_ENGINE_HEADS, *map(_engine_row, state.engines)]),
+        *_adapter_lines(state),
         *(_warmer_parts(state.warmer) if state.HasField("warmer") else ["No warmer answers."]),
     ]
     return "\n\n".join(parts)
+
+
+def _adapter_lines(state: "admin.GetStatusResponse") -> list[str]:
+    listed = {e.model: ", ".join(e.adapters) for e in state.engines if e.adapters}
+    return ["\n".join(f"Adapters of {m}: {names}" for m, names in listed.items())] * bool(listed)
 
 
 def _ledger_lines(ledger: "admin.LedgerStatus") -> list[str]:
@@ -109,7 +115,7 @@ def _engine_row(engine: "admin.EngineStatus") -> list[str]:
         f"{engine.waiting_sequences:,}",
         f"{engine.used_cells:,}/{engine.total_cells:,}",
         f"{engine.cached_cells:,}",
-        engine.address,
+        engine.address or "-",
         engine.kernels or "-",
     ]
 

@@ -1,26 +1,30 @@
-"""The engines of a stack: carries out what `rollout` and `placement` decide."""
+"""The engines of a stack: carries out what `rollout`, `demand` and `placement` decide."""
 
 import asyncio
 import itertools
+import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import structlog
 
-from warmlane_cli.supervisor.engine_process import EngineProcess
-from warmlane_cli.supervisor.model_files import ModelFile, fetch
-from warmlane_cli.supervisor.placement import divide_memory, place, share_cores
-from warmlane_cli.supervisor.rollout import Changes, EngineSpec, Phase, decide, wanted_engines
+from warmlane_cli.supervisor import memory
+from warmlane_cli.supervisor.demand import Demand
+from warmlane_cli.supervisor.engine_process import EngineProcess, Folders
+from warmlane_cli.supervisor.failures import Failures
+from warmlane_cli.supervisor.model_files import Pulls
+from warmlane_cli.supervisor.placement import place, share_cores
+from warmlane_cli.supervisor.rollout import EngineSpec, Phase, decide, wanted_engines, wish_of
 from warmlane_common import machine
-from warmlane_common.config.schema import Config, EngineSettings
+from warmlane_common.config.schema import Config
 from warmlane_common.config.units import format_bytes
 from warmlane_common.errors import UserError
-from warmlane_engine.limits import Task, engine_bytes, resolve_limits, useful_bytes
+from warmlane_engine.limits import Limits, Task, describe, engine_bytes, resolve_limits
 
 log = structlog.get_logger()
 
-# `up` enforces each drain's deadline itself, since that can change after an engine has started.
-_UNLIMITED_SECONDS = 1e9
 _NO_ROOM = (
     "it does not fit in this machine's memory beside the {} of the engines that are on their way "
     "out. Restart `warmlane up` to switch."
@@ -28,51 +32,76 @@ _NO_ROOM = (
 
 
 class Fleet:
-    """Call `reconcile` after `accept`, and whenever `on_change` has been called."""
+    """Call `reconcile` after `accept`, whenever `on_change` has been called, and each second."""
 
     def __init__(
         self,
         config: Config,
         default_engines: int | None,
-        sockets: Path,
+        folders: Folders,
         tasks: asyncio.TaskGroup,
         on_change: Callable[[], None],
     ) -> None:
         self._default_engines = default_engines
-        self._addresses = (f"unix:{sockets}/{index}.sock" for index in itertools.count())
-        self._cores_lock = str(sockets / "cores.lock")
+        self._folders = folders
+        self._addresses = (f"unix:{folders.sockets}/{index}.sock" for index in itertools.count())
         self._tasks = tasks
         self._on_change = on_change
         self._topology = machine.read_topology()
         self._drain_seconds = 0.0
-        self._pulls: dict[str, asyncio.Task[ModelFile | None]] = {}
-        self._model_tasks: dict[str, Task] = {}
+        self._pulls = Pulls(tasks, self._pulled)
+        self._wanted: dict[EngineSpec, int] = {}
+        self.demand = Demand()
+        self._limits: dict[EngineSpec, Limits] = {}  # Of the models that load on demand.
         self.engines: dict[str, EngineProcess] = {}
         self.accept(config)
 
     def accept(self, config: Config) -> None:
+        self._config, self._failures = config, Failures()
         self._wanted = wanted_engines(config, self._topology, self._default_engines)
         self._budget_bytes = config.memory_budget or machine.default_memory_budget()
-        self._warming_seconds = config.warming.timeout
-        self.failures: dict[EngineSpec, str] = {}
+        idle = {name: m.idle_unload for name, m in config.models.items() if m.idle_unload}
+        self.demand.configure(idle, time.monotonic())
         # A stream that began under an earlier config keeps the runtime that it was given.
         runtimes = [tenant.max_runtime for tenant in config.served_tenants.values()]
         self._drain_seconds = max(self._drain_seconds, *runtimes)
+        for engine in self.engines.values():
+            if engine.spec.name in config.models:  # Repeated, so that it reads the files again.
+                engine.order({"adapters": config.adapters_of(engine.spec.name)}, repeat=True)
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """The causes, by model."""
+        return {spec.name: cause for spec, cause in self._failures.causes.items()}
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self._failures.causes.keys() >= self._wanted.keys() and not self._serving()
 
     @property
     def settled(self) -> bool:
-        return not self._pulls and all(engine.started for engine in self.engines.values())
+        failed = self._failures.causes
+        loading = (engine.spec for engine in self.engines.values() if not engine.started)
+        return all(spec in failed for spec in (*self._pulls.running, *loading))
 
     @property
     def serves_every_model(self) -> bool:
-        serving = {e.spec.name for e in self.engines.values() if e.state.phase is Phase.SERVING}
-        return all(spec.name in serving for spec in self._wanted)
+        return all(spec.name in self._serving() or spec in self._limits for spec in self._wanted)
 
     @property
     def encoder_task(self) -> Task | None:
         """None if some model generates text. Otherwise, what the first model does instead."""
-        tasks = [self._model_tasks.get(spec.name, "generate") for spec in self._wanted]
+        tasks = [f.shape.task for spec in self._wanted if (f := self._pulls.files.get(spec))]
         return None if "generate" in tasks else next(iter(tasks), None)
+
+    @property
+    def on_demand(self) -> dict[str, dict[str, Any]]:
+        """For each such model and each of its adapters: its base's name, and its description."""
+        return {
+            name: {"base": spec.name, **describe(self._pulls.files[spec].shape, limits)}
+            for spec, limits in self._limits.items()
+            for name in (spec.name, *self._config.adapters_of(spec.name))
+        }
 
     @property
     def problem(self) -> str:
@@ -81,118 +110,160 @@ class Fleet:
             for engine in self.engines.values()
             if engine.outage
         ]
-        return " ".join(dict.fromkeys([*self.failures.values(), *outages]))
+        crowded = [
+            f"models.{name} waits for memory, which models that are in use hold."
+            for name in self.demand.crowded_out
+        ]
+        return " ".join(dict.fromkeys([*self.failures.values(), *outages, *crowded]))
 
     def reconcile(self) -> None:
-        changes = self._decide()
-        for address in changes.drain:
-            engine = self.engines[address]
+        resting = self._failures.resting(time.monotonic())
+        self._pulls.want(self._wanted.keys() - resting)
+        # Memory is divided among all new engines at once, so they wait for the last pull.
+        are_pulled = self._pulls.running.keys() <= self._failures.causes.keys()
+        if are_pulled:
+            self._start_residents([s for s in self._decide()[0] if s.name not in self.demand])
+        self._follow_demand(may_size=are_pulled)
+        starts, drains = self._decide()
+        for engine in map(self.engines.__getitem__, drains):
             log.info("engine draining", model=engine.spec.name, limit_seconds=self._drain_seconds)
             engine.stop(self._drain_seconds)
-        self._pull({spec.source for spec in changes.start})
-        # Memory is divided among all new engines at once, so they wait for the last pull.
-        pulls = [self._pulls[spec.source] for spec in changes.start]
-        files = [file for pull in pulls if pull.done() and (file := pull.result())]
-        if files and len(files) == len(pulls):
-            self._start(changes.start, files)
-        # Loading and draining engines count too: two engines on one core would stall each other.
-        engines = self.engines.values()
-        placements = place(self._topology, [engine.home for engine in engines])
-        cores_lock = self._cores_lock if share_cores(self._topology, len(engines)) else ""
-        for engine, placement in zip(engines, placements, strict=True):
-            engine.move_to(placement)
-            engine.order({"cores_lock": cores_lock})
+        for spec in starts:
+            if spec in self._limits and self._has_room_for(spec):
+                self._launch(self._prepare(spec, self._room_bytes() // self._wanted[spec]))
+        self._clear_failures()
+        self._place()
 
     def stop(self) -> None:
         """Stops every engine at once. Call it after the router has exited."""
-        self._pull(set())
+        self._pulls.want(set())
         for engine in self.engines.values():
             engine.stop(drain_seconds=0)
 
-    def _decide(self) -> Changes:
+    def _serving(self) -> list[str]:
+        return [e.spec.name for e in self.engines.values() if e.state.phase is Phase.SERVING]
+
+    def _decide(self) -> tuple[list[EngineSpec], list[str]]:
+        """The engines to start whose files are there, and the addresses to drain."""
+        asleep = {
+            s for s in self._wanted if s.name in self.demand and s.name not in self.demand.awake
+        }
+        wanted = self._wanted | dict.fromkeys(asleep, 0)
         states = {address: engine.state for address, engine in self.engines.items()}
-        return decide(self._wanted, self.failures, states)
+        changes = decide(wanted, self._failures.resting(time.monotonic()), states)
+        return [spec for spec in changes.start if spec in self._pulls.files], changes.drain
 
-    def _pull(self, sources: set[str]) -> None:
-        for source in self._pulls.keys() - sources:
-            self._pulls.pop(source).cancel()
-        for source in sources - self._pulls.keys():
-            self._pulls[source] = self._tasks.create_task(self._fetch(source))
-            self._pulls[source].add_done_callback(lambda _: self._on_change())
-
-    async def _fetch(self, source: str) -> ModelFile | None:
-        try:
-            return await fetch(source)
-        except UserError as error:
-            del self._pulls[source]
-            for spec in self._decide().start:
-                if spec.source == source:
-                    self._fail(spec, error)
-            return None
-
-    def _start(self, specs: list[EngineSpec], files: list[ModelFile]) -> None:
+    def _start_residents(self, specs: list[EngineSpec]) -> None:
         """Starts an engine for each spec. If one fails none starts, and memory is divided again."""
-        new = {}
-        staying_bytes, leaving_bytes = self._held_bytes()
-        weights = [file.shape.weights_bytes for file in files]
-        useful = [useful_bytes(e.limits, f.shape) for e, f in zip(specs, files, strict=True)]
-        parts = divide_memory(self._budget_bytes - staying_bytes, weights, useful)
-        free_bytes = machine.usable_memory_bytes() - staying_bytes - leaving_bytes
-        for spec, file, part_bytes in zip(specs, files, parts, strict=True):
-            address = next(self._addresses)
+        if not specs:
+            return
+        new, files = [], self._pulls.files
+        on_demand = {s: n for s, n in self._wanted.items() if s.name in self.demand and s in files}
+        parts = memory.parts_for(specs, on_demand, files, self._room_bytes())
+        held_bytes = sum(engine.held_bytes for engine in self.engines.values())
+        leaving_bytes = held_bytes - sum(engine.held_bytes for engine in self._staying())
+        free_bytes = machine.usable_memory_bytes() - held_bytes
+        for spec, part_bytes in zip(specs, parts, strict=True):
             try:
-                new[address] = engine = self._prepare(spec, file, part_bytes, address)
+                new.append(engine := self._prepare(spec, part_bytes))
                 free_bytes -= engine.held_bytes
                 if leaving_bytes and free_bytes < 0:
                     raise UserError(_NO_ROOM.format(format_bytes(leaving_bytes)))
             except UserError as error:
                 self._fail(spec, error)
+                self._start_residents([other for other in specs if other != spec])
                 return
-        self._pull(set())
-        self.engines |= new
-        for address in new:
-            self._tasks.create_task(self._run(address))
+        for engine in new:
+            self._launch(engine)
 
-    def _held_bytes(self) -> tuple[int, int]:
-        """The memory of the engines that stay, and of those that are being replaced or removed."""
-        stuck = {spec.name for spec in self.failures}
-        staying = sum(
-            engine.held_bytes
-            for engine in self.engines.values()
-            if not engine.stopping.is_set()
-            and (engine.spec in self._wanted or engine.spec.name in stuck)
-        )
-        return staying, sum(engine.held_bytes for engine in self.engines.values()) - staying
+    def _staying(self) -> list[EngineProcess]:
+        """Leaves out the engines that are being replaced or removed."""
+        stuck = self.failures
+        running = (engine for engine in self.engines.values() if not engine.stopping.is_set())
+        return [e for e in running if e.spec in self._wanted or e.spec.name in stuck]
 
-    def _prepare(
-        self, spec: EngineSpec, file: ModelFile, part_bytes: int, address: str
-    ) -> EngineProcess:
-        limits = resolve_limits(spec.limits, file.shape, part_bytes)
-        self._model_tasks[spec.name] = file.shape.task
-        settings = EngineSettings.model_construct(
-            name=spec.name,
-            model=file.path,
-            listen=address,
-            memory_budget=part_bytes,
-            drain_timeout=_UNLIMITED_SECONDS,
-            warming_timeout=self._warming_seconds,
-            **spec.limits.model_dump(),
-            **spec.chat.model_dump(),
-        )
-        return EngineProcess(spec, settings, engine_bytes(file.shape, limits), self._on_change)
+    def _room_bytes(self) -> int:
+        """What the engines that are always loaded leave of the budget."""
+        residents = (e for e in self._staying() if e.spec.name not in self.demand)
+        return self._budget_bytes - sum(engine.held_bytes for engine in residents)
 
-    async def _run(self, address: str) -> None:
-        engine = self.engines[address]
+    def _follow_demand(self, may_size: bool) -> None:
+        earlier, self._limits = self._limits, {}
+        for spec, file in list(self._pulls.files.items()):
+            if spec.name in self.demand and (may_size or spec in earlier):
+                try:
+                    part_bytes = self._room_bytes() // self._wanted[spec]
+                    self._limits[spec] = resolve_limits(spec.limits, file.shape, part_bytes)
+                except UserError as error:
+                    self._fail(spec, error)
+        for engine in self.engines.values():
+            if not engine.started:
+                self.demand.note_loading(engine.spec.name, time.monotonic())
+        sized = (spec for spec in self._wanted if spec in self._limits)
+        sizes = {spec.name: self._wanted[spec] * self._engine_bytes(spec) for spec in sized}
+        self.demand.review(sizes, self._room_bytes(), time.monotonic())
+
+    def _engine_bytes(self, spec: EngineSpec) -> int:
+        return engine_bytes(self._pulls.files[spec].shape, self._limits[spec])
+
+    def _has_room_for(self, spec: EngineSpec) -> bool:
+        """The models that make room for it must have exited. Its own old engines need not."""
+        others = (e for e in self.engines.values() if e.spec.name in self.demand)
+        held_bytes = sum(e.held_bytes for e in others if e.spec.name != spec.name)
+        return held_bytes + self._engine_bytes(spec) <= self._room_bytes()
+
+    def _prepare(self, spec: EngineSpec, part_bytes: int) -> EngineProcess:
+        """Raises UserError if it cannot work within its part of the budget."""
+        file, address = self._pulls.files[spec], next(self._addresses)
+        engine = EngineProcess(spec, file, part_bytes, address, self._config, self._on_change)
+        copies = sum(n for other, n in self._wanted.items() if other.source == spec.source)
+        if copies > max(1, len(self._topology.nodes)) and not spec.load.sharded:
+            engine.shared_weights = self._folders.weights
+        return engine
+
+    def _launch(self, engine: EngineProcess) -> None:
+        self.engines[engine.address] = engine
+        self._tasks.create_task(self._run(engine))
+
+    def _place(self) -> None:
+        """Loading and draining engines count too, since two on one core would stall each other."""
+        engines = self.engines.values()
+        wishes = [wish_of(engine.spec, self._config) for engine in engines]
+        placements = place(self._topology, [engine.home for engine in engines], wishes)
+        is_shared = share_cores(self._topology, len(engines))
+        for engine, placement in zip(engines, placements, strict=True):
+            engine.move_to(placement)
+            engine.order({"cores_lock": str(self._folders.sockets / "cores.lock") * is_shared})
+
+    async def _run(self, engine: EngineProcess) -> None:
         try:
             await engine.run()
         except UserError as error:
             self._fail(engine.spec, error)
         finally:
-            del self.engines[address]
-            Path(address.removeprefix("unix:")).unlink(missing_ok=True)
+            del self.engines[engine.address]
+            Path(engine.address.removeprefix("unix:")).unlink(missing_ok=True)
+            folder = engine.weights_folder
+            if folder and all(other.weights_folder != folder for other in self.engines.values()):
+                shutil.rmtree(folder, ignore_errors=True)
             self._on_change()
 
-    def _fail(self, spec: EngineSpec, error: UserError) -> None:
-        if spec in self._wanted:
-            self.failures.setdefault(spec, f"models.{spec.name}: {error}")
+    def _pulled(self, spec: EngineSpec, error: UserError | None) -> None:
+        if error:
+            self._fail(spec, error)
         self._on_change()
+
+    def _fail(self, spec: EngineSpec, error: UserError) -> None:
+        cause = f"models.{spec.name}: {error}"
+        if spec in self._wanted and self._failures.note(spec, cause, time.monotonic()):
+            log.error("model failed", model=spec.name, cause=cause)
+        self._pulls.files.pop(spec, None)
+        self._limits.pop(spec, None)
+        self._on_change()
+
+    def _clear_failures(self) -> None:
+        """A model that loads on demand is taken to work again as soon as it has its files."""
+        for spec in self._failures.causes.keys() - self._failures.resting(time.monotonic()):
+            started = sum(e.spec == spec and e.started for e in self.engines.values())
+            if started >= self._wanted[spec] or spec in self._limits:
+                self._failures.clear(spec)

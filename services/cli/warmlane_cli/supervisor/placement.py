@@ -1,9 +1,9 @@
-"""Divides a machine's cores and memory among engines."""
+"""Divides a machine's cores among engines."""
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 from warmlane_common.machine import Core, Topology
 
@@ -19,12 +19,70 @@ class Placement:
     nodes: frozenset[int] = frozenset()  # Indexes into Topology.nodes.
 
 
-def place(topology: Topology, homes: Sequence[Placement | None]) -> list[Placement]:
+class Wish(NamedTuple):
+    threads: int | None = None  # None for an equal part of the cores that nobody wishes for.
+    sharded: bool = False  # It wants equally many cores of each node.
+
+
+def place(
+    topology: Topology, homes: Sequence[Placement | None], wishes: Sequence[Wish] = ()
+) -> list[Placement]:
     """Places each engine. `homes` says where each one loaded, or has None if it is new.
 
-    A loaded engine stays as near to its memory as it can. New ones alternate between nodes,
-    so that the engines of one model end up on different ones.
+    If the wishes would leave some engine no core, all get equal parts, or less if they wish.
     """
+    wishes = wishes or [Wish()] * len(homes)
+    if len(homes) > 1 and (granted := _grant(topology, homes, wishes)):
+        return granted
+    return [
+        replace(each, threads=min(each.threads, wish.threads or each.threads))
+        for each, wish in zip(_place_equally(topology, homes), wishes, strict=True)
+    ]
+
+
+def _grant(
+    topology: Topology, homes: Sequence[Placement | None], wishes: Sequence[Wish]
+) -> list[Placement] | None:
+    """Takes the cores that are wished for, and divides the rest among the other engines."""
+    free, taken = [list(cores) for cores in topology.nodes], {}
+    for index, (home, wish) in enumerate(zip(homes, wishes, strict=True)):
+        threads = wish.threads or topology.cores // len(homes)
+        if wish.sharded and 1 < len(free) <= threads:
+            most = dict.fromkeys(range(len(free)), threads // len(free))
+            taken[index] = _take(free, most, sum(most.values()))
+        elif wish.threads:
+            near = home.nodes if home else ()
+            order = sorted(range(len(free)), key=lambda node: (node not in near, -len(free[node])))
+            taken[index] = _take(free, dict.fromkeys(order, threads), threads)
+    others = [home for index, home in enumerate(homes) if index not in taken]
+    left_cores = topology.cores - sum(placement.threads for placement in taken.values())
+    is_short = bool(free) and left_cores != sum(map(len, free))  # Some node had too few.
+    if not taken or left_cores < len(others) or is_short:
+        return None
+    nodes = [node for node, cores in enumerate(free) if cores]
+    rest = Topology(left_cores, tuple(tuple(free[node]) for node in nodes))
+    if len(others) == 1 and nodes:  # Alone it would not be pinned, and so would use their cores.
+        parts = [_placement([core for cores in rest.nodes for core in cores], range(len(nodes)))]
+    else:
+        parts = _place_equally(rest, others)
+    renumbered = (replace(p, nodes=frozenset(nodes[node] for node in p.nodes)) for p in parts)
+    return [taken.get(index) or next(renumbered) for index in range(len(homes))]
+
+
+def _take(free: list[list[Core]], most_by_node: dict[int, int], threads: int) -> Placement:
+    cores: list[Core] = []
+    nodes = []
+    for node, most in most_by_node.items():
+        if count := min(most, threads - len(cores), len(free[node])):
+            cores += free[node][:count]
+            del free[node][:count]
+            nodes.append(node)
+    return replace(_placement(cores, nodes), threads=threads)
+
+
+def _place_equally(topology: Topology, homes: Sequence[Placement | None]) -> list[Placement]:
+    """A loaded engine stays as near to its memory as it can. New ones alternate between nodes, so
+    that the engines of one model end up on different ones."""
     free = _divide_cores(topology, len(homes)) if homes else []
     taken = {}
     for index, home in enumerate(homes):
@@ -36,22 +94,6 @@ def place(topology: Topology, homes: Sequence[Placement | None]) -> list[Placeme
 
 def share_cores(topology: Topology, engines: int) -> bool:
     return engines > topology.cores
-
-
-def divide_memory(
-    room_bytes: int, weights_bytes: Sequence[int], useful_bytes: Sequence[int | None] = ()
-) -> list[int]:
-    """Each engine gets room for its weights, and an equal part of the rest.
-
-    An engine gets at most its `useful_bytes`. The surplus goes to those without such a limit.
-    """
-    spare_bytes = room_bytes - sum(weights_bytes)
-    parts = [max(1, weights + spare_bytes // len(weights_bytes)) for weights in weights_bytes]
-    if takers := useful_bytes.count(None):
-        pairs = list(zip(parts, useful_bytes, strict=True))
-        surplus = sum(max(0, part - useful) for part, useful in pairs if useful)
-        return [min(part, useful) if useful else part + surplus // takers for part, useful in pairs]
-    return parts
 
 
 def _divide_cores(topology: Topology, engines: int) -> list[Placement]:

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from warmlane_common.config.schema import ChatSettings, Config, LimitSettings
+from warmlane_cli.supervisor.placement import Wish
+from warmlane_common.config.schema import ChatSettings, Config, LimitSettings, LoadSettings
 from warmlane_common.machine import Topology
 
 
@@ -17,6 +18,7 @@ class EngineSpec:
     source: str
     limits: LimitSettings
     chat: ChatSettings = field(default_factory=ChatSettings)
+    load: LoadSettings = field(default_factory=LoadSettings)
 
 
 class Phase(Enum):
@@ -42,21 +44,29 @@ def wanted_engines(
 ) -> dict[EngineSpec, int]:
     wanted = {}
     for name, model in config.models.items():
-        limits = LimitSettings(**model.model_dump(include=set(LimitSettings.model_fields)))
-        chat = ChatSettings(**model.model_dump(include=set(ChatSettings.model_fields)))
-        count = model.engines or default or len(topology.nodes) or 1
-        wanted[EngineSpec(name, model.source, limits, chat)] = count
+        if model.source:
+            limits = LimitSettings(**model.model_dump(include=set(LimitSettings.model_fields)))
+            chat = ChatSettings(**model.model_dump(include=set(ChatSettings.model_fields)))
+            load = LoadSettings(**model.model_dump(include=set(LoadSettings.model_fields)))
+            usual = 1 if model.sharded else default or len(topology.nodes) or 1
+            wanted[EngineSpec(name, model.source, limits, chat, load)] = model.engines or usual
     return wanted
+
+
+def wish_of(spec: EngineSpec, config: Config) -> Wish:
+    """Unlike its spec, an engine's threads can change while it runs."""
+    model = config.models.get(spec.name)
+    return Wish(model.threads if model else None, spec.load.sharded)
 
 
 def decide(
     wanted: Mapping[EngineSpec, int], failed: Collection[EngineSpec], engines: Mapping[str, Engine]
 ) -> Changes:
-    """What to do now. `engines` is by address, oldest first. `failed` specs are not retried."""
+    """What to do now. `engines` is by address, oldest first. `failed` specs are not started."""
     live = {address: e for address, e in engines.items() if e.phase is not Phase.DRAINING}
     serving = Counter(e.spec for e in live.values() if e.phase is Phase.SERVING)
     successors = {spec.name: spec for spec in wanted}
-    all_models_up = successors.keys() <= {spec.name for spec in serving}
+    all_models_up = {s.name for s, count in wanted.items() if count} <= {s.name for s in serving}
 
     def is_needed(engine: Engine) -> bool:
         spec, successor = engine.spec, successors.get(engine.spec.name)

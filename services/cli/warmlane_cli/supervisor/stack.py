@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 import os
+import time
 from pathlib import Path
 
 import structlog
 
 from warmlane_cli.supervisor import greeting, state_folder
+from warmlane_cli.supervisor.engine_process import Folders
 from warmlane_cli.supervisor.fleet import Fleet
 from warmlane_cli.supervisor.frontend_process import FrontendProcess
 from warmlane_cli.supervisor.process import spawn
 from warmlane_cli.supervisor.restart import Supervised
-from warmlane_cli.supervisor.rollout import EngineSpec
 from warmlane_common import lifecycle
 from warmlane_common.config import watch
 from warmlane_common.config.keys import ADMIN_VARIABLE
@@ -74,7 +75,10 @@ class _Stack:
         self._router = FrontendProcess(router, on_change, env={ADMIN_VARIABLE: admin_key})
         self._gateway = FrontendProcess(gateway, on_change) if http else None
         self._frontends = [self._gateway, self._router] if self._gateway else [self._router]
-        self._fleet = Fleet(config, engines, sockets, tasks, on_change)
+        self._fleet = Fleet(
+            config, engines, Folders(sockets, folder / state_folder.WEIGHTS), tasks, on_change
+        )
+        self._router.on_use = lambda model: self._fleet.demand.note_use(model, time.monotonic())
         self._announce({"config": config.model_dump()})
 
     async def run(self, source: ConfigSource, sample: bool, stop: asyncio.Event) -> None:
@@ -83,6 +87,7 @@ class _Stack:
         warming = start(self._warmer.run())
         background = [*map(start, (self._reload(source), self._reconcile(), self._greet(sample)))]
         while not stop.is_set() and state_folder.is_intact(self._folder):
+            self._changed.set()  # Time alone makes a model idle, or due for another try.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), _FOLDER_CHECK_SECONDS)
         for task in background:
@@ -119,28 +124,22 @@ class _Stack:
 
     async def _reconcile(self) -> None:
         router, fleet = self._router, self._fleet
-        reported: set[EngineSpec] = set()
         recorded_address = ""
         while await self._changed.wait():
             self._changed.clear()
             if router.address != recorded_address:
                 recorded_address = router.address
                 self._record_address()
-            # A port that is in use should be found before a long download.
-            if not all(frontend.started for frontend in self._frontends):
-                continue
-            for spec, cause in fleet.failures.items():
-                if not self._serving.is_set():
-                    raise UserError(cause)
-                if spec not in reported:
-                    log.error("model failed", model=spec.name, cause=cause)
-            reported = set(fleet.failures)
             fleet.reconcile()
+            if fleet.is_hopeless and not self._serving.is_set():
+                raise UserError(" ".join(fleet.failures.values()))
             if fleet.serves_every_model:
                 router.order({"earlier_configs": []})
             self._warmer.order({"engines": list(fleet.engines)})
             router.order({"engines": list(fleet.engines), "problem": fleet.problem})
-            if router.serving and fleet.settled and not fleet.failures:
+            router.order({"on_demand": fleet.on_demand, "failed": list(fleet.failures)})
+            are_up = router.serving and all(frontend.started for frontend in self._frontends)
+            if are_up and fleet.settled:
                 self._serving.set()
 
     def _record_address(self) -> None:

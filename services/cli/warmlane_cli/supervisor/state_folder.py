@@ -20,6 +20,7 @@ _LONGEST_SOCKET_FOLDER = 80
 _ADMIN_KEY = "admin.key"
 _ADDRESS = "address"
 _SOCKETS = "sockets"
+WEIGHTS = "weights"  # Packed ones, which engines share while they run.
 ROUTER_SOCKET = "router.sock"
 
 
@@ -50,7 +51,8 @@ def claim(folder: Path) -> Iterator[Path]:
             sockets = entry = folder.resolve() / _SOCKETS
             if entry.is_symlink():
                 entry.unlink()
-            shutil.rmtree(entry, ignore_errors=True)
+            for stale in entry, folder / WEIGHTS:
+                shutil.rmtree(stale, ignore_errors=True)
             if len(bytes(sockets)) > _LONGEST_SOCKET_FOLDER:
                 sockets = Path(tempfile.mkdtemp(prefix="warmlane-", dir="/tmp"))
                 entry.symlink_to(sockets)

@@ -149,6 +149,8 @@ def check_whole(config: Config) -> None:
     for name, model in config.models.items():
         if model.dedicated_to is not None:
             _require(f"models.{name}.dedicated_to", model.dedicated_to, "a tenant", config.tenants)
+        if model.base:
+            _check_base(config, name)
     for name, alias in config.aliases.items():
         if name in config.models:
             raise UserError(f"aliases.{name} has the name of a model. Rename one of them.")
@@ -162,6 +164,14 @@ def check_whole(config: Config) -> None:
     for name in config.tenants:
         _check_tenant(config, name)
     _check_keys(config)
+
+
+def _check_base(config: Config, name: str) -> None:
+    model, key = config.models[name], f"models.{name}.base"
+    bases = [other for other, settings in config.models.items() if settings.source]
+    _require(key, model.base, "a model with a source", bases)
+    if (owner := config.models[model.base].dedicated_to) not in (None, model.dedicated_to):
+        raise UserError(f'{key} is dedicated to "{owner}", so the adapter must be too.')
 
 
 def _check_tenant(config: Config, name: str) -> None:

@@ -1,6 +1,5 @@
 """Every setting, with its default. docs/configuration.md and docs/tenants.md explain them."""
 
-import os
 from datetime import UTC, tzinfo
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -15,6 +14,7 @@ from warmlane_common.config.values import (
     Bytes,
     Count,
     DatabaseEntry,
+    EngineThreads,
     File,
     Fraction,
     KeyDigests,
@@ -23,6 +23,7 @@ from warmlane_common.config.values import (
     Origin,
     Seconds,
     Section,
+    Source,
     TemplateKwargs,
     Threads,
     TimeZone,
@@ -34,8 +35,10 @@ from warmlane_common.rpc.addresses import DEFAULT_ADDRESS
 
 ANONYMOUS = "anonymous"
 _LONGEST_SYSTEM_PROMPT = 100_000
+_ADAPTER_SETTINGS = {"base", "adapter", "dedicated_to", "sampling", "truncate"}
 _BUDGETS = "tokens_per_day", "tokens_per_month", "thread_hours_per_day", "thread_hours_per_month"
 
+KvType = Literal["f16", "q8_0"]
 _TokenBudget = Annotated[int, Field(ge=1, le=10**15)]
 _HourBudget = Annotated[float, Field(gt=0, le=10**9)]
 
@@ -84,30 +87,42 @@ class ChatSettings(Section):
     chat_template_kwargs: TemplateKwargs | None = None
 
 
-class ModelSettings(LimitSettings, ChatSettings):
-    source: Annotated[str, Field(min_length=1)]
+class LoadSettings(Section):
+    draft: Source | None = None
+    kv_type: KvType = "f16"
+    sharded: bool = False
+
+
+class ModelSettings(LimitSettings, ChatSettings, LoadSettings):
+    source: Source = ""  # Empty for an adapter.
+    base: str = ""
+    adapter: File | None = None
     engines: Annotated[int, Field(ge=1, le=64)] | None = None
+    threads: EngineThreads | None = None
+    idle_unload: Seconds | None = None
     dedicated_to: str | None = None
     sampling: SamplingSettings = SamplingSettings()
     truncate: bool = False
 
-    @field_validator("source")
-    @classmethod
-    def _anchor_path(cls, source: str, info: ValidationInfo) -> str:
-        folder = info.context or Path()
-        source = os.path.expanduser(source)
-        path = source if source.endswith(".gguf") else source.rpartition(":")[0] or source
-        is_path = path.startswith(".") or path.endswith(".gguf") or os.path.exists(folder / path)
-        return str(folder.absolute() / source) if is_path else source
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if bool(self.base) != bool(self.adapter):
+            raise ValueError("base and adapter go together")
+        if not (self.source or self.base):
+            raise ValueError("source is required, or else base and adapter")
+        if self.base and (others := self.model_fields_set - _ADAPTER_SETTINGS):
+            raise ValueError(f"an adapter runs on its base's engines, so it has no {min(others)}")
+        return self
 
 
-class EngineSettings(LimitSettings, ChatSettings):
+class EngineSettings(LimitSettings, ChatSettings, LoadSettings):
     """The flags of `warmlane engine`."""
 
     model: str
     listen: Address
     name: ModelName = "default"
-    threads: Annotated[int, Field(ge=1, le=512)] = Field(default_factory=machine.usable_cores)
+    adapters: dict[ModelName, File] = Field(default={})
+    threads: EngineThreads = Field(default_factory=machine.usable_cores)
     memory_budget: Bytes = Field(default_factory=machine.default_memory_budget)
     drain_timeout: Seconds = 30.0
     warming_timeout: Seconds | None = None
@@ -115,11 +130,11 @@ class EngineSettings(LimitSettings, ChatSettings):
     health_listen: Address | None = None
 
     def flags(self) -> list[str]:
+        """`up` sends the adapters as an order instead, since they can change."""
         units = {"memory_budget": "B", "drain_timeout": "s", "warming_timeout": "s"}
-        return [
-            f"--{key.replace('_', '-')}={value}{units.get(key, '')}"
-            for key, value in self.model_dump(exclude_none=True).items()
-        ]
+        values = self.model_dump(exclude_none=True, exclude={"adapters", "sharded"})
+        flags = [f"--{key.replace('_', '-')}={v}{units.get(key, '')}" for key, v in values.items()]
+        return flags + ["--sharded"] * self.sharded
 
 
 class AliasSettings(Section):
@@ -241,6 +256,10 @@ class Config(Section):
     def served_tenants(self) -> dict[str, TenantSettings]:
         """The configured tenants, or else the anonymous one."""
         return self.tenants or {ANONYMOUS: TenantSettings.model_validate({"api_keys": []})}
+
+    def adapters_of(self, base: str) -> dict[str, str]:
+        """Each one's path, by its name."""
+        return {name: m.adapter for name, m in self.models.items() if m.adapter and m.base == base}
 
     @property
     def budgeted_tenants(self) -> list[str]:

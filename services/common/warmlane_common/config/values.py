@@ -26,6 +26,14 @@ def anchor_file(path: str, info: ValidationInfo) -> str:
     return str((info.context or Path()).absolute() / os.path.expanduser(path))
 
 
+def _anchor_source(source: str, info: ValidationInfo) -> str:
+    folder = info.context or Path()
+    source = os.path.expanduser(source)
+    path = source if source.endswith(".gguf") else source.rpartition(":")[0] or source
+    is_path = path.startswith(".") or path.endswith(".gguf") or os.path.exists(folder / path)
+    return str(folder.absolute() / source) if is_path else source
+
+
 def _to_digests(entries: list[str], info: ValidationInfo) -> list[str]:
     return [digest for entry in entries for digest in keys.resolve(entry, info.context or Path())]
 
@@ -75,6 +83,8 @@ ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/:-]{0,127}$"
 Origin = Annotated[str, AfterValidator(_check_origin)]
 Threads = Annotated[float, Field(ge=0.01, le=100_000)]
 File = Annotated[str, Field(min_length=1), AfterValidator(anchor_file)]
+Source = Annotated[str, Field(min_length=1), AfterValidator(_anchor_source)]
+EngineThreads = Annotated[int, Field(ge=1, le=512)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 TemplateKwargs = Annotated[str, BeforeValidator(_as_template_kwargs)]
 KeyDigests = Annotated[list[str], AfterValidator(_to_digests)]

@@ -9,8 +9,10 @@ from typing import Self
 import llama_cpp
 import numpy as np
 
+from warmlane_common.config.schema import KvType
 from warmlane_engine.backend import calibration
-from warmlane_engine.backend.kernels import library
+from warmlane_engine.backend.kernels import adapters, library
+from warmlane_engine.backend.kernels.memory import lazily_resident, release_free_cells
 from warmlane_engine.backend.model import Model
 from warmlane_engine.backend.native_context import NativeContext
 from warmlane_engine.data.plan import Chunk, Copy, Logits, Output, Pass, Plan
@@ -19,16 +21,18 @@ from warmlane_engine.limits import Limits
 from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.speculation import MOST_STEP_TOKENS
 
-LAYOUT = (
-    f"llama-cpp-python {llama_cpp.__version__}, unified F16 KV, flash attention, {sys.byteorder}"
-)
-"""With a model's digest, all that the bytes of a snapshot depend on."""
-
+_KV_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0}
 _EVERYTHING, _STATE_ONLY = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
+def layout_of(kv_type: KvType) -> str:
+    """With a model's digest, all that the bytes of a snapshot depend on."""
+    cells = f"unified {kv_type.upper()} KV, flash attention, {sys.byteorder}"
+    return f"llama-cpp-python {llama_cpp.__version__}, {cells}"
+
+
 class Context(NativeContext):
-    def __init__(self, model: Model, limits: Limits, threads: int) -> None:
+    def __init__(self, model: Model, limits: Limits, threads: int, kv_type: KvType = "f16") -> None:
         self._scratch_slot = limits.slots
         sequence_ids = limits.slots + 1
         largest_step = limits.max_batch_prefill_tokens + limits.max_sequences
@@ -36,13 +40,15 @@ class Context(NativeContext):
         params = llama_cpp.llama_context_default_params()
         params.n_batch = max(largest_step, logit_rows)
         params.n_ctx = max(limits.max_batch_total_tokens, params.n_batch)
-        params.n_ubatch = min(params.n_batch, 512)
+        params.n_ubatch = self._graph_tokens = min(params.n_batch, 512)
         params.n_seq_max, params.n_outputs_max = sequence_ids, logit_rows
         params.n_rs_seq = limits.rollback_tokens or 0
         # Window layers get as many cells as the others, so one count of cells holds for both.
         params.swa_full = True
         params.n_threads = params.n_threads_batch = threads
-        super().__init__(model, params)
+        params.type_k = params.type_v = _KV_TYPES[kv_type]
+        with lazily_resident():
+            super().__init__(model, params)
         memory = llama_cpp.llama_get_memory(self._handle)
         assert memory is not None
         self._memory = memory
@@ -68,10 +74,21 @@ class Context(NativeContext):
         pass_seconds = []
         for chunks in plan.passes:
             start = time.monotonic()
-            self._decode(self._renumber(chunks) if self._renumbers else chunks)
-            logits |= self._logits([chunk for chunk in chunks if chunk.rows])
+            for batch in self._batches(chunks):
+                with adapters.applied(batch):
+                    self._decode(self._renumber(batch) if self._renumbers else batch)
+                logits |= self._logits([chunk for chunk in batch if chunk.rows])
             pass_seconds.append(time.monotonic() - start)
         return Output(logits, pass_seconds)
+
+    def release_free_cells(self) -> None:
+        """Gives their memory back to the system."""
+        if not library.is_available():
+            return
+        if all(llama_cpp.llama_memory_seq_pos_max(self._memory, each) < 0 for each in self._ids):
+            llama_cpp.llama_memory_clear(self._memory, True)
+        else:
+            release_free_cells(self._handle)
 
     def save_cells(self, slot: int, start: int, end: int, is_last: bool) -> bytes:
         """llama.cpp saves and restores whole sequences only, so both go through a scratch one.
@@ -98,6 +115,23 @@ class Context(NativeContext):
         costs = calibration.calibrate(self._time_prompt, self._batch_tokens, attention)
         self.decode_seconds = 0
         return costs
+
+    def _batches(self, chunks: Pass) -> list[Pass]:
+        """Adapters can share a batch only if llama.cpp will neither split it nor reorder it."""
+        used = dict.fromkeys(chunk.adapter for chunk in chunks)
+        if len(used) == 1:
+            return [chunks]
+        if self._no_state is not None:  # It sorts a recurrent model's tokens by sequence.
+            return [[chunk for chunk in chunks if chunk.adapter is each] for each in used]
+        batches: list[Pass] = []
+        room = 0
+        for chunk in chunks:
+            if len(chunk.tokens) > room:
+                batches.append([])
+                room = self._graph_tokens
+            batches[-1].append(chunk)
+            room -= len(chunk.tokens)
+        return batches
 
     def _copy(self, source: int, slot: int, start: int = 0, end: int = -1) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, self._ids[source], self._ids[slot], start, end)

@@ -11,7 +11,7 @@ import llama_cpp
 
 from warmlane_common.errors import UserError
 from warmlane_engine.backend import memory_sizes, native_log
-from warmlane_engine.backend.tensor_names import has_tensor
+from warmlane_engine.backend.gguf_header import tensor_shapes
 from warmlane_engine.backend.vocabulary import Vocabulary
 from warmlane_engine.limits import Shape, Task
 
@@ -64,6 +64,10 @@ class Model:
         return int(llama_cpp.llama_vocab_n_tokens(vocab))
 
     @property
+    def head_size(self) -> int:
+        return int(self._hyper("attention.key_length") or self._usual_head_size)
+
+    @property
     def normalizes(self) -> bool:
         return self.metadata(NORMALIZE_KEY) != "false"
 
@@ -83,7 +87,7 @@ class Model:
             return "generate"
         # llama.cpp's converter names no pooling for a BERT reranker, so only its head shows it.
         is_split = int(self.metadata("split.count") or 1) > 1  # Any of its files may have the head.
-        if (says_rank and is_split) or has_tensor(self.path, "cls.output.weight"):
+        if (says_rank and is_split) or "cls.output.weight" in tensor_shapes(self.path):
             self._check_labels()
             return "rerank"
         if says_rank:
@@ -99,15 +103,14 @@ class Model:
     def shape(self) -> Shape:
         model = self.handle
         heads = llama_cpp.llama_model_n_head(model) or 1
-        head_size = llama_cpp.llama_model_n_embd(model) // heads
-        key_size = int(self._hyper("attention.key_length") or head_size)
-        value_size = int(self._hyper("attention.value_length") or head_size)
+        key_size = self.head_size
+        value_size = int(self._hyper("attention.value_length") or self._usual_head_size)
         kv_heads = llama_cpp.llama_model_n_head_kv(model) or heads
         kv_values = llama_cpp.llama_model_n_layer(model) * kv_heads * (key_size + value_size)
         shape = Shape(
             context_tokens=llama_cpp.llama_model_n_ctx_train(model),
             weights_bytes=llama_cpp.llama_model_size(model),
-            cell_bytes=2 * kv_values,  # F16: a quantized cache loses the fast attention kernel.
+            cell_bytes=2 * kv_values,  # In F16.
             recurrent=llama_cpp.llama_model_is_recurrent(model)
             or llama_cpp.llama_model_is_hybrid(model),
             sliding_window=llama_cpp.llama_model_n_swa(model) > 0,
@@ -155,6 +158,11 @@ class Model:
             raise UserError(f'{self.path} is a classifier whose labels are not "yes" and "no".')
         if not self.scores_by_softmax and count != 1:
             raise UserError(f"{self.path} is a classifier with {count} labels; a reranker has one.")
+
+    @property
+    def _usual_head_size(self) -> int:
+        heads = llama_cpp.llama_model_n_head(self.handle) or 1
+        return int(llama_cpp.llama_model_n_embd(self.handle) // heads)
 
     @property
     def _causal(self) -> bool:

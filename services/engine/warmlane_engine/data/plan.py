@@ -2,13 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
 Rows = NDArray[np.float32]  # Logits, or an embedding model's vectors.
+
+
+class Adapter(Protocol):
+    """A LoRA adapter that the backend has loaded."""
+
+    digest: str  # Of its files and its base's.
+    address: int
 
 
 class Chunk(NamedTuple):
@@ -22,6 +29,7 @@ class Chunk(NamedTuple):
     shared_cells: int = 0  # Cells that it is known to share with the first chunk of its pass.
     input_lengths: tuple[int, ...] = ()  # If its tokens are whole inputs to embed.
     scored: int = 0  # Tokens just before those of `logits`, whose logits score a prompt.
+    adapter: Adapter | None = None
 
     @property
     def rows(self) -> int:
@@ -60,6 +68,7 @@ class Plan:
     edits: list[Edit] = field(default_factory=list)
     passes: list[Pass] = field(default_factory=list)
     preempted_ids: list[int] = field(default_factory=list)  # To make room for this step.
+    drafting_seconds: Mapping[int, float] = field(default_factory=dict)  # By sequence id.
 
     @property
     def chunks(self) -> list[Chunk]:

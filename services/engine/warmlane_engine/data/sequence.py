@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from warmlane_engine.data.origins import Origin
-from warmlane_engine.data.plan import Chunk
+from warmlane_engine.data.plan import Adapter, Chunk
 from warmlane_engine.data.timeline import Timeline
 
 # In one step. Each needs a row of logits, which is up to 1 MiB, and drafts use as many.
@@ -28,6 +28,7 @@ class CacheKey(NamedTuple):
     """Two sequences can share cached cells only if their keys are equal in every field."""
 
     tenant: str
+    adapter: str = ""  # Its digest.
 
 
 @dataclass(eq=False)
@@ -42,6 +43,7 @@ class Sequence:
     live_lane: str = ""  # Empty for the lane that is named after its tenant.
     resumed: bool = False  # It comes from an engine that was lost.
     uncached: bool = False
+    adapter: Adapter | None = None
     origin: Origin | None = None
     max_tokens: int = 0  # It ends at this length, so a draft beyond it would be wasted.
     input_ends: list[int] = field(default_factory=list)  # If its tokens are inputs to embed.
@@ -56,7 +58,7 @@ class Sequence:
     thread_seconds: float = 0
     engine_seconds: float = 0  # Its part of the steps' time, billed or not.
     sampling_seconds: float = 0  # What one of its tokens has lately cost to sample or score.
-    timeline: Timeline | None = None  # Kept only if it is traced.
+    timeline: Timeline | None = None
     slot: int | None = None  # llama.cpp's sequence id, while it holds KV cells.
     last_step: int = 0  # The number of the last step that it was part of.
     overdue: bool = False  # Its prompt has waited for max_waiting_tokens steps.
@@ -72,7 +74,7 @@ class Sequence:
 
     @property
     def cache_key(self) -> CacheKey:
-        return CacheKey(self.tenant)
+        return CacheKey(self.tenant, self.adapter.digest if self.adapter else "")
 
     @property
     def pending(self) -> int:
@@ -100,4 +102,6 @@ class Sequence:
         assert self.slot is not None
         tokens = self.tokens[self.computed : self.computed + count]
         logits, scored = int(count == self.pending), self.scored_tokens(count)
-        return Chunk(self.id, self.slot, self.computed, tokens, logits, scored=scored)
+        return Chunk(
+            self.id, self.slot, self.computed, tokens, logits, scored=scored, adapter=self.adapter
+        )

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from warmlane_engine.loop.answers import Answer, Entry, OpenAnswers
 from warmlane_engine.loop.core_lock import CoreLock
+from warmlane_engine.loop.free_cells import PERIOD_SECONDS
 from warmlane_engine.loop.reports import Listener
 from warmlane_engine.loop.runner import Runner
 from warmlane_engine.loop.thread_governor import RunQueue, ThreadGovernor
@@ -117,6 +118,6 @@ class StepLoop:
     def _wait_for_work(self) -> None:
         self._note_load()
         wake_at = self._scheduler.wake_at(now := time.monotonic())
-        timeout = None if wake_at is None else min(max(0, wake_at - now), 60)
+        timeout = PERIOD_SECONDS if wake_at is None else min(max(0, wake_at - now), PERIOD_SECONDS)
         with contextlib.suppress(queue.Empty):
             self._inbox.get(timeout=timeout)()

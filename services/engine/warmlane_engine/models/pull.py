@@ -1,6 +1,6 @@
 """Turns a source into the path of a GGUF model that loads.
 
-Every server start imports this module, so it imports the slow download and conversion code lazily.
+Every server start imports this module, so it imports llama.cpp and the slow conversion code lazily.
 """
 
 import json
@@ -8,7 +8,6 @@ from pathlib import Path
 
 from warmlane_common.errors import UserError
 from warmlane_common.files import os_errors
-from warmlane_engine.backend.model import Model
 from warmlane_engine.models import cache
 from warmlane_engine.models.choice import (
     CROSS_ENCODER,
@@ -48,28 +47,38 @@ def cached(source: str) -> Path | None:
     return path
 
 
-def _find(source: File | Folder | Repository) -> Path | None:
+def locate(source: str) -> Path | None:
+    """As `cached`, without checking that the model loads."""
+    return _place(parse(source))[0]
+
+
+def _place(source: File | Folder | Repository) -> tuple[Path | None, Path | None]:
+    """The model's file, and its entry in the cache if it has one."""
     match source:
         case File():
-            return _verified(source.path)
+            return source.path, None
         case Folder():
             choice, entry = _choose_from(source)
             if choice.gguf_files:
-                return _verified(source.path / choice.gguf_files[0])
-            return _from_cache(entry)
+                return source.path / choice.gguf_files[0], None
         case Repository():
-            return _from_cache(_entry(source))
+            entry = _entry(source)
+    return cache.model_in(entry), entry
 
 
-def _from_cache(entry: Path) -> Path | None:
-    path = cache.model_in(entry)
+def _find(source: File | Folder | Repository) -> Path | None:
+    path, entry = _place(source)
     try:
         return _verified(path) if path else None
     except UserError as error:
+        if not entry:
+            raise
         raise UserError(f"{error} To replace it, delete {entry.resolve()}.") from error
 
 
 def _verified(path: Path) -> Path:
+    from warmlane_engine.backend.model import Model
+
     files = shards(path)
     if len(files) > 1:
         for file in files:

@@ -21,6 +21,7 @@ from warmlane_engine.input import token_listing
 from warmlane_engine.loop.answers import Answer, mark_stopped
 from warmlane_engine.loop.billing import Billing
 from warmlane_engine.loop.step_loop import StepLoop
+from warmlane_engine.rpc.adapters import ServedAdapters
 from warmlane_engine.rpc.detokenize import TokenDecoder, detokenize
 from warmlane_engine.rpc.readiness import Readiness
 from warmlane_engine.rpc.spans import SequenceTrace
@@ -51,6 +52,7 @@ class EngineService(EngineServiceServicer):
     readiness: Readiness
     billing: Billing
     kernels: str
+    adapters: ServedAdapters
 
     async def Link(  # type: ignore[override]
         self, request_iterator: AsyncIterator[wire.LinkRequest], context: Context
@@ -133,7 +135,11 @@ class _Link:
     async def _send_states(self) -> None:
         service, step_loop = self._service, self._step_loop
         state = wire.LinkResponse(model=service.preparer.model, kernels=service.kernels)
+        adapters = None
         async for state.warming, state.draining in service.readiness.phases(_LOAD_SECONDS):
+            if adapters is not service.adapters.listing:
+                state.adapters.CopyFrom(adapters := service.adapters.listing)
+                state.adapters.SetInParent()
             foreign = [lane for lane, ids in step_loop.links_by_lane.items() if ids - {self._id}]
             state.load.CopyFrom(step_loop.load)
             state.load.MergeFrom(wire.Load(totals=step_loop.totals, foreign_lanes=foreign))
@@ -150,7 +156,8 @@ class _Link:
                 opened.timer = self._loop.call_later(
                     submission.timeout_seconds, self._cancel, submission.id, True
                 )
-            opened.trace = SequenceTrace(submission, self._service.preparer.model.name)
+            model = submission.adapter or self._service.preparer.model.name
+            opened.trace = SequenceTrace(submission, model)
             with trace.use_span(opened.trace.span):  # The task's log lines then carry its ids.
                 work = self._submit(submission, bill, opened.trace)
                 opened.preparing = asyncio.create_task(work)
@@ -167,10 +174,11 @@ class _Link:
                 )
                 return
             check_task(submission, self._service.preparer.model)
+            adapter = self._service.adapters.find(submission.adapter)
             answer = await self._service.preparer.prepare(submission, bill)
             sequence = answer.sequence
             sequence.link, sequence.live_lane = self._id, submission.lane
-            sequence.resumed = submission.resumed
+            sequence.resumed, sequence.adapter = submission.resumed, adapter
             traced.follow(sequence)
             self._step_loop.submit(answer, self._report_from_step_loop)
             self._open[submission.id].answer = answer

@@ -20,6 +20,7 @@ class Readiness:
         self.warming = warming
         self.draining = False
         self.peers: Counter[str] = Counter()
+        self._edition = 0  # Of the adapters that the engine serves.
         self._changed = asyncio.Event()
 
     @contextlib.contextmanager
@@ -34,6 +35,10 @@ class Readiness:
 
     def open(self) -> None:
         self.warming = False
+        self._announce()
+
+    def note_new_adapters(self) -> None:
+        self._edition += 1
         self._announce()
 
     async def open_by(self, timeout_seconds: float, on_tcp: bool) -> None:
@@ -57,13 +62,14 @@ class Readiness:
         await self.until(lambda: not self.peers.total(), timeout_seconds)
 
     async def phases(self, repeat_seconds: float | None = None) -> AsyncIterator[tuple[bool, bool]]:
-        """Yields `warming` and `draining` now, on each change, and every `repeat_seconds`."""
+        """Yields `warming` and `draining` now, on any change, and every `repeat_seconds`."""
 
         def has_changed() -> bool:
-            return (self.warming, self.draining) != phase
+            return (self.warming, self.draining, self._edition) != told
 
         while True:
-            yield (phase := (self.warming, self.draining))
+            told = self.warming, self.draining, self._edition
+            yield told[:2]
             await self.until(has_changed, repeat_seconds)
 
     async def until(self, holds: Callable[[], bool], timeout_seconds: float | None = None) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from warmlane_engine.data.sequence import Sequence
+from warmlane_engine.scheduling.speculation import Drafter
 
 _MATCH_TOKENS = 1, 2, 3, 4, 6, 8, 12, 16, 32
 _EVEN_ODDS_TOKENS = 4  # After a match this long, the next token repeats about half of the time.
@@ -20,7 +21,7 @@ class _History:
     expected: float = 0  # How many should have been, by the lengths of their matches.
 
 
-class PromptLookup:
+class PromptLookup(Drafter):
     def __init__(self) -> None:
         self._histories: defaultdict[int, _History] = defaultdict(_History)
 

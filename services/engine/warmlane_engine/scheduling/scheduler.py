@@ -47,6 +47,7 @@ class Scheduler(FairQueue):
         for sequence in self.sequences.values():
             sequence.uncached |= sequence.tenant == tenant
         self.cache.forget(tenant)
+        self._drafter.forget(tenant)
 
     def plan(self, now: float, cores_idle: bool = True) -> Plan:
         busy = self._busy_lanes()
@@ -63,7 +64,8 @@ class Scheduler(FairQueue):
         chunks = [chunk for chunks in passes for chunk in chunks]
         ours = any(self.sequences[c.sequence_id].purpose is not Purpose.LIVE for c in chunks)
         self.cache.make_room(sum(len(chunk.tokens) for chunk in chunks), now, spare_hot=ours)
-        return Plan(self.cache.take_edits(), passes, self._admission.take_preempted_ids())
+        preempted_ids = self._admission.take_preempted_ids()
+        return Plan(self.cache.take_edits(), passes, preempted_ids, self._drafter.take_seconds())
 
     def commit(self, plan: Plan, result: Result, now: float) -> None:
         self._step += 1
@@ -71,6 +73,8 @@ class Scheduler(FairQueue):
             charged = seconds + result.other_seconds / len(plan.passes)
             self._charge(chunks, charged, step_start=now - sum(result.pass_seconds), now=now)
             self._costs.learn(chunks, seconds)
+        for sequence_id, seconds in plan.drafting_seconds.items():
+            self._charge_own(self.sequences[sequence_id], seconds, now)
         scored = {chunk.sequence_id: chunk.scored for chunk in plan.chunks if chunk.scored}
         for sequence_id, seconds in result.sampling_seconds.items():
             rows = len(result.tokens.get(sequence_id, ())) + scored.get(sequence_id, 0)
@@ -141,11 +145,14 @@ class Scheduler(FairQueue):
         return [speculate(step.chunks, able, self._drafter, self._costs, seconds, cells)]
 
     def _charge_sampling(self, sequence: Sequence, seconds: float, tokens: int, now: float) -> None:
-        """One thread samples, but the others can do nothing meanwhile, so all are billed."""
+        self._charge_own(sequence, seconds, now)
+        sequence.sampling_seconds += (seconds / max(1, tokens) - sequence.sampling_seconds) / 2
+
+    def _charge_own(self, sequence: Sequence, seconds: float, now: float) -> None:
+        """Even if one thread did the work, the others could do nothing else, so all are billed."""
         self.lanes[sequence.lane].charge(seconds, self.threads, now - seconds, now)
         sequence.engine_seconds += seconds
         sequence.thread_seconds += seconds * self.threads
-        sequence.sampling_seconds += (seconds / max(1, tokens) - sequence.sampling_seconds) / 2
 
     def _charge(self, chunks: Pass, seconds: float, step_start: float, now: float) -> None:
         """Splits a pass's time by the cost model. Recomputed tokens use turns, but are free."""

@@ -5,7 +5,7 @@ the same tokens. So it changes when tokens come, and not which, up to floating-p
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from warmlane_engine.data.plan import Pass
@@ -29,6 +29,14 @@ class Drafter(Protocol):
 
     def release(self, sequence: Sequence) -> None:
         """The sequence has ended, perhaps without ever having had a draft."""
+
+    def forget(self, tenant: str) -> None:
+        """Drops what it has kept of the tenant's ended sequences."""
+        return
+
+    def take_seconds(self) -> Mapping[int, float]:
+        """The time that proposals have taken since the last call, by sequence id, if it counts."""
+        return {}
 
 
 def speculate(

@@ -191,7 +191,7 @@ def _line(prompts: list[Sequence]) -> list[Sequence]:
     for sequence in _overdue_first(prompts):
         upcoming = sequence.tokens[: sequence.computed + _WORTH_SHARING_TOKENS]
         can_follow = sequence.pending > _WORTH_SHARING_TOKENS and _takes_hits(sequence)
-        leaders.setdefault(tuple(upcoming) if can_follow else sequence, sequence)
+        leaders.setdefault((sequence.cache_key, *upcoming) if can_follow else sequence, sequence)
     return list(leaders.values())
 
 
@@ -211,7 +211,8 @@ def _takes_hits(sequence: Sequence) -> bool:
 def _leads(leader: Sequence, follower: Sequence) -> bool:
     first = follower.computed + _WORTH_SHARING_TOKENS
     stop = next((stop for stop in leader.stops if first <= stop < len(follower.tokens)), 0)
-    return stop > 0 and leader.tokens[:stop] == follower.tokens[:stop]
+    is_alike = stop > 0 and leader.cache_key == follower.cache_key
+    return is_alike and leader.tokens[:stop] == follower.tokens[:stop]
 
 
 def _overdue_first(prompts: list[Sequence]) -> list[Sequence]:

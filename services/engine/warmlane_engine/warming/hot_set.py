@@ -15,10 +15,11 @@ class HotSet:
     def __init__(self, preparer: Preparer, bill: Bill) -> None:
         self._preparer = preparer
         self._bill = bill
-        self._lengths: dict[int, int] = {}  # By a hash of the last listing's texts and tokens.
+        self._lengths: dict[str, dict[int, int]] = {}  # By adapter, and a hash of text and tokens.
 
-    async def describe(self, prefixes: list[Prefix]) -> list[wire.Prefix]:
-        earlier, self._lengths = self._lengths, {}
+    async def describe(self, prefixes: list[Prefix], adapter: str = "") -> list[wire.Prefix]:
+        earlier = self._lengths.pop(adapter, {})
+        lengths = self._lengths[adapter] = {}
         described = []
         for prefix in prefixes:
             turns, length = shared_turns(prefix.origins), len(prefix.tokens)
@@ -30,7 +31,7 @@ class HotSet:
                 request = _opening(system, tools)
                 key = hash((*system, *tools, *prefix.tokens))
                 length = earlier.get(key) or await self._opening_length(request, prefix.tokens)
-                self._lengths[key] = length
+                lengths[key] = length
             else:
                 continue
             if (length := prefix.savable_tokens(length)) >= MIN_HOT_TOKENS:

@@ -20,6 +20,7 @@ from warmlane_engine.errors import refusal_for
 from warmlane_engine.input.prepare import Preparer
 from warmlane_engine.loop.billing import Billing
 from warmlane_engine.loop.step_loop import StepLoop
+from warmlane_engine.rpc.adapters import ServedAdapters
 from warmlane_engine.rpc.link import Context
 from warmlane_engine.rpc.readiness import Readiness
 from warmlane_engine.rpc.spans import SequenceTrace
@@ -45,6 +46,7 @@ class WarmingService(WarmingServiceServicer):
     scheduler: Scheduler
     snapshots: Snapshots
     billing: Billing
+    adapters: ServedAdapters
 
     def __post_init__(self) -> None:
         self._between_steps = self.step_loop.between_steps
@@ -55,6 +57,11 @@ class WarmingService(WarmingServiceServicer):
         state = wire.WatchResponse(model=self.preparer.model, layout=self.snapshots.layout)
         with self.readiness.connected("warmer"):
             async for state.warming, state.draining in self.readiness.phases():
+                state.ClearField("adapters")
+                for model in self.adapters.listing.models:
+                    state.adapters.add(
+                        model=model, layout=f"{model.digest}, {self.snapshots.layout}"
+                    )
                 await context.write(state)
 
     async def Open(self, request: wire.OpenRequest, context: Context) -> wire.OpenResponse:
@@ -74,7 +81,9 @@ class WarmingService(WarmingServiceServicer):
         async with _statuses(context):
             cache = self.scheduler.cache
             hot = await self._between_steps(lambda: cache.hot_prefixes(time.monotonic()))
-            prefixes = await self._hot_set.describe(hot)
+            adapter = self._key("", request.adapter).adapter
+            own = [prefix for prefix in hot if prefix.key.adapter == adapter]
+            prefixes = await self._hot_set.describe(own, request.adapter)
         for prefix in prefixes:
             prefix.snapshot_bytes = self.snapshots.most_bytes(len(prefix.token_ids))
         return wire.ListPrefixesResponse(prefixes=prefixes)
@@ -82,8 +91,8 @@ class WarmingService(WarmingServiceServicer):
     async def SavePiece(
         self, request: wire.SavePieceRequest, context: Context
     ) -> wire.SavePieceResponse:
-        prefix = CacheKey(request.tenant), list(request.token_ids)
         async with _statuses(context):
+            prefix = self._key(request.tenant, request.adapter), list(request.token_ids)
             piece = await self._between_steps(lambda: self.snapshots.save(*prefix, request.start))
             piece.checksum = self.snapshots.checksum(*prefix, piece)
         return wire.SavePieceResponse(piece=piece)
@@ -91,8 +100,9 @@ class WarmingService(WarmingServiceServicer):
     async def LoadPiece(
         self, request: wire.LoadPieceRequest, context: Context
     ) -> wire.LoadPieceResponse:
-        prefix, piece = (CacheKey(request.tenant), list(request.token_ids)), request.piece
         async with _statuses(context):
+            key, piece = self._key(request.tenant, request.adapter), request.piece
+            prefix = key, list(request.token_ids)
             if piece.checksum != self.snapshots.checksum(*prefix, piece):
                 raise UnfitPiece
             await self._between_steps(lambda: self.snapshots.load(*prefix, piece))
@@ -104,6 +114,10 @@ class WarmingService(WarmingServiceServicer):
             await self._between_steps(lambda: self.scheduler.forget(request.tenant))
         return wire.ForgetResponse()
 
+    def _key(self, tenant: str, adapter_name: str) -> CacheKey:
+        adapter = self.adapters.find(adapter_name)
+        return CacheKey(tenant, adapter.digest if adapter else "")
+
     async def _replay(self, request: wire.ReplayRequest) -> Progress:
         """Returns the sequence's last progress."""
         submission = Submission(
@@ -114,13 +128,14 @@ class WarmingService(WarmingServiceServicer):
         )
         submission.request.prompt_logprobs = False  # Nobody would read them.
         purpose = Purpose.SHADOW if request.shadow else Purpose.WARM_UP
-        traced = SequenceTrace(submission, self.preparer.model.name, purpose)
+        adapter = self.adapters.find(request.adapter)
+        traced = SequenceTrace(submission, request.adapter or self.preparer.model.name, purpose)
         try:
             answer = await self.preparer.prepare(submission, self.billing.open(purpose.value))
         except Exception as error:
             return traced.end(Progress(refused=refusal_for(error, "prepare")))
         sequence, cache, now = answer.sequence, self.scheduler.cache, time.monotonic()
-        sequence.purpose = purpose
+        sequence.purpose, sequence.adapter = purpose, adapter
         if request.shadow:
             if await self._between_steps(functools.partial(cache.refresh_if_warm, sequence, now)):
                 usage = answer.progress().usage
@@ -155,5 +170,7 @@ async def _statuses(context: Context) -> AsyncIterator[None]:
 
 
 def _status_of(refusal: Refusal) -> tuple[StatusCode, str]:
+    if refusal.reason == Reason.NO_ENGINE:  # The adapter has just been removed.
+        return StatusCode.UNAVAILABLE, refusal.message
     ours = refusal.reason == Reason.INTERNAL_ERROR
     return StatusCode.INTERNAL if ours else StatusCode.INVALID_ARGUMENT, refusal.message

@@ -42,7 +42,7 @@ class Snapshots:
 
     def checksum(self, key: CacheKey, tokens: list[int], piece: Piece) -> bytes:
         head = tokens[: piece.end]
-        digest = hashlib.sha256(f"{self.layout}\n{key.tenant}\n".encode())
+        digest = hashlib.sha256(f"{key.adapter}{self.layout}\n{key.tenant}\n".encode())
         digest.update(struct.pack(f"<2i{len(head)}i", piece.start, piece.end, *head))
         digest.update(piece.state)
         return digest.digest()

@@ -44,12 +44,11 @@ class AdminService:
         parse(admin.GetStatusRequest, await read(context))
         warmer = await self._warmer.describe() if self._warmer else None
         admission = self._live.admission
-        links = sorted(self._pool.links, key=lambda link: (link.model.name, link.address))
         status = admin.GetStatusResponse(
             workers=admission.workers.total,
             used_workers=admission.workers.used,
             tenants=[self._tenant(account) for _, account in sorted(admission.accounts.items())],
-            engines=[_engine(link) for link in links],
+            engines=sorted([*map(_engine, self._pool.links), *_unloaded(self._pool)], key=_order),
             config_problems=self._live.problems(),
             warmer=warmer,
             limits_shared=self._shared_limits.shared,
@@ -162,4 +161,15 @@ def _engine(link: Link) -> admin.EngineStatus:
         total_cells=link.load.total_cells,
         cached_cells=link.load.cached_cells,
         kernels=link.kernels,
+        adapters=sorted(link.models.keys() - {link.model.name}),
     )
+
+
+def _unloaded(pool: Pool) -> list[admin.EngineStatus]:
+    state, waiting = admin.ENGINE_STATE_UNLOADED, pool.demand.open
+    bases = {pool.demand.bases[name] for name in pool.unloaded}
+    return [admin.EngineStatus(model=m, state=state, waiting_sequences=waiting[m]) for m in bases]
+
+
+def _order(engine: admin.EngineStatus) -> tuple[str, str]:
+    return engine.model, engine.address

@@ -34,6 +34,7 @@ def note_end(ledger: Ledger | None, method: str, rpc: Rpc, outcome: str) -> None
             key=rpc.key_name,
             alias=rpc.alias,
             model=rpc.model,
+            adapter=rpc.adapter,
             user=rpc.user.replace("\0", "\ufffd"),  # PostgreSQL's text cannot hold it.
             rpc=method,
             outcome=outcome,

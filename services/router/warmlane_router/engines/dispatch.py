@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 
@@ -9,6 +10,7 @@ import structlog
 
 from warmlane.internal.v1.engine_pb2 import Progress
 from warmlane_common.errors import Reason, RequestError, drop_frames, internal_error
+from warmlane_common.telemetry import tracing
 from warmlane_router.admission.accounts import Account, Lane
 from warmlane_router.admission.local_limits import waited_too_long
 from warmlane_router.admission.thread_shares import share
@@ -41,12 +43,33 @@ class Dispatcher:
     @contextlib.asynccontextmanager
     async def running(self, job: Job) -> AsyncIterator[None]:
         """Leaving the scope stops the job, and awaits its final usage."""
+        with self._pool.demand.using(job.model):
+            waited_seconds = (
+                await self._await_loading(job) if job.model in self._pool.unloaded else 0
+            )
+            async with self._placing(job, waited_seconds):
+                yield
+
+    async def _await_loading(self, job: Job) -> float:
+        """Returns the seconds that it took."""
+        started, limit_seconds = time.monotonic(), job.settings.max_queue_wait
+        try:
+            with tracing.scope(tracing.child(job.rpc.span, "load model")):
+                await asyncio.wait_for(self._pool.until_loaded(job.model), limit_seconds)
+        except TimeoutError:
+            raise waited_too_long(job.tenant, limit_seconds) from None
+        finally:
+            job.rpc.log_fields["loading_seconds"] = round(time.monotonic() - started, 3)
+        return time.monotonic() - started
+
+    @contextlib.asynccontextmanager
+    async def _placing(self, job: Job, waited_seconds: float) -> AsyncIterator[None]:
         links = await self._pool.require(job.model)
         with self._error_boundary(job):
             self._place(job, links)
         later, settings = asyncio.get_running_loop().call_later, job.settings
         timers = (
-            later(settings.max_queue_wait, self._stop_if_queued, job),
+            later(settings.max_queue_wait - waited_seconds, self._stop_if_queued, job),
             later(settings.max_runtime, self._stop, job, OutOfTime()),
         )
         try:
@@ -165,7 +188,7 @@ class Dispatcher:
         return [
             link
             for link in self._pool.serving(job.model)
-            if not job.results or link.model.digest == job.digest
+            if not job.results or link.models[job.model].digest == job.digest
         ]
 
     def _place(self, job: Job, links: list[Link]) -> None:
@@ -173,7 +196,9 @@ class Dispatcher:
         streams = self._streams.get(lane) or Counter()
         link = self._selector.choose(job, links, streams)
         job.spans.dispatch(link.address, job.results)
-        submission = job.submit_to(link.model.digest)
+        submission = job.submit_to(link.models[job.model].digest)
+        if job.model != link.model.name:
+            submission.adapter, job.rpc.adapter = job.model, job.digest
         self._streams[lane] = streams
         streams[link] += 1
         if streams[link] == 1:

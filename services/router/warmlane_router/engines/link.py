@@ -35,6 +35,8 @@ class Link:
         self.address = address
         self.state = admin.ENGINE_STATE_CONNECTING
         self.model = api.Model()  # What it serves, or last served.
+        self.models: dict[str, api.Model] = {}  # That, and its adapters.
+        self.adapter_problems: list[str] = []
         self.kernels = ""
         self.load = wire.Load()
         self.retired = False
@@ -146,6 +148,12 @@ class Link:
             self._set_load(response.load)
         if response.HasField("model"):
             self.model, self.kernels = response.model, response.kernels
+            self.models, self.adapter_problems = {self.model.name: self.model}, []
+        if response.HasField("adapters"):
+            self.models = {each.name: each for each in (self.model, *response.adapters.models)}
+            self.adapter_problems = list(response.adapters.problems)
+            if self.serving:
+                self._listener.engines_changed()
         if response.draining:
             self._enter(admin.ENGINE_STATE_DRAINING)
         elif self.state != admin.ENGINE_STATE_DRAINING:

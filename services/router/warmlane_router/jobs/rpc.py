@@ -24,6 +24,7 @@ class Rpc:
     is_metered: bool = False  # It gets a record in the ledger, with the fields below.
     key_name: str = ""
     alias: str = ""
+    adapter: str = ""  # Its digest.
     user: str = ""
     ticket: Ticket | None = None
     seconds: dict[str, float] = field(default_factory=dict)  # By the fields of Timings.

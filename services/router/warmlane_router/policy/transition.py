@@ -40,8 +40,9 @@ class Transition:
 
 
 def _until_loaded(old: Policy, new: Policy, awaited: Set[str]) -> Policy:
-    """The new policy, but with the old routes and defaults while `awaited` models load."""
-    routes = {**new.routes, **old.routes}
+    """The new policy, but with the old routes and defaults that would lead to `awaited` models."""
+    at_once = {name: route for name, route in new.routes.items() if not awaited & route.keys()}
+    routes = {**new.routes, **old.routes, **at_once}
     owners = {name: model.dedicated_to for name, model in new.config.models.items()}
 
     def bridge(tenant: Tenant) -> Tenant:

@@ -22,7 +22,11 @@ _QUEUED_SHADOWS = 16
 
 
 class Connection:
-    def __init__(self, address: str, channel: grpc.aio.Channel) -> None:
+    """For the engine's own model, or for one of its adapters."""
+
+    def __init__(self, address: str, channel: grpc.aio.Channel, adapter: str = "") -> None:
+        self.adapter = adapter
+        self._channel = channel
         self.address = address
         self.status = wire.WatchResponse()
         self.meter = UseMeter()
@@ -39,6 +43,9 @@ class Connection:
     @property
     def serving(self) -> bool:
         return not (self.status.warming or self.status.draining)
+
+    def for_adapter(self, name: str) -> "Connection":
+        return Connection(self.address, self._channel, name)
 
     def traced(
         self, name: str, purpose: str, cause: Mapping[str, str] | None = None
@@ -66,6 +73,7 @@ class Connection:
 
     async def replay(self, replay: wire.ReplayRequest, seconds: float) -> bool:
         """False if the model refuses the prompt."""
+        replay.adapter = self.adapter
         replay.trace_context.update(tracing.carrier(trace.get_current_span()))
         try:
             await self._stub.Replay(replay, timeout=seconds)
@@ -76,7 +84,8 @@ class Connection:
         return True
 
     async def hot_set(self) -> dict[Key, wire.Prefix]:
-        listing = await self._stub.ListPrefixes(wire.ListPrefixesRequest(), timeout=_RPC_SECONDS)
+        request = wire.ListPrefixesRequest(adapter=self.adapter)
+        listing = await self._stub.ListPrefixes(request, timeout=_RPC_SECONDS)
         listed: dict[Key, wire.Prefix] = {}
         for prefix in listing.prefixes:
             text = prefix.request.SerializeToString(deterministic=True)
@@ -85,12 +94,13 @@ class Connection:
 
     async def save_piece(self, prefix: wire.Prefix, start: int) -> wire.Piece:
         request = wire.SavePieceRequest(
-            tenant=prefix.tenant, token_ids=prefix.token_ids, start=start
+            tenant=prefix.tenant, token_ids=prefix.token_ids, start=start, adapter=self.adapter
         )
         saved = await self._stub.SavePiece(request, timeout=_RPC_SECONDS)
         return saved.piece
 
     async def load_piece(self, request: wire.LoadPieceRequest) -> None:
+        request.adapter = self.adapter
         await self._stub.LoadPiece(request, timeout=_RPC_SECONDS)
 
     async def forget(self, tenant: str) -> None:

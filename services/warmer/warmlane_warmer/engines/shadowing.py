@@ -18,7 +18,9 @@ def offer(state: WarmerState, sample: Sample) -> None:
     if cache_of(state.config, sample.tenant) == "off":
         return
     for engine in state.connections.values():
-        if engine.serving and engine.model in sample.models and engine.address != sample.engine:
+        # The first of its models is the one that served it.
+        has_it = engine.address == sample.engine and engine.model == sample.models[0]
+        if engine.serving and engine.model in sample.models and not has_it:
             own = Sample()
             own.CopyFrom(sample)  # A part of a message would keep the whole batch in memory.
             engine.shadows.append(own)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import AsyncIterator
 
@@ -30,6 +31,8 @@ class EngineTracker:
         self._address = address
         self._drained = False
         self._unfinished_warm_ups = 0
+        self._adapters: dict[str, Connection] = {}  # By name and digest.
+        self._cold: set[Connection] = set()  # Adapters that have not been warmed.
 
     async def run(self) -> None:
         state, address = self._state, self._address
@@ -66,6 +69,7 @@ class EngineTracker:
                 state.loading.discard(address)
                 state.report(address, [f"the warmer's handshake with {address} failed: {fault}"])
         finally:
+            self._follow_adapters(engine, WatchResponse())
             if state.connections.get(address) is engine:
                 del state.connections[address]
         return bool(engine.model)
@@ -74,6 +78,7 @@ class EngineTracker:
         async with asyncio.TaskGroup() as tasks:
             work: asyncio.Task[None] | None = None
             with contextlib.suppress(grpc.aio.AioRpcError):
+                self._follow_adapters(engine, engine.status)
                 while not engine.status.draining:
                     phase = self._warm if engine.status.warming else self._serve
                     work = tasks.create_task(phase(engine))
@@ -81,31 +86,60 @@ class EngineTracker:
                         break
                     engine.status = change
                     work.cancel()
+                    self._follow_adapters(engine, change)
                     if not change.warming:
                         self._unfinished_warm_ups = 0
             if work:
                 work.cancel()
         self._drained = engine.status.draining
         if self._drained:
-            await save_last(self._state, engine)
+            await asyncio.gather(*(save_last(self._state, each) for each in self._all(engine)))
+
+    def _all(self, engine: Connection) -> list[Connection]:
+        return [engine, *self._adapters.values()]
+
+    def _follow_adapters(self, engine: Connection, status: WatchResponse) -> None:
+        """To the rest of the warmer, each adapter is an engine with a model of its own."""
+        listed = {f"{self._address} {a.model.name} {a.model.digest}": a for a in status.adapters}
+        for key in self._adapters.keys() - listed.keys():
+            self._cold.discard(self._adapters.pop(key))
+            del self._state.connections[key]
+        for key, own in listed.items():
+            if key not in self._adapters:
+                self._state.connections[key] = self._adapters[key] = engine.for_adapter(
+                    own.model.name
+                )
+                self._cold.add(self._adapters[key])
+            own.warming, own.draining = status.warming, status.draining
+            self._adapters[key].status = own
+
+    async def _warm_each(self, engines: list[Connection]) -> None:
+        for engine in engines:
+            try:
+                await self._state.work.run(functools.partial(warm_up, self._state, engine))
+            except grpc.aio.AioRpcError as error:
+                log.warning("warm-up failed", model=engine.model, status=error.code().name)
+            self._cold.discard(engine)
 
     async def _warm(self, engine: Connection) -> None:
         self._unfinished_warm_ups += 1
-        try:
-            # Warm-up may be what crashes the engine, so after repeated failures it opens cold.
-            if self._unfinished_warm_ups <= _WARM_UP_ATTEMPTS:
-                await self._state.work.run(lambda: warm_up(self._state, engine))
-        except grpc.aio.AioRpcError as error:
-            log.warning("warm-up failed", model=engine.model, status=error.code().name)
+        # Warm-up may be what crashes the engine, so after repeated failures it opens cold.
+        if self._unfinished_warm_ups <= _WARM_UP_ATTEMPTS:
+            await self._warm_each(self._all(engine))
+        self._cold.clear()
         with contextlib.suppress(grpc.aio.AioRpcError):
             await engine.open()
 
     async def _serve(self, engine: Connection) -> None:
         state = self._state
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(state.work.run(lambda: shadowing.replay_forever(state, engine)))
+            for each in self._all(engine):
+                replaying = functools.partial(shadowing.replay_forever, state, each)
+                tasks.create_task(state.work.run(replaying))
+            await self._warm_each(list(self._cold))
             while True:
-                await _save(state, engine)
+                for each in self._all(engine):
+                    await _save(state, each)
                 await asyncio.sleep(_POLL_SECONDS)
 
 

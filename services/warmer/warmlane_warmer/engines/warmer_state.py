@@ -20,7 +20,7 @@ class WarmerState:
     config_accepted: bool  # Until `up` or the routers accept it, the store is only read.
     store: Store
     routers: RouterConfigs
-    connections: dict[str, Connection] = field(default_factory=dict)  # By address.
+    connections: dict[str, Connection] = field(default_factory=dict)  # By address and adapter.
     loading: set[str] = field(default_factory=set)  # Addresses that have never answered.
     work: PausableWork = field(default_factory=PausableWork)
     saving: asyncio.Lock = field(default_factory=asyncio.Lock)

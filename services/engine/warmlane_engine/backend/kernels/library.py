@@ -35,7 +35,7 @@ class Unavailable(Exception):
 
 def instruction_sets() -> list[str]:
     """Returns the instruction sets that this CPU has, the best first."""
-    names = (_load().warmlane_set_name(ctypes.c_size_t(n)) for n in itertools.count())
+    names = (load().warmlane_set_name(ctypes.c_size_t(n)) for n in itertools.count())
     if not (sets := [name.decode() for name in itertools.takewhile(bool, names)]):
         raise Unavailable("this CPU has neither AVX2 nor Arm's dot-product instructions")
     return sets
@@ -55,11 +55,18 @@ def activate(kernels: Kernels, packing_threads: int = 1) -> None:
     _active = kernels
     types = ctypes.c_uint64(sum(1 << Type[name] for name in kernels.weight_types))
     name, attention = kernels.name.encode(), ctypes.c_bool(kernels.attention)
-    _load().warmlane_select(ggml.cpu_device(), name, types, attention, packing_threads)
+    load().warmlane_select(ggml.cpu_device(), name, types, attention, packing_threads)
+
+
+def is_available() -> bool:
+    try:
+        return bool(load())
+    except Unavailable:
+        return False
 
 
 @functools.cache
-def _load() -> ctypes.CDLL:
+def load() -> ctypes.CDLL:
     _check_llama_cpp()
     if not PATH.exists():
         raise Unavailable(
@@ -71,6 +78,7 @@ def _load() -> ctypes.CDLL:
     except OSError as error:
         raise Unavailable(f"cannot load the kernels: {error}") from error
     library.warmlane_set_name.restype = ctypes.c_char_p
+    library.warmlane_new_adapter.restype = ctypes.c_void_p
     return library
 
 

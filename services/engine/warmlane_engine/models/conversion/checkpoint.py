@@ -97,11 +97,11 @@ class Checkpoint:
                 raise self.damage(WEIGHTS_INDEX, f"names {quote(name)}, which is not beside it")
         return names
 
-    def tensors(self) -> dict[str, LocalTensor]:
+    def tensors(self, files: list[str] | None = None) -> dict[str, LocalTensor]:
         """Finds every tensor and checks that it fits in its file, without reading it."""
         return {
             name.replace(_TEXT_PART, ""): tensor
-            for file in self.weight_files()
+            for file in files or self.weight_files()
             for name, tensor in self._tensors_in(file).items()
         }
 
