@@ -1,7 +1,4 @@
-"""LoRA adapters with random weights, as PEFT and as llama.cpp's converter write them."""
-
-import gguf
-import numpy as np
+"""LoRA adapters as PEFT writes them."""
 
 from tests.engine.models import tiny
 
@@ -12,19 +9,6 @@ SMOLLM = tiny.CONFIG | {
     "num_attention_heads": 9,
     "num_key_value_heads": 3,
 }
-
-
-def random_pairs(shapes, seed, rank=6, strength=0.1):
-    """For each matrix's name, its A and B."""
-    draws = np.random.default_rng(seed)
-
-    def matrix(rows, columns, size):
-        return (size * draws.standard_normal((rows, columns), np.float32)).astype(np.float16)
-
-    return {
-        name: (matrix(rank, columns, columns**-0.5), matrix(rows, rank, strength))
-        for name, (rows, columns) in shapes.items()
-    }
 
 
 def linear_shapes(config):
@@ -44,18 +28,3 @@ def write_peft(folder, pairs, **config):
     }
     tiny.write_safetensors(folder / "adapter_model.safetensors", weights, "F16")
     return folder
-
-
-def write_gguf(path, architecture, pairs, alpha=6):
-    writer = gguf.GGUFWriter(path, architecture)
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
-    writer.add_float32("adapter.lora.alpha", alpha)
-    for name, pair in pairs.items():
-        for side, matrix in zip("ab", pair, strict=True):
-            writer.add_tensor(f"{name}.lora_{side}", matrix)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path

@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from benchmarks import random_adapters
+from benchmarks.shards import TWO_NODES
 from tests import adapters, tiny_chat_models
 from tests.chats import ask
 from tests.processes import Stack, patching, warmlane
@@ -16,15 +18,12 @@ CAPITAL = {
     "max_new_tokens": 12,
     "temperature": 0,
 }
-TWO_NODES = """
-from warmlane_common import machine
-cores = machine.read_topology().nodes[0]
-machine.read_topology = lambda *_: machine.Topology(2, (cores[:1], cores[-1:]))
-"""
 
 
 def write_adapter(folder, seed):
-    pairs = adapters.random_pairs(adapters.linear_shapes(adapters.SMOLLM), seed, 4, strength=0.2)
+    pairs = random_adapters.random_pairs(
+        adapters.linear_shapes(adapters.SMOLLM), seed, 4, strength=0.2
+    )
     return adapters.write_peft(folder, pairs)
 
 
@@ -86,7 +85,7 @@ def test_an_adapter_has_its_own_answers_and_cache_on_its_bases_engine(many):
 def test_adapters_come_and_go_with_no_restart_and_a_misfit_is_named(many):
     engines = many.engines("chat")
     write_adapter(many.folder / "sales", 2)
-    pairs = adapters.random_pairs({"model.layers.0.self_attn.q_proj": (64, 64)}, 0)
+    pairs = random_adapters.random_pairs({"model.layers.0.self_attn.q_proj": (64, 64)}, 0)
     adapters.write_peft(many.folder / "misfit", pairs)
     many.rewrite(many.base + table("sales") + table("misfit"))
     many.wait_for(lambda: "base's is 576 by 576" in " ".join(status(many).config_problems))

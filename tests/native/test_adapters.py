@@ -3,7 +3,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from tests import adapters
+from benchmarks import random_adapters
 from tests.native import tiny_models
 from warmlane_common.config.schema import LimitSettings
 from warmlane_engine.backend.context import Context
@@ -20,7 +20,7 @@ STEPS = (70, 5, 21), (1, 1, 1), (1, 9, 1), (4, 4, 4), (300, 1, 290)
 
 @pytest.mark.parametrize(("rank", "tokens"), [(1, 1), (6, 3), (64, 4)])
 def test_the_kernel_adds_the_product_of_both_matrices(driver, rank, tokens):
-    ((a, b),) = adapters.random_pairs({"m": (48, 80)}, 0, rank).values()
+    ((a, b),) = random_adapters.random_pairs({"m": (48, 80)}, 0, rank).values()
     inputs, outputs = (
         np.random.default_rng(n).normal(size=(tokens, n)).astype("f") for n in (80, 48)
     )
@@ -65,13 +65,13 @@ def test_each_sequence_of_a_mixed_pass_gets_the_logits_of_its_own_merged_model(
         if n.split(".")[-2] in ADAPTED and len(s) == 2
     }
     pairs = [
-        adapters.random_pairs(shapes, 0),
+        random_adapters.random_pairs(shapes, 0),
         {},
-        adapters.random_pairs(dict([*shapes.items()][1:]), 1),
+        random_adapters.random_pairs(dict([*shapes.items()][1:]), 1),
     ]
     with loaded(tiny_models.write(tmp_path / "base.gguf", architecture)) as (model, context):
         files = [
-            adapters.write_gguf(tmp_path / f"{n}.gguf", architecture, p)
+            random_adapters.write_gguf(tmp_path / f"{n}.gguf", architecture, p)
             for n, p in enumerate(pairs)
         ]
         first, last = (NativeAdapter(f.name, adapter_files.read(f, model)) for f in files[::2])

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks import random_adapters
 from tests import adapters
 from tests.engine.models import tiny
 from tests.engine.models.reference import original_logits, relative_error
@@ -33,7 +34,7 @@ def test_peft_gives_the_logits_of_its_merged_weights(
     config = tiny.CONFIG | tiny.FAMILIES.get(family, {})
     base, merged = (tiny.write_checkpoint(tmp_path / n, tokenizer, "F32", **config) for n in "ab")
     pairs, weights = (
-        adapters.random_pairs(adapters.linear_shapes(config), 1),
+        random_adapters.random_pairs(adapters.linear_shapes(config), 1),
         tiny.random_weights(config),
     )
     for module, (a, b) in pairs.items():
@@ -50,7 +51,7 @@ def test_peft_gives_the_logits_of_its_merged_weights(
 
 
 def peft(shapes, rank=6, strength=0.1, **config):
-    pairs = adapters.random_pairs(shapes, 0, rank, strength)
+    pairs = random_adapters.random_pairs(shapes, 0, rank, strength)
     return lambda folder: adapters.write_peft(folder / "adapter", pairs, **config)
 
 
@@ -62,8 +63,8 @@ def with_dora(folder):
 
 
 def truncated(folder):
-    path = adapters.write_gguf(
-        folder / "a.gguf", "llama", adapters.random_pairs({"x": (64, 64)}, 0)
+    path = random_adapters.write_gguf(
+        folder / "a.gguf", "llama", random_adapters.random_pairs({"x": (64, 64)}, 0)
     )
     path.write_bytes(path.read_bytes()[:-500])
     return path
@@ -80,7 +81,10 @@ def truncated(folder):
         (peft({QUERIES: (64, 64)}, peft_type="IA3"), 'wrong at "peft_type"'),
         (peft({}), "has no LoRA matrices"),
         (with_dora, "which is no LoRA matrix. Merge it"),
-        (lambda folder: adapters.write_gguf(folder / "a.gguf", "qwen3", {}), 'base is "llama"'),
+        (
+            lambda folder: random_adapters.write_gguf(folder / "a.gguf", "qwen3", {}),
+            'base is "llama"',
+        ),
         (truncated, "is damaged"),
         (lambda folder: folder / "missing", "cannot read"),
     ],
