@@ -159,7 +159,7 @@ class LlamaServer(Server):
                 async with session.get(f"{self.url}/health") as response:
                     if response.ok:
                         return OpenAITarget(session, self.url)
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.005)
         raise self._did_not_start()
 
 

@@ -25,6 +25,7 @@ from warmlane_engine.embedding.warming_service import CachelessWarmingService
 from warmlane_engine.input.chats import Chats, read_template
 from warmlane_engine.input.prepare import Preparer
 from warmlane_engine.limits import Limits, as_loaded
+from warmlane_engine.loading import load_costs
 from warmlane_engine.loop.billing import Billing
 from warmlane_engine.loop.runner import GenerationRunner
 from warmlane_engine.loop.step_loop import StepLoop
@@ -32,6 +33,7 @@ from warmlane_engine.rpc import link
 from warmlane_engine.rpc.adapters import ServedAdapters
 from warmlane_engine.rpc.detokenize import TokenDecoder
 from warmlane_engine.rpc.readiness import Readiness
+from warmlane_engine.scheduling.costs import CostModel
 from warmlane_engine.scheduling.draft_cache import DraftCache
 from warmlane_engine.scheduling.draft_model import MOST_SEQUENCES, DraftModel
 from warmlane_engine.scheduling.packing import Packer
@@ -67,19 +69,25 @@ async def generating(
     settings: EngineSettings, loaded: Loaded, steps: Executor
 ) -> AsyncIterator[Parts]:
     model, draft, served, limits, shards = loaded
+    conditions = settings.threads, shards, settings.kv_type
+
+    def costs_of(model: Model, context: Context) -> asyncio.Future[CostModel]:
+        job = steps.submit(load_costs, model.path, context.calibrate, *conditions)
+        return asyncio.wrap_future(job)
+
     with contextlib.ExitStack() as scope:
         context = scope.enter_context(Context(model, limits, settings.threads, settings.kv_type))
         vocabulary = model.vocabulary()
         preparer = _preparer(settings, vocabulary, served, limits)
         scope.callback(preparer.close)
-        costs = await asyncio.wrap_future(steps.submit(context.calibrate))
+        costs = await costs_of(model, context)
         drafter: Drafter = PromptLookup()
         draft_context = None
         if draft:
             check_vocabularies(model, draft)
             own_limits = _draft_limits(limits, draft)
             draft_context = scope.enter_context(Context(draft, own_limits, settings.threads))
-            own_costs = await asyncio.wrap_future(steps.submit(draft_context.calibrate))
+            own_costs = await costs_of(draft, draft_context)
             token_ids = min(model.vocabulary_size, draft.vocabulary_size)
             drafter = DraftModel(DraftCache(draft_context, own_limits, own_costs, token_ids), costs)
         scheduler = Scheduler(limits, costs, settings.threads, new_cache, drafter)
@@ -94,6 +102,7 @@ async def generating(
         warming = WarmingService(
             step_loop, preparer, readiness, scheduler, snapshots, billing, adapters
         )
+        scope.callback(asyncio.create_task(_warm_grammars(preparer, readiness)).cancel)
         yield Parts(step_loop, context, preparer, vocabulary, readiness, warming, billing, adapters)
 
 
@@ -122,6 +131,13 @@ async def encoding(
 
 
 BY_TASK = {"generate": generating, "embed": encoding, "rerank": encoding}
+
+
+async def _warm_grammars(preparer: Preparer, readiness: Readiness) -> None:
+    """It holds the GIL, so it waits for warm-up and for the request that started this engine."""
+    await readiness.until(lambda: not readiness.warming)
+    await asyncio.sleep(1)
+    preparer.grammars.warm_up()
 
 
 def _draft_limits(limits: Limits, draft: Model) -> Limits:

@@ -1,8 +1,9 @@
-"""Loads an engine's weights: whole, in shards, or from a file that other engines share."""
+"""Loads an engine's weights, whole or in shards or from a shared file, and what a pass costs."""
 
 import contextlib
-from collections.abc import Collection, Set
+from collections.abc import Callable, Collection, Set
 from pathlib import Path
+from typing import Any
 
 import structlog
 
@@ -10,6 +11,9 @@ from warmlane_common import machine
 from warmlane_common.errors import UserError
 from warmlane_engine.backend.kernels import library, memory
 from warmlane_engine.backend.model import Model
+from warmlane_engine.models import facts
+from warmlane_engine.scheduling.costs import CostModel, Terms
+from warmlane_engine.scheduling.profile import Profile
 
 log = structlog.get_logger()
 
@@ -44,3 +48,17 @@ def load_weights(path: Path, digest: str, shared_folder: str) -> Model:
             except (OSError, UserError) as error:  # A full disk is no reason not to serve.
                 log.warning("weights not shared", cause=str(error))
     return Model(path, load="weights")
+
+
+def load_costs(path: Path, calibrate: Callable[[], CostModel], *conditions: object) -> CostModel:
+    """Calibrates once for each model file, CPU, build of the kernels and set of `conditions`."""
+
+    def compute() -> dict[str, Any]:
+        costs = calibrate()
+        return {"seconds": costs.seconds._asdict(), "profile": costs.profile._asdict()}
+
+    def read(fact: dict[str, Any]) -> CostModel:
+        return CostModel(Terms(**fact["seconds"]), Profile(**fact["profile"]))
+
+    name = "-".join(map(str, ("costs", library.fingerprint(library.active()), *conditions)))
+    return facts.kept(name, path, compute, read)

@@ -2,6 +2,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.processes import free_address, warmlane
 
 
@@ -10,6 +12,20 @@ def test_help_imports_nothing_slow():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--listen" in result.stdout
     assert not re.search(r"\| +(grpc|numpy|llama_cpp|structlog)$", result.stderr, re.M)
+
+
+@pytest.mark.parametrize(
+    ("command", "needed", "slow"),
+    [
+        ("up --http=nowhere", "warmlane_cli.supervisor.stack", "grpc|numpy|rich.console"),
+        ("engine --model=m --listen=nowhere", "warmlane_engine.main", "gguf|rich.console"),
+    ],
+)
+def test_a_service_starts_without_the_slow_imports_that_it_does_not_need(command, needed, slow):
+    arguments = [sys.executable, "-X", "importtime", "-m", "warmlane_cli", *command.split()]
+    imported = subprocess.run(arguments, capture_output=True, text=True, check=False).stderr
+    assert re.search(rf"\| +{needed}$", imported, re.M)
+    assert not re.search(rf"\| +({slow})$", imported, re.M)
 
 
 def test_init_writes_a_config_that_check_accepts_and_never_overwrites_one(tmp_path, model_path):

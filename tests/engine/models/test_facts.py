@@ -2,7 +2,10 @@ import hashlib
 import os
 import shutil
 
+from warmlane_engine.loading import load_costs
 from warmlane_engine.models import facts
+from warmlane_engine.scheduling.costs import CostModel, Terms
+from warmlane_engine.scheduling.profile import Profile
 
 
 def test_facts_are_kept_until_the_file_is_written_even_with_its_old_time(tiny_gguf, tmp_path):
@@ -21,3 +24,12 @@ def test_a_damaged_file_of_facts_is_written_again(tiny_gguf, cache):
     for file in (cache / "facts/v1").iterdir():
         file.write_text("{")
     assert (facts.measured(str(tiny_gguf)), facts.digest_of(tiny_gguf)) == known
+
+
+def test_an_engine_calibrates_again_only_under_other_conditions(tiny_gguf, cache):
+    first = CostModel(Terms(*range(1, 8)), Profile(free_tokens=3, whole_tiles=True))
+    second = CostModel(Terms(*range(2, 9)), Profile())
+    load_costs(tiny_gguf, lambda: first, 2, "f16")
+    kept = load_costs(tiny_gguf, lambda: second, 2, "f16")
+    assert (kept.seconds, kept.profile) == (first.seconds, first.profile)
+    assert load_costs(tiny_gguf, lambda: second, 4, "f16").seconds == second.seconds

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from warmlane_cli.commands.serve import HealthListen, InternalTls, run_service
+from warmlane_cli.commands.serve import HealthListen, InternalTls, run_service, speed_up_imports
 
 Limit = Annotated[int | None, Option(metavar="N", help="As in a config's model table.")]
 
@@ -57,6 +57,7 @@ def engine(
 ) -> None:
     """Run one engine alone, for routers to connect to."""
     flags = {key: value for key, value in locals().items() if value is not None}
+    speed_up_imports()
     from warmlane_common import lifecycle
     from warmlane_common.config.load import validate
     from warmlane_common.config.schema import EngineSettings

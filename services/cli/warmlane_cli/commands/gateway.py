@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from warmlane_cli.commands.connection import CaFile, Tls
-from warmlane_cli.commands.serve import AllowAnonymous, check_flag, run_service
+from warmlane_cli.commands.serve import AllowAnonymous, check_flag, run_service, speed_up_imports
 from warmlane_common.rpc.addresses import DEFAULT_ADDRESS, split_address
 
 
@@ -29,6 +29,7 @@ def gateway(
 
     --tls and --ca-file are for its connection to the router.
     """
+    speed_up_imports()
     from warmlane_common.config.following import inherited_configs
     from warmlane_common.config.load import ConfigSource
     from warmlane_common.rpc.router_address import RouterAddress

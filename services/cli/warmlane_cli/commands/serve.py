@@ -1,7 +1,9 @@
 """`warmlane router` and `warmlane warmer`, and what all commands that run a service share."""
 
 import gc
+import importlib
 import os
+import sys
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Annotated
@@ -84,6 +86,7 @@ def router(
     ] = None,
 ) -> None:
     """Run a router alone, in front of engines that you start."""
+    speed_up_imports()
     from warmlane_cli.supervisor.state_folder import default_state_folder
     from warmlane_common.config.following import inherited_configs
     from warmlane_common.config.load import ConfigSource
@@ -110,6 +113,7 @@ def warmer(
     health_listen: HealthListen = None,
 ) -> None:
     """Run a warmer alone, with the config and the engines of your router."""
+    speed_up_imports()
     from warmlane_common.config.following import inherited_configs
     from warmlane_common.config.load import ConfigSource
     from warmlane_warmer.main import serve
@@ -150,6 +154,16 @@ def check_flag(
         raise UserError(f"{flag} is {quote(address)}, but {error}.") from None
 
 
+def speed_up_imports() -> None:
+    """Call it before a service's imports, which are most of its start, and then `run_service`."""
+    gc.disable()  # Imports make many objects, and little garbage.
+    if "rich" not in sys.modules:
+        # structlog imports rich if it can, for a kind of traceback that we never show.
+        sys.modules["rich"] = None  # type: ignore[assignment]
+        importlib.import_module("structlog")
+        del sys.modules["rich"]
+
+
 def run_service(
     service: str, main: Coroutine[None, None, None], internal_tls: Path | None = None
 ) -> None:
@@ -170,4 +184,5 @@ def run_service(
     configure_logs(service)
     with contextlib.closing(main), as_child(), telemetry(service):
         gc.freeze()  # Or each full collection would hold the loop while it walks every module.
+        gc.enable()
         asyncio.run(run())

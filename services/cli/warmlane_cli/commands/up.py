@@ -12,6 +12,7 @@ from warmlane_cli.commands.serve import (
     Listen,
     check_flag,
     run_service,
+    speed_up_imports,
 )
 from warmlane_common.rpc.addresses import split_address
 
@@ -46,6 +47,7 @@ def up(
     ] = False,
 ) -> None:
     """Run a router, its engines and a warmer in the foreground."""
+    speed_up_imports()
     from warmlane_cli.supervisor.stack import run_stack
     from warmlane_common.config.load import ConfigSource
 

@@ -17,7 +17,9 @@ from warmlane_common.rpc.addresses import check_address
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True
+    )
 
 
 def anchor_file(path: str, info: ValidationInfo) -> str:

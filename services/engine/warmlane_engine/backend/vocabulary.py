@@ -11,6 +11,7 @@ from llguidance import LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+_USER = llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 
 
 class ControlToken(NamedTuple):
@@ -30,24 +31,21 @@ class Vocabulary:
         self.eos_text = self._text(llama_cpp.llama_vocab_eos(vocab))
         self.leading_ids = [bos] if llama_cpp.llama_vocab_get_add_bos(vocab) and bos >= 0 else []
         self.end_ids = [i for i in range(self.size) if llama_cpp.llama_vocab_is_eog(vocab, i)]
+        attributes = (llama_cpp.llama_vocab_get_attr(vocab, i) for i in range(self.size))
+        special = {i: kind for i, kind in enumerate(attributes) if kind & (_CONTROL | _USER)}
         self.control_tokens = {
             text: ControlToken(
                 id=i,
-                strips_left=bool(attributes & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP),
-                strips_right=bool(attributes & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP),
+                strips_left=bool(kind & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP),
+                strips_right=bool(kind & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP),
             )
-            for i in range(self.size)
-            if (attributes := llama_cpp.llama_vocab_get_attr(vocab, i)) & _CONTROL
-            and (text := self._text(i))
+            for i, kind in special.items()
+            if kind & _CONTROL and (text := self._text(i))
         }
         self.control_texts = {token.id: text for text, token in self.control_tokens.items()}
         self.space_scheme = _space_scheme(metadata)
         # llama.cpp matches these wherever their text stands, even if it is told to match no others.
-        self.user_ids = {
-            self._text(i): i
-            for i in range(self.size)
-            if llama_cpp.llama_vocab_get_attr(vocab, i) & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
-        }
+        self.user_ids = {self._text(i): i for i, kind in special.items() if kind & _USER}
         self.chat_template = metadata("tokenizer.chat_template") or None
         self.tool_use_template = metadata("tokenizer.chat_template.tool_use") or None
 

@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from warmlane_common.errors import UserError
 from warmlane_engine.limits import Shape
@@ -20,6 +20,8 @@ from warmlane_engine.models.shards import shards
 
 # Raise it whenever `Model.shape` would give another result, as with a new llama.cpp.
 FORMAT_VERSION = 1
+
+Fact = TypeVar("Fact")
 
 
 def measured(source: str) -> tuple[Path, Shape]:
@@ -33,7 +35,7 @@ def measured(source: str) -> tuple[Path, Shape]:
             return dataclasses.asdict(model.shape())
 
     path = pull(source)
-    return path, Shape(**_kept("shape", path, measure))
+    return path, kept("shape", path, measure, lambda fact: Shape(**fact))
 
 
 def recall(source: str) -> tuple[Path, Shape] | None:
@@ -51,9 +53,24 @@ def digest_of(path: Path) -> str:
                 hashlib.file_digest(file, lambda: digest)
         return {"digest": f"sha256:{digest.hexdigest()}"}
 
+    return kept("digest", path, compute, lambda fact: str(fact["digest"]))
+
+
+def kept(
+    kind: str,
+    path: Path,
+    compute: Callable[[], dict[str, Any]],
+    read: Callable[[dict[str, Any]], Fact],
+) -> Fact:
+    """Calls `compute` only if no earlier result is there that `read` accepts."""
+    file = _file(kind, path)
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        return str(json.loads(_file("digest", path).read_bytes())["digest"])
-    return str(_kept("digest", path, compute)["digest"])
+        return read(json.loads(file.read_bytes()))
+    fact = compute()
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(fact))
+    return read(fact)
 
 
 def _file(kind: str, path: Path) -> Path:
@@ -63,11 +80,3 @@ def _file(kind: str, path: Path) -> Path:
     ]
     name = hashlib.sha256(ascii(states).encode()).hexdigest()[:32]
     return cache.home() / "facts" / f"v{FORMAT_VERSION}" / f"{name}.{kind}.json"
-
-
-def _kept(kind: str, path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    file, facts = _file(kind, path), compute()
-    with contextlib.suppress(OSError):  # The cache may be read-only.
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(facts))
-    return facts

@@ -51,7 +51,6 @@ class WarmingService(WarmingServiceServicer):
     def __post_init__(self) -> None:
         self._between_steps = self.step_loop.between_steps
         self._hot_set = HotSet(self.preparer, self.billing.open(Purpose.WARM_UP.value))
-        self.preparer.grammars.warm_up()  # Any earlier, it would disturb calibration.
 
     async def Watch(self, request: wire.WatchRequest, context: Context) -> None:  # type: ignore[override]
         state = wire.WatchResponse(model=self.preparer.model, layout=self.snapshots.layout)

@@ -6,7 +6,7 @@ from pathlib import Path
 import structlog
 
 from warmlane_common.errors import UserError
-from warmlane_engine.backend.kernels import library, race
+from warmlane_engine.backend.kernels import library
 from warmlane_engine.backend.kernels.library import STOCK, STOCK_KERNELS, Kernels, Unavailable
 
 VARIABLE = "WARMLANE_KERNELS"
@@ -44,4 +44,6 @@ def _best(threads: int, cache_home: Path) -> Kernels:
         return STOCK_KERNELS
     if name in _TIMED_SETS:
         return Kernels(name)
+    from warmlane_engine.backend.kernels import race  # Its imports are slow.
+
     return race.winners(name, threads, cache_home / "kernels")

@@ -6,14 +6,14 @@ import itertools
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, Self
 
+import llama_cpp
 import numpy as np
-from gguf import GGMLQuantizationType as Type
 from llama_cpp.llama_cpp import _lib
 from numpy.typing import NDArray
 
 Tensor = c_void_p
 _LIBRARY = ctypes.CDLL(_lib._name)  # Its symbols include those of ggml.
-_TYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32, "int64": Type.I64}
+_TYPES = {"float32": "F32", "float16": "F16", "int32": "I32", "int64": "I64"}
 _CONTEXT_BYTES = 2**20  # For the descriptions of tensors, not their data.
 _BUFFER_OFFSET = 8  # The offset of `buffer` in ggml's tensor struct.
 
@@ -28,6 +28,10 @@ def call(name: str, *arguments: Any, returns: Any = c_void_p) -> Any:
     function.restype = returns
     result = function(*(c_float(a) if isinstance(a, float) else a for a in arguments))
     return c_void_p(result) if returns is c_void_p else result
+
+
+def type_id(name: str) -> int:
+    return int(getattr(llama_cpp, f"GGML_TYPE_{name}"))
 
 
 def cpu_device() -> c_void_p:
@@ -83,22 +87,22 @@ class Graph:
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         context = self._new_context()
-        tensor = _describe(context, _TYPES[array.dtype.name], array.shape)
+        tensor = _describe(context, type_id(_TYPES[array.dtype.name]), array.shape)
         self._fill(context, tensor, call("backend_cpu_buffer_type"), array)
         return tensor
 
     def weights(
-        self, kind: Type, shape: tuple[int, ...], blocks: NDArray[Any], repack: bool = True
+        self, kind: int, shape: tuple[int, ...], blocks: NDArray[Any], repack: bool = True
     ) -> Tensor:
         """Stores a matrix as llama.cpp would: in the first buffer type that can multiply it."""
         context = self._new_context()
         tensor = _describe(context, kind, shape)
         scratch = self._new_context()
-        inputs = _describe(scratch, Type.F32, (512, 1, shape[-1]))
+        inputs = _describe(scratch, type_id("F32"), (512, 1, shape[-1]))
         if len(shape) == 2:
             probe = call("mul_mat", scratch, tensor, inputs)
         else:
-            ids = _describe(scratch, Type.I32, (512, 1))
+            ids = _describe(scratch, type_id("I32"), (512, 1))
             probe = call("mul_mat_id", scratch, tensor, inputs, ids)
         extra_types = extra_buffer_types().values() if repack else ()
         fitting = (each for each in extra_types if _supports(each, tensor, probe))
@@ -149,7 +153,7 @@ def version() -> tuple[str, str]:
     return call("version", returns=c_char_p).decode(), call("commit", returns=c_char_p).decode()
 
 
-def _describe(context: c_void_p, kind: Type, shape: tuple[int, ...]) -> Tensor:
+def _describe(context: c_void_p, kind: int, shape: tuple[int, ...]) -> Tensor:
     sizes = (c_int64 * len(shape))(*reversed(shape))
     tensor: Tensor = call("new_tensor", context, int(kind), len(shape), sizes)
     return tensor

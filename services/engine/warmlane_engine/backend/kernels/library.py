@@ -2,14 +2,15 @@
 
 import ctypes
 import functools
+import hashlib
 import itertools
 import os
 from pathlib import Path
 from typing import NamedTuple
 
 import llama_cpp
-from gguf import GGMLQuantizationType as Type
 
+from warmlane_common.machine import cpu_description
 from warmlane_engine.backend.kernels import ggml
 
 PATH = Path(__file__).with_name("libwarmlane_kernels.so")
@@ -45,6 +46,13 @@ def active() -> Kernels:
     return _active
 
 
+def fingerprint(kernels: Kernels) -> str:
+    """Changes with the CPU, with our kernels, and with what llama.cpp was built for."""
+    build = PATH.read_bytes() if PATH.exists() else b""
+    facts = kernels, cpu_description(), llama_cpp.llama_print_system_info()
+    return hashlib.sha256(ascii(facts).encode() + build).hexdigest()[:32]
+
+
 def activate(kernels: Kernels, packing_threads: int = 1) -> None:
     """Selects the kernels for the models and contexts that are created from now on."""
     global _active
@@ -53,7 +61,7 @@ def activate(kernels: Kernels, packing_threads: int = 1) -> None:
     if kernels == _active == STOCK_KERNELS:  # The library may be unable to load.
         return
     _active = kernels
-    types = ctypes.c_uint64(sum(1 << Type[name] for name in kernels.weight_types))
+    types = ctypes.c_uint64(sum(1 << ggml.type_id(name) for name in kernels.weight_types))
     name, attention = kernels.name.encode(), ctypes.c_bool(kernels.attention)
     load().warmlane_select(ggml.cpu_device(), name, types, attention, packing_threads)
 

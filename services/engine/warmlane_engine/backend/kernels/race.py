@@ -2,19 +2,15 @@
 
 import contextlib
 import functools
-import hashlib
-import os
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
-import llama_cpp
 import pydantic
 import structlog
 from filelock import FileLock
 
-from warmlane_common.machine import cpu_description
 from warmlane_engine.backend.kernels import library
 from warmlane_engine.backend.kernels.library import STOCK_KERNELS, WEIGHT_TYPES, Kernels, activate
 from warmlane_engine.backend.kernels.timing import attention_seconds, product_seconds
@@ -36,7 +32,7 @@ class _Record(pydantic.BaseModel):
 
 def winners(name: str, threads: int, cache_folder: Path) -> Kernels:
     """Returns the operations at which set `name` beats stock. The result is cached if possible."""
-    path = cache_folder / f"{_fingerprint(name)}.json"
+    path = cache_folder / f"{library.fingerprint(Kernels(name))}.json"
     with contextlib.ExitStack() as held:
         # Engines that start together take turns, or each would disturb the other's timings.
         with contextlib.suppress(OSError):
@@ -73,9 +69,3 @@ def _race(name: str, threads: int) -> _Record:
     log.info("kernels timed", kernels=name, speedups={**products, "attention": attention})
     faster = tuple(kind for kind, ratio in products.items() if ratio >= 1)
     return _Record(weight_types=faster, attention=attention >= 1)
-
-
-def _fingerprint(name: str) -> str:
-    """Changes with the CPU, with our kernels, and with what llama.cpp was built for."""
-    parts = name.encode(), os.fsencode(cpu_description()), llama_cpp.llama_print_system_info()
-    return hashlib.sha256(b"\0".join([*parts, library.PATH.read_bytes()])).hexdigest()[:32]
