@@ -97,6 +97,35 @@ def test_adapters_come_and_go_with_no_restart_and_a_misfit_is_named(many):
     assert many.engines("chat") == engines
 
 
+def test_an_alias_stays_on_a_removed_adapter_while_its_successors_fail(many, model_table):
+    def point_at(name, tables):
+        many.rewrite(f"{many.base}{tables}[aliases.prod]\ntargets = {{ {name} = 1 }}\n")
+
+    def answers_after(problem):
+        many.wait_for(lambda: problem in " ".join(status(many).config_problems))
+        return many.web.generate(model="prod", **CAPITAL).model
+
+    point_at("sales", table("sales"))
+    many.wait_for(lambda: "prod" in [model.name for model in many.web.list_models()])
+    point_at("misfit", table("misfit"))
+    assert answers_after("base's is 576 by 576") == "sales"
+    draft = tiny_chat_models.write(many.folder / "stranger.gguf", "qwen3")
+    point_at("lazy", f'[models.lazy]\n{model_table}draft = "{draft}"\nidle_unload = "1h"\n')
+    assert answers_after("same vocabulary") == "sales"
+    assert "--name" not in " ".join(status(many).config_problems)
+    many.rewrite(many.base)
+    many.wait_for(lambda: status(many).engines[0].adapters == ["legal"])
+
+
+def test_an_adapter_for_a_new_source_does_not_run_on_the_old_one(many, model_table):
+    many.rewrite(many.base.replace(model_table, 'source = "next.gguf"\n') + table("sales"))
+    many.wait_for(lambda: "next.gguf" in " ".join(status(many).config_problems))
+    assert "Paris" in many.web.generate(model="chat", **CAPITAL).text
+    assert status(many).engines[0].adapters == ["legal"]
+    many.rewrite(many.base)
+    many.wait_for(lambda: "next.gguf" not in " ".join(status(many).config_problems))
+
+
 def test_an_idle_model_gives_up_its_engine_and_comes_back_warm_with_its_adapter(many):
     for question in "How so?", "When is that?", "Is it true?":
         on_manual(many, "legal", question)
@@ -149,3 +178,5 @@ def test_check_refuses_a_draft_of_another_kind_and_lists_adapters(many, model_ta
     draft = tiny_chat_models.write(many.folder / "draft.gguf", "qwen3")
     path.write_text(f'[models.chat]\n{model_table}draft = "{draft}"\n')
     assert "It needs the same vocabulary." in warmlane("check", path).stderr
+    path.write_text(f'[models.chat]\n{model_table}{table("misfit")}[models.new]\nsource = "a/b"')
+    assert "models.misfit: " in warmlane("check", path).stderr

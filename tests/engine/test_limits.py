@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from warmlane_common.config.schema import LimitSettings
+from warmlane_common.config.schema import LimitSettings, LoadSettings
 from warmlane_common.errors import UserError
-from warmlane_engine.limits import OVERHEAD_BYTES, Shape, engine_bytes, resolve_limits
+from warmlane_engine.limits import OVERHEAD_BYTES, Shape, as_loaded, engine_bytes, resolve_limits
 
 GIB = 2**30
 SEVEN_B = Shape(context_tokens=131_072, weights_bytes=4 * GIB, cell_bytes=512 * 1024)
@@ -76,3 +76,10 @@ def test_an_embedding_model_reads_what_its_makers_say_or_else_what_fits():
         longest(99 * GIB, max_input_length=32_769)
     with pytest.raises(UserError, match="an input of 1,024 tokens"):
         longest(2 * GIB, max_input_length=1024)
+
+
+def test_8_bit_cells_need_heads_of_whole_blocks():
+    shape, settings = Shape(512, 0, 640, head_size=64), LoadSettings(kv_type="q8_0")
+    assert as_loaded(shape, settings).cell_bytes == 340
+    with pytest.raises(UserError, match="multiple of 32, and this model's is 48"):
+        as_loaded(replace(shape, head_size=48), settings)

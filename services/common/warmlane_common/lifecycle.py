@@ -18,6 +18,7 @@ from typing import Any, NoReturn, TypedDict
 SUPERVISED = "WARMLANE_SUPERVISED"
 READY = "ready"
 USED = "used "  # From a router, before the name of a model that loads on demand.
+ROUTED = "routed "  # From a router, before the names of all models that it may send requests to.
 # An engine prints this once it has imported OpenMP, which counts the usable cores at that moment.
 # With more threads than that it runs slowly, so an engine that was pinned earlier could not grow.
 PINNABLE = "pinnable"

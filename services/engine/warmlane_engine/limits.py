@@ -39,6 +39,7 @@ class Shape:
     input_tokens: int = 0  # Where the makers of an embedder or reranker cut inputs, if they say.
     state_bytes: int = 0  # Of one sequence's recurrent state.
     rolls_back: bool = False  # Whether llama.cpp can take that state back by a few tokens.
+    head_size: int = 0
 
     @property
     def partial_hits(self) -> bool:
@@ -87,6 +88,11 @@ def as_loaded(shape: Shape, settings: LoadSettings, draft: Shape | None = None) 
         name = "draft" if settings.draft else "kv_type"
         raise UserError(f"{name} is only for a model that generates text.")
     if settings.kv_type == "q8_0":  # 34 bytes for 32 values, instead of 64.
+        if shape.head_size % 32:
+            raise UserError(
+                'kv_type "q8_0" needs a head size that is a multiple of 32, and this model\'s is '
+                f"{shape.head_size}. Remove kv_type."
+            )
         shape = replace(shape, cell_bytes=shape.cell_bytes * 34 // 64)
     if not draft:
         return shape

@@ -74,8 +74,10 @@ class LiveConfig:
         self._transition.advance(self._pool.models.keys())
         # An engine that keeps dying changes the moves, but must not extend their deadline.
         self._follow_moves(renew_deadline=not self._moves)
-        known = self._mismatches
-        self._mismatches = list(mismatches(self.policy.config, self._pool.models))
+        known, config = self._mismatches, self.policy.config
+        held = self.policy.routed_models - config.models.keys()
+        served = {name: model for name, model in self._pool.models.items() if name not in held}
+        self._mismatches = list(mismatches(config, served))
         for problem in self._mismatches:
             if problem not in known:
                 log.warning("engines differ from config", problem=problem)

@@ -148,10 +148,13 @@ async def _reload(source: ConfigSource, live: LiveConfig) -> None:
 
 
 async def _follow_engines(live: LiveConfig, pool: Pool, server: Server) -> None:
-    announced = False
+    announced, routed = False, set[str]()
     while await pool.changed.wait():
         pool.changed.clear()
         live.advance()
+        if live.policy.routed_models != routed:
+            routed = live.policy.routed_models
+            lifecycle.tell_supervisor(lifecycle.ROUTED + " ".join(routed))
         await server.set_serving(bool(pool.models.keys() & live.policy.routes.keys()))
         bases = {name for name, model in live.policy.config.models.items() if model.source}
         if not announced and pool.models and pool.models.keys() >= bases - live.failed_models:

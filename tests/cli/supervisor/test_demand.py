@@ -7,14 +7,14 @@ class Machine:
 
     def __init__(self):
         self.demand = Demand()
-        self.demand.configure(dict.fromkeys("abc", 60), now=0)
+        self.demand.configure(dict.fromkeys("abc", 60))
         self.at(0)
 
-    def at(self, now, used=""):
+    def at(self, now, used="", serving="abc"):
         for model in used:
             self.demand.note_use(model, now)
-        self.demand.review(dict.fromkeys("abc", 10), 25, now)
-        return "".join(sorted(self.demand.awake))
+        self.demand.review(dict.fromkeys("abc", 10), 25, self.demand.loaded & set(serving), now)
+        return "".join(sorted(self.demand.loaded))
 
 
 def test_models_that_fit_load_at_the_start_and_each_goes_once_it_is_idle():
@@ -41,10 +41,18 @@ def test_a_model_in_use_is_not_unloaded_for_another():
     assert (machine.at(15, "ac"), machine.demand.crowded_out) == ("ac", [])
 
 
+def test_a_failed_model_takes_no_requests_and_stays_due_until_it_has_loaded():
+    machine = Machine()
+    machine.demand.note_failure("a")
+    assert (machine.at(500, serving=""), machine.demand.offered) == ("a", {"b", "c"})
+    assert (machine.at(501), machine.demand.offered) == ("a", {"a", "b", "c"})
+    assert machine.at(600) == ""
+
+
 def test_a_failed_model_is_tried_less_and_less_often():
     failures, now, pauses = Failures(), 0, []
     for _ in range(7):
         assert failures.note("spec", "cause", now) and not failures.note("spec", "another", now)
-        pauses.append(next(s for s in range(999) if not failures.resting(now + s)))
+        pauses.append(next(s for s in range(999) if not failures.paused(now + s)))
         now += pauses[-1]
     assert (pauses, failures.causes) == ([10, 20, 40, 80, 160, 300, 300], {"spec": "cause"})

@@ -10,6 +10,7 @@ from warmlane_cli.supervisor.rollout import (
     EngineSpec,
     Phase,
     decide,
+    held_names,
     wanted_engines,
 )
 from warmlane_common.config.schema import Config, LimitSettings
@@ -30,8 +31,8 @@ def serving(spec):
     return Engine(spec, Phase.SERVING)
 
 
-def changes(wanted, failed=(), **engines):
-    return decide(wanted, failed, engines)
+def changes(wanted, failed=(), held=(), **engines):
+    return decide(wanted, failed, held, engines)
 
 
 def test_an_added_model_starts_and_the_others_are_left_alone():
@@ -57,10 +58,19 @@ def test_a_failed_model_does_not_hold_up_another():
     assert changes({NEW: 1, CODE: 1}, [CODE], a=serving(OLD), b=serving(NEW)) == Changes([], ["a"])
 
 
-def test_a_removed_model_waits_for_the_added_ones():
-    assert changes({CODE: 1}, a=serving(OLD), b=loading(CODE)) == NOTHING
-    assert changes({CODE: 1}, [CODE], a=serving(OLD)) == NOTHING
+def test_a_removed_model_stays_while_it_is_held_and_no_failure_keeps_it_longer():
+    assert changes({CODE: 1}, held=["chat"], a=serving(OLD), b=loading(CODE)) == NOTHING
+    assert changes({CODE: 1}, [CODE], held=["chat"], a=serving(OLD)) == NOTHING
+    assert changes({CODE: 1}, [CODE], a=serving(OLD)) == Changes([], ["a"])
     assert changes({CODE: 1}, a=serving(OLD), b=serving(CODE)) == Changes([], ["a"])
+
+
+def test_a_routed_name_is_held_until_the_config_gives_it_an_engine_that_is_up():
+    adapter = {"base": "chat", "adapter": "a"}
+    config = Config(models={"chat": {"source": "x/a"}, "legal": adapter, "own": {"source": "x/b"}})
+    routed = ["chat", "legal", "own", "removed"]
+    assert held_names(config, routed, up={"chat", "removed"}) == {"own", "removed"}
+    assert held_names(config, routed[:3], up={"own"}) == {"chat", "legal"}
 
 
 def test_a_further_edit_abandons_a_load():
@@ -108,7 +118,7 @@ def test_no_edit_or_failure_leaves_a_model_unserved_and_the_last_config_is_reach
         elif first is not None:
             failed.add(engines.pop(first).spec)
         before = served() & {spec.name for spec in wanted}
-        step = decide(wanted, failed, engines)
+        step = decide(wanted, failed, (), engines)
         engines = {address: e for address, e in engines.items() if address not in step.drain}
         engines |= {next(addresses): loading(spec) for spec in step.start}
         assert before <= served()

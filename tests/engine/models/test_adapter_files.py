@@ -79,6 +79,7 @@ def truncated(folder):
         (peft({QUERIES: (64, 64)}, rank=513), "the limit is 512"),
         (peft({QUERIES: (64, 64)}, strength=np.nan), "not finite"),
         (peft({QUERIES: (64, 64)}, peft_type="IA3"), 'wrong at "peft_type"'),
+        (peft({QUERIES: (64, 64)}, alora_invocation_tokens=[1]), "is an activated LoRA"),
         (peft({}), "has no LoRA matrices"),
         (with_dora, "which is no LoRA matrix. Merge it"),
         (

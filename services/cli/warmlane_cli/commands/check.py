@@ -78,11 +78,15 @@ def describe(config: "Config", engines: int | None = None) -> Iterator[str]:
     if requests_file := config.warming.requests_file:
         yield f"requests_file  {requests_file} ({len(requests):,} to replay)"
     wanted = wanted_engines(config, topology, engines)
-    sources = [source for spec in wanted for source in (spec.source, spec.load.draft) if source]
-    if missing := [source for source in dict.fromkeys(sources) if not cached(source)]:
-        yield from (f"Limits are known once you have run: warmlane pull {s}" for s in missing)
-        return
-    yield from _describe_models(config, wanted, topology, budget_bytes)
+    missing = {}
+    for spec in wanted:
+        with _blaming(spec.name):
+            missing[spec] = [s for s in (spec.source, spec.load.draft) if s and not cached(s)]
+    pulled = {spec: count for spec, count in wanted.items() if not missing[spec]}
+    # This checks the pulled models, though their limits depend on the sizes of the others.
+    lines = list(_describe_models(config, pulled, topology, budget_bytes)) if pulled else []
+    sources = dict.fromkeys(itertools.chain(*missing.values()))
+    yield from [f"Limits are known once you have run: warmlane pull {s}" for s in sources] or lines
 
 
 def _describe_models(

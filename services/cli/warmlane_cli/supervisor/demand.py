@@ -1,7 +1,7 @@
 """Decides which of the models that have `idle_unload` are loaded."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import NamedTuple
 
 import structlog
@@ -49,7 +49,9 @@ class Demand:
     """The models that load on demand, when each was last used, and which should be loaded."""
 
     def __init__(self) -> None:
-        self.awake: set[str] = set()
+        self.loaded: set[str] = set()
+        # Requests may wait for these. A new or failed model must load first, if it has room to.
+        self.offered: set[str] = set()
         self.crowded_out: list[str] = []  # They have requests, but no room.
         self._unload_seconds: Mapping[str, float] = {}
         self._used_at: dict[str, float] = {}
@@ -57,11 +59,10 @@ class Demand:
     def __contains__(self, model: str) -> bool:
         return model in self._unload_seconds
 
-    def configure(self, unload_seconds: Mapping[str, float], now: float) -> None:
+    def configure(self, unload_seconds: Mapping[str, float]) -> None:
         new = unload_seconds.keys() - self._unload_seconds.keys()
-        self._unload_seconds, self.awake = unload_seconds, self.awake & set(unload_seconds) | new
-        for model in new:
-            self.note_loading(model, now)
+        self._unload_seconds, self.loaded = unload_seconds, self.loaded & set(unload_seconds) | new
+        self.offered &= set(unload_seconds)
 
     def note_use(self, model: str, now: float) -> None:
         self._used_at[model] = now
@@ -70,14 +71,24 @@ class Demand:
         """Its idle time begins once it has loaded. Loading gives no claim to room, as use does."""
         self._used_at[model] = max(self._used_at.get(model, -math.inf), now - IN_USE_SECONDS - 0.01)
 
-    def review(self, sizes_bytes: Mapping[str, int], room_bytes: int, now: float) -> None:
+    def note_failure(self, model: str) -> None:
+        if model in self:
+            self.offered.discard(model)
+            self.loaded.add(model)
+
+    def review(
+        self, sizes_bytes: Mapping[str, int], room_bytes: int, serving: Set[str], now: float
+    ) -> None:
         """A model whose size is not known stays as it is."""
+        for model in sizes_bytes.keys() - self.offered:
+            self.note_loading(model, now)
         candidates = [
-            Candidate(m, size, now - self._used_at[m], self._unload_seconds[m], m in self.awake)
+            Candidate(m, size, now - self._used_at[m], self._unload_seconds[m], m in self.loaded)
             for m, size in sizes_bytes.items()
         ]
-        chosen = choose(candidates, room_bytes) | (self.awake - sizes_bytes.keys())
-        for model in self.awake - chosen:
+        chosen = choose(candidates, room_bytes) | (self.loaded - sizes_bytes.keys())
+        for model in self.loaded - chosen:
             log.info("model unloaded", model=model)
-        self.awake = chosen
+        self.loaded = chosen
+        self.offered |= {model for model in sizes_bytes if model in serving or model not in chosen}
         self.crowded_out = [c.name for c in candidates if c.is_in_use and c.name not in chosen]

@@ -24,7 +24,7 @@ class Failures:
         """Also of those that are being tried again."""
         return {spec: failure.cause for spec, failure in self._by_spec.items()}
 
-    def resting(self, now: float) -> set[EngineSpec]:
+    def paused(self, now: float) -> set[EngineSpec]:
         return {spec for spec, failure in self._by_spec.items() if now < failure.retry_at}
 
     def note(self, spec: EngineSpec, cause: str, now: float) -> bool:

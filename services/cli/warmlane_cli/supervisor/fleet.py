@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,14 @@ from warmlane_cli.supervisor.engine_process import EngineProcess, Folders
 from warmlane_cli.supervisor.failures import Failures
 from warmlane_cli.supervisor.model_files import Pulls
 from warmlane_cli.supervisor.placement import place, share_cores
-from warmlane_cli.supervisor.rollout import EngineSpec, Phase, decide, wanted_engines, wish_of
+from warmlane_cli.supervisor.rollout import (
+    EngineSpec,
+    Phase,
+    decide,
+    held_names,
+    wanted_engines,
+    wish_of,
+)
 from warmlane_common import machine
 from warmlane_common.config.schema import Config
 from warmlane_common.config.units import format_bytes
@@ -53,6 +60,7 @@ class Fleet:
         self._wanted: dict[EngineSpec, int] = {}
         self.demand = Demand()
         self._limits: dict[EngineSpec, Limits] = {}  # Of the models that load on demand.
+        self._routed: Collection[str] = ()
         self.engines: dict[str, EngineProcess] = {}
         self.accept(config)
 
@@ -61,13 +69,11 @@ class Fleet:
         self._wanted = wanted_engines(config, self._topology, self._default_engines)
         self._budget_bytes = config.memory_budget or machine.default_memory_budget()
         idle = {name: m.idle_unload for name, m in config.models.items() if m.idle_unload}
-        self.demand.configure(idle, time.monotonic())
+        self.demand.configure(idle)
         # A stream that began under an earlier config keeps the runtime that it was given.
         runtimes = [tenant.max_runtime for tenant in config.served_tenants.values()]
         self._drain_seconds = max(self._drain_seconds, *runtimes)
-        for engine in self.engines.values():
-            if engine.spec.name in config.models:  # Repeated, so that it reads the files again.
-                engine.order({"adapters": config.adapters_of(engine.spec.name)}, repeat=True)
+        self._order_adapters(reread=True)
 
     @property
     def failures(self) -> dict[str, str]:
@@ -75,7 +81,7 @@ class Fleet:
         return {spec.name: cause for spec, cause in self._failures.causes.items()}
 
     @property
-    def is_hopeless(self) -> bool:
+    def has_only_failures(self) -> bool:
         return self._failures.causes.keys() >= self._wanted.keys() and not self._serving()
 
     @property
@@ -85,8 +91,9 @@ class Fleet:
         return all(spec in failed for spec in (*self._pulls.running, *loading))
 
     @property
-    def serves_every_model(self) -> bool:
-        return all(spec.name in self._serving() or spec in self._limits for spec in self._wanted)
+    def matches_config(self) -> bool:
+        """Every model serves, and none that was removed."""
+        return not self._held() and {spec.name for spec in self._wanted} <= self._up()
 
     @property
     def encoder_task(self) -> Task | None:
@@ -100,6 +107,7 @@ class Fleet:
         return {
             name: {"base": spec.name, **describe(self._pulls.files[spec].shape, limits)}
             for spec, limits in self._limits.items()
+            if spec.name in self.demand.offered
             for name in (spec.name, *self._config.adapters_of(spec.name))
         }
 
@@ -116,9 +124,11 @@ class Fleet:
         ]
         return " ".join(dict.fromkeys([*self.failures.values(), *outages, *crowded]))
 
-    def reconcile(self) -> None:
-        resting = self._failures.resting(time.monotonic())
-        self._pulls.want(self._wanted.keys() - resting)
+    def reconcile(self, routed: Collection[str]) -> None:
+        """`routed` has the models to which the router's names lead."""
+        self._routed = routed
+        paused = self._failures.paused(time.monotonic())
+        self._pulls.want(self._wanted.keys() - paused)
         # Memory is divided among all new engines at once, so they wait for the last pull.
         are_pulled = self._pulls.running.keys() <= self._failures.causes.keys()
         if are_pulled:
@@ -131,6 +141,7 @@ class Fleet:
         for spec in starts:
             if spec in self._limits and self._has_room_for(spec):
                 self._launch(self._prepare(spec, self._room_bytes() // self._wanted[spec]))
+        self._order_adapters(reread=False)
         self._clear_failures()
         self._place()
 
@@ -140,17 +151,34 @@ class Fleet:
         for engine in self.engines.values():
             engine.stop(drain_seconds=0)
 
-    def _serving(self) -> list[str]:
-        return [e.spec.name for e in self.engines.values() if e.state.phase is Phase.SERVING]
+    def _serving(self) -> set[EngineSpec]:
+        return {e.spec for e in self.engines.values() if e.state.phase is Phase.SERVING}
+
+    def _up(self) -> set[str]:
+        return {spec.name for spec in self._serving()} | self.demand.offered
+
+    def _held(self) -> set[str]:
+        return held_names(self._config, self._routed, self._up())
+
+    def _order_adapters(self, reread: bool) -> None:
+        """An engine that is being replaced keeps its list: a new adapter may not suit its model."""
+        held = self._held()
+        for engine in self.engines.values():
+            if engine.spec in self._wanted:
+                kept = {
+                    n: path for n, path in engine.standing_order["adapters"].items() if n in held
+                }
+                adapters = kept | self._config.adapters_of(engine.spec.name)
+                engine.order({"adapters": adapters}, repeat=reread)
 
     def _decide(self) -> tuple[list[EngineSpec], list[str]]:
         """The engines to start whose files are there, and the addresses to drain."""
-        asleep = {
-            s for s in self._wanted if s.name in self.demand and s.name not in self.demand.awake
+        unloaded = {
+            s for s in self._wanted if s.name in self.demand and s.name not in self.demand.loaded
         }
-        wanted = self._wanted | dict.fromkeys(asleep, 0)
+        wanted = self._wanted | dict.fromkeys(unloaded, 0)
         states = {address: engine.state for address, engine in self.engines.items()}
-        changes = decide(wanted, self._failures.resting(time.monotonic()), states)
+        changes = decide(wanted, self._failures.paused(time.monotonic()), self._held(), states)
         return [spec for spec in changes.start if spec in self._pulls.files], changes.drain
 
     def _start_residents(self, specs: list[EngineSpec]) -> None:
@@ -201,7 +229,8 @@ class Fleet:
                 self.demand.note_loading(engine.spec.name, time.monotonic())
         sized = (spec for spec in self._wanted if spec in self._limits)
         sizes = {spec.name: self._wanted[spec] * self._engine_bytes(spec) for spec in sized}
-        self.demand.review(sizes, self._room_bytes(), time.monotonic())
+        serving = {spec.name for spec in self._serving() if spec in self._wanted}
+        self.demand.review(sizes, self._room_bytes(), serving, time.monotonic())
 
     def _engine_bytes(self, spec: EngineSpec) -> int:
         return engine_bytes(self._pulls.files[spec].shape, self._limits[spec])
@@ -257,13 +286,17 @@ class Fleet:
         cause = f"models.{spec.name}: {error}"
         if spec in self._wanted and self._failures.note(spec, cause, time.monotonic()):
             log.error("model failed", model=spec.name, cause=cause)
+            self.demand.note_failure(spec.name)
         self._pulls.files.pop(spec, None)
         self._limits.pop(spec, None)
         self._on_change()
 
     def _clear_failures(self) -> None:
-        """A model that loads on demand is taken to work again as soon as it has its files."""
-        for spec in self._failures.causes.keys() - self._failures.resting(time.monotonic()):
+        """A model on demand that has no room for another try is taken to work."""
+        for spec in self._failures.causes.keys() - self._failures.paused(time.monotonic()):
             started = sum(e.spec == spec and e.started for e in self.engines.values())
-            if started >= self._wanted[spec] or spec in self._limits:
+            if (
+                started >= self._wanted[spec]
+                or spec.name in self.demand.offered - self.demand.loaded
+            ):
                 self._failures.clear(spec)

@@ -59,14 +59,23 @@ def wish_of(spec: EngineSpec, config: Config) -> Wish:
     return Wish(model.threads if model else None, spec.load.sharded)
 
 
+def held_names(config: Config, routed: Collection[str], up: Collection[str]) -> set[str]:
+    """The models that must stay where they run: the router sends them requests, and the config
+    gives them no engine that is `up`."""
+    bases = {name: model.base or name for name, model in config.models.items()}
+    return {name for name in routed if bases.get(name) not in up}
+
+
 def decide(
-    wanted: Mapping[EngineSpec, int], failed: Collection[EngineSpec], engines: Mapping[str, Engine]
+    wanted: Mapping[EngineSpec, int],
+    failed: Collection[EngineSpec],
+    held: Collection[str],
+    engines: Mapping[str, Engine],
 ) -> Changes:
     """What to do now. `engines` is by address, oldest first. `failed` specs are not started."""
     live = {address: e for address, e in engines.items() if e.phase is not Phase.DRAINING}
     serving = Counter(e.spec for e in live.values() if e.phase is Phase.SERVING)
     successors = {spec.name: spec for spec in wanted}
-    all_models_up = {s.name for s, count in wanted.items() if count} <= {s.name for s in serving}
 
     def is_needed(engine: Engine) -> bool:
         spec, successor = engine.spec, successors.get(engine.spec.name)
@@ -76,8 +85,8 @@ def decide(
             return not (spec in failed and has_fallback)
         if engine.phase is Phase.LOADING:
             return False
-        if successor is None:  # It may have been renamed, so keep it until the others serve.
-            return not all_models_up
+        if successor is None:
+            return spec.name in held
         return successor in failed or serving[successor] < wanted[successor]
 
     kept: Counter[EngineSpec] = Counter()

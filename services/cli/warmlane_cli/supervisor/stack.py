@@ -130,10 +130,10 @@ class _Stack:
             if router.address != recorded_address:
                 recorded_address = router.address
                 self._record_address()
-            fleet.reconcile()
-            if fleet.is_hopeless and not self._serving.is_set():
+            fleet.reconcile(router.routed)
+            if fleet.has_only_failures and not self._serving.is_set():
                 raise UserError(" ".join(fleet.failures.values()))
-            if fleet.serves_every_model:
+            if fleet.matches_config:
                 router.order({"earlier_configs": []})
             self._warmer.order({"engines": list(fleet.engines)})
             router.order({"engines": list(fleet.engines), "problem": fleet.problem})

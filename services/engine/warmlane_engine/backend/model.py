@@ -114,6 +114,7 @@ class Model:
             recurrent=llama_cpp.llama_model_is_recurrent(model)
             or llama_cpp.llama_model_is_hybrid(model),
             sliding_window=llama_cpp.llama_model_n_swa(model) > 0,
+            head_size=value_size if value_size % 32 else key_size,
         )
         if self.task != "generate":
             return self._as_encoder(shape)

@@ -25,6 +25,7 @@ _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PEFT_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.\w+)?\.weight")
 _LAYER_NAME = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _MERGE = "Merge it into its base, and serve that as a model"
+_ACTIVATED = "is an activated LoRA, which applies to only a part of a prompt"
 
 Pairs = dict[str, dict[str, NDArray[np.float32]]]  # By matrix, and then by "a" and "b".
 
@@ -34,7 +35,7 @@ class _PeftConfig(pydantic.BaseModel):
     lora_alpha: pydantic.FiniteFloat = 8
     alpha_pattern: dict[str, pydantic.FiniteFloat] | None = None
     use_rslora: bool = False
-    alora_invocation_tokens: None = None  # Such an adapter applies to only a part of a prompt.
+    alora_invocation_tokens: list[int] | None = None
     layer_replication: None = None
 
     def scale(self, module: str, rank: int) -> float:
@@ -123,7 +124,7 @@ def _from_gguf(path: Path, base: Model) -> Iterator[Delta]:
             f'{path} is for the architecture {quote(theirs)}, and its base is "{ours}".'
         )
     if "adapter.alora.invocation_tokens" in facts:
-        raise UserError(f"{path} is an activated LoRA, which applies to only a part of a prompt.")
+        raise UserError(f"{path} {_ACTIVATED}.")
     for matrix, a, b in _whole(pairs, path):
         yield Delta(matrix, a, b, alpha / len(a) if alpha else 1)
 
@@ -134,6 +135,8 @@ def _from_peft(folder: Path, base: Model) -> Iterator[Delta]:
         base.metadata("general.architecture"),
     )
     config = checkpoint.read(_CONFIG, _PeftConfig)
+    if config.alora_invocation_tokens:
+        raise UserError(f"{folder} {_ACTIVATED}.")
     family = next((f for f in FAMILIES.values() if f.gguf_name == architecture), None)
     if not family:
         raise UserError(

@@ -19,7 +19,7 @@ from warmlane_engine.models.pull import locate, pull
 from warmlane_engine.models.shards import shards
 
 # Raise it whenever `Model.shape` would give another result, as with a new llama.cpp.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Fact = TypeVar("Fact")
 

@@ -18,7 +18,7 @@ MOST_SEQUENCES = 4  # With more, a pass is efficient already.
 _LONGEST_DRAFT = 8
 _GOOD_LOOKUP = 0.7
 _LEAST_GAIN = 1.05
-_HOPE = 0.65  # The rate of hits that is assumed at first, and that a poor rate drifts back to.
+_PRIOR_HIT_RATE = 0.65  # Assumed at first. A poor rate drifts back to it.
 _DRIFT = 0.0005  # For each step, so that a draft model that was given up is seldom tried again.
 _USUAL_ANSWER_TOKENS = 64
 _READING_PART = 0.5  # Of a step: how much may be added to it while the draft model reads a prompt.
@@ -109,7 +109,7 @@ class DraftModel(Drafter):
         history.steps, history.start, history.guesses = history.steps + 1, len(sequence.tokens), []
 
     def _hit_rate(self, sequence: Sequence) -> float:
-        return self._histories[sequence.id].rate.given(self._rate.given(_HOPE))
+        return self._histories[sequence.id].rate.given(self._rate.given(_PRIOR_HIT_RATE))
 
     def _is_ready(self, sequence: Sequence, step: list[Sequence]) -> bool:
         """Reads more of its prompt, if the rest of its answer is likely to repay all of that."""

@@ -12,7 +12,7 @@ from warmlane_common import lifecycle
 _REPORT_SECONDS = 1.0
 
 
-class Demand:
+class OnDemandModels:
     """It is empty without `up`, since nothing else starts engines."""
 
     def __init__(self) -> None:

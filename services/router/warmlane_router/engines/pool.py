@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from warmlane.v1 import inference_pb2 as api
 from warmlane_common.errors import Reason, RequestError
-from warmlane_router.engines.demand import Demand
+from warmlane_router.engines.demand import OnDemandModels
 from warmlane_router.engines.link import Link, Listener
 from warmlane_router.policy.tasks import Task, task_of
 
@@ -19,7 +19,7 @@ class Pool:
         self.changed = asyncio.Event()
         self.models: dict[str, api.Model] = {}  # Those that take requests, the unloaded ones too.
         self.unloaded: set[str] = set()  # A request for one waits until it has loaded.
-        self.demand = Demand()
+        self.demand = OnDemandModels()
         self.tasks: dict[str, Task] = {}  # Of each model that was ever served.
         self.links: dict[Link, asyncio.Task[None]] = {}
         self._group = group

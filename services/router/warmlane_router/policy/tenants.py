@@ -53,6 +53,10 @@ class Policy:
             routes[name] = {model: weight for model, weight in alias.targets.items() if weight}
         return cls(config, tenants, routes)
 
+    @property
+    def routed_models(self) -> set[str]:
+        return {model for route in self.routes.values() for model in route}
+
     def identify(self, key: str) -> tuple[Tenant, KeyLabel]:
         """Whose key it is, even if it has expired."""
         if not self.config.tenants:

@@ -88,7 +88,7 @@ async def _save_if_new(
 
 async def _save(state: WarmerState, engine: Connection, listed: wire.Prefix, new: Snapshot) -> None:
     store, tokens = state.store, len(listed.token_ids)
-    served = {layout_tag(other.status.layout) for other in state.connections.values()}
+    served = state.useful_layout_tags()
 
     async def make_room() -> bool:
         sized = new._replace(size_bytes=listed.snapshot_bytes or int(tokens * engine.token_bytes))

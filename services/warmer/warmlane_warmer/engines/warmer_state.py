@@ -9,6 +9,7 @@ from warmlane_common.config.schema import Config
 from warmlane_warmer.engines.connection import Connection
 from warmlane_warmer.pausable_work import PausableWork
 from warmlane_warmer.router_configs import RouterConfigs
+from warmlane_warmer.storage.snapshot_file import layout_tag
 from warmlane_warmer.storage.store import Store
 
 log = structlog.get_logger()
@@ -30,6 +31,14 @@ class WarmerState:
 
     def engines_of(self, models: set[str]) -> list[Connection]:
         return [engine for engine in self.connections.values() if engine.model in models]
+
+    def useful_layout_tags(self) -> set[str]:
+        """Those of the engines, and of the snapshots of models that have no engine for now."""
+        engines, prefixes = self.connections.values(), self.store.prefixes
+        unloaded = self.config.models.keys() - {engine.model for engine in engines}
+        ids = {prefix.id for (_, model, _), prefix in prefixes.items() if model in unloaded}
+        stored = {each.layout_tag for each in self.store.snapshots if each.prefix_id in ids}
+        return stored | {layout_tag(engine.status.layout) for engine in engines}
 
     async def clear_engines(self, tenant: str) -> None:
         """Removes a tenant's prefixes from every engine, ignoring engines that fail."""
