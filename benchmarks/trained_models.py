@@ -13,6 +13,7 @@ from warmlane_engine.models.pull import pull
 
 _SMOLLM3, _GRANITE = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+_PRODUCT = {"properties": {"product": {"type": "integer"}}, "required": ["product"]}
 _TOOLS = [{"name": "get_weather", "description": "Gets a city's weather.", "parameters": _CITY}]
 
 
@@ -48,11 +49,13 @@ async def _smollm3(client: AsyncClient) -> None:
     is_apart = answer.reasoning and "think>" not in answer.reasoning + answer.text
     thought = f"it answers after {answer.finish.usage.reasoning_tokens} tokens of reasoning"
     _expect(is_apart and "144" in answer.text, thought, answer)
-    schema = {"type": "integer"}
-    answer = await client.generate(
-        messages=question, temperature=0, max_reasoning_tokens=24, json_schema=schema
-    )
-    _expect(answer.reasoning and answer.text == "144", "a schema follows its budget", answer)
+    capped: dict[str, Any] = {"temperature": 0, "max_reasoning_tokens": 24, "max_new_tokens": 50}
+    answer = await client.generate(messages=question, **capped)
+    _expect(not answer.text[:1].islower(), "it starts anew after its budget", answer)
+    question = _ask('What is 12 times 12? Answer in JSON, with the key "product".')
+    answer = await client.generate(messages=question, json_schema=_PRODUCT, **capped)
+    is_right = answer.reasoning and json.loads(answer.text) == {"product": 144}
+    _expect(is_right, "a schema follows its budget", answer)
 
 
 async def _granite(client: AsyncClient) -> None:

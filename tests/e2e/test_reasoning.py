@@ -43,6 +43,12 @@ def test_a_tenants_budget_ends_the_reasoning_and_the_schema_follows(thinker):
     assert "".join(chunk.reasoning for chunk in chunks) == answer.reasoning != ""
 
 
+def test_a_budget_ends_the_line_before_the_closing_marker(thinker):
+    with Client(thinker.address, "frugal") as client:
+        usage = client.generate(**STORY, max_new_tokens=16).finish.usage
+        assert usage.reasoning_tokens == 6 + len(client.tokenize(prompt="\n</think>"))
+
+
 def test_openais_sdk_gets_reasoning_apart_and_can_turn_it_off(thinker):
     create = openai.OpenAI(
         base_url=f"http://{thinker.http}/v1", api_key="free"

@@ -36,7 +36,8 @@ class Preparer:
             for text, i in vocabulary.user_ids.items()
             if text[:1] + text[-1:] == "<>" and text in chats.markup and i not in vocabulary.end_ids
         }
-        parts = self._thinking[:4] if self._thinking else [""] * 4
+        form = self._thinking
+        parts = (form.opens, form.cutoff, form.bridge, form.lead) if form else [""] * 4
         self._thinking_ids = ThinkingIds(*map(chats.tokenizer.encode_markup, parts))
 
     async def prepare(self, submission: Submission, bill: Bill) -> Answer:

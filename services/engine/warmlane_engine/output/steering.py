@@ -14,7 +14,7 @@ class ThinkingIds(NamedTuple):
     """The tokens of a ThinkingFormat's parts."""
 
     opens: list[int]
-    closes: list[int]
+    cutoff: list[int]
     bridge: list[int]
     lead: list[int]
 
@@ -53,7 +53,7 @@ class Steering:
     def close(self) -> int:
         """Begins to end the reasoning, and returns the first token of that."""
         self._closings += 1
-        self._forced += self._ids.closes
+        self._forced += self._ids.cutoff
         return self._forced[0]
 
     def observe(self, token_id: int) -> bool:

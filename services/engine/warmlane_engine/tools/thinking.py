@@ -16,6 +16,12 @@ class ThinkingFormat(NamedTuple):
     bridge: str = "\n\n"  # Follows `closes`, before an answer or a call.
     lead: str = ""  # Follows the bridge, before an answer.
     wrapping: tuple[str, ...] = ()  # Other markup, which is no part of the answer wherever it is.
+    last_line_end: str = ""  # Precedes `closes`. Without it, a model may go on with its sentence.
+
+    @property
+    def cutoff(self) -> str:
+        """What ends reasoning that the model has not ended itself."""
+        return self.last_line_end + self.closes
 
     @property
     def markup(self) -> str:
@@ -28,7 +34,7 @@ class ThinkingFormat(NamedTuple):
 
 
 def _tags(name: str) -> ThinkingFormat:
-    return ThinkingFormat(f"<{name}>", f"</{name}>")
+    return ThinkingFormat(f"<{name}>", f"</{name}>", last_line_end="\n")
 
 
 _HARMONY_FINAL = "<|channel|>final<|message|>"
