@@ -50,15 +50,17 @@ def load_weights(path: Path, digest: str, shared_folder: str) -> Model:
     return Model(path, load="weights")
 
 
-def load_costs(path: Path, calibrate: Callable[[], CostModel], *conditions: object) -> CostModel:
-    """Calibrates once for each model file, CPU, build of the kernels and set of `conditions`."""
-
-    def compute() -> dict[str, Any]:
-        costs = calibrate()
-        return {"seconds": costs.seconds._asdict(), "profile": costs.profile._asdict()}
+def load_costs(
+    path: Path, calibrate: Callable[[CostModel | None], CostModel], *conditions: object
+) -> CostModel:
+    """Gives `calibrate` its last result for this file, CPU, build of the kernels and conditions."""
 
     def read(fact: dict[str, Any]) -> CostModel:
         return CostModel(Terms(**fact["seconds"]), Profile(**fact["profile"]))
 
-    name = "-".join(map(str, ("costs", library.fingerprint(library.active()), *conditions)))
-    return facts.kept(name, path, compute, read)
+    kind = "-".join(map(str, ("costs", library.fingerprint(library.active()), *conditions)))
+    earlier = facts.find(kind, path, read)
+    if (costs := calibrate(earlier)) is not earlier:
+        fact = {"seconds": costs.seconds._asdict(), "profile": costs.profile._asdict()}
+        facts.keep(kind, path, fact)
+    return costs

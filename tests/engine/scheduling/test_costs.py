@@ -2,6 +2,7 @@ import pytest
 
 from tests.engine.scheduling.machines import LARGE, OURS, SMALL, STOCK, Work
 from tests.engine.scheduling.simulation import Simulation
+from warmlane_engine.backend.calibration import OWN_ATTENTION, calibrate, still_holds
 from warmlane_engine.data.sequence import Sequence
 
 
@@ -46,6 +47,15 @@ def test_a_large_model_streams_its_weights_once_for_shallow_work():
 def test_calibration_finds_the_sizes_that_the_kernels_favour(machine):
     profile = Simulation(machine).costs.profile
     assert (profile.row_tokens, profile.free_tokens) == (machine.row_tokens, machine.free_tokens)
+
+
+@pytest.mark.parametrize(("slowdown", "holds"), [(0.5, True), (1, True), (1.5, False), (99, False)])
+def test_costs_that_were_measured_on_a_busy_machine_are_not_used_again(slowdown, holds):
+    def time_pass(tokens):
+        return OURS.pass_seconds([Work(0, tokens)])
+
+    earlier = calibrate(lambda tokens: slowdown * time_pass(tokens), 512, OWN_ATTENTION)
+    assert still_holds(earlier, time_pass, 512) == holds
 
 
 def test_our_kernels_take_any_mix_in_one_pass():

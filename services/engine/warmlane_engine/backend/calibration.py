@@ -10,6 +10,14 @@ STOCK_ATTENTION = Profile(tile_tokens=64, whole_tiles=True)
 OWN_ATTENTION = Profile(tile_tokens=8)
 
 _FEW, _MANY = 4, 32
+_CHECKED_TOKENS, _MOST_OVERESTIMATE = 8, 1.25
+
+
+def still_holds(costs: CostModel, time_pass: Callable[[int], float], max_tokens: int) -> bool:
+    """False if passes are much quicker now, as when `costs` were measured on a busy machine."""
+    tokens = min(_CHECKED_TOKENS, max_tokens)
+    expected_seconds = costs.seconds.forward_pass + tokens * costs.seconds.token
+    return expected_seconds < _MOST_OVERESTIMATE * min(time_pass(tokens), time_pass(tokens))
 
 
 def calibrate(time_pass: Callable[[int], float], max_tokens: int, attention: Profile) -> CostModel:

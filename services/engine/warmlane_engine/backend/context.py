@@ -109,10 +109,13 @@ class Context(NativeContext):
         self._drop(self._scratch_slot)
         return read
 
-    def calibrate(self) -> CostModel:
+    def calibrate(self, earlier: CostModel | None = None) -> CostModel:
         own_attention = library.active().attention
         attention = calibration.OWN_ATTENTION if own_attention else calibration.STOCK_ATTENTION
-        costs = calibration.calibrate(self._time_prompt, self._batch_tokens, attention)
+        if earlier and calibration.still_holds(earlier, self._time_prompt, self._batch_tokens):
+            costs = earlier
+        else:
+            costs = calibration.calibrate(self._time_prompt, self._batch_tokens, attention)
         self.decode_seconds = 0
         return costs
 

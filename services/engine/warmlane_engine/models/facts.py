@@ -30,47 +30,41 @@ def measured(source: str) -> tuple[Path, Shape]:
         return known
     from warmlane_engine.backend.model import Model
 
-    def measure() -> dict[str, Any]:
-        with Model(path, load="shape") as model:
-            return dataclasses.asdict(model.shape())
-
-    path = pull(source)
-    return path, kept("shape", path, measure, lambda fact: Shape(**fact))
+    with Model(path := pull(source), load="shape") as model:
+        shape = model.shape()
+    keep("shape", path, dataclasses.asdict(shape))
+    return path, shape
 
 
 def recall(source: str) -> tuple[Path, Shape] | None:
-    with contextlib.suppress(OSError, ValueError, TypeError, UserError):
-        if path := locate(source):
-            return shards(path)[0], Shape(**json.loads(_file("shape", path).read_bytes()))
+    with contextlib.suppress(OSError, ValueError, UserError):
+        if (path := locate(source)) and (shape := find("shape", path, lambda fact: Shape(**fact))):
+            return shards(path)[0], shape
     return None
 
 
 def digest_of(path: Path) -> str:
-    def compute() -> dict[str, Any]:
-        digest = hashlib.sha256()
-        for shard in shards(path):
-            with shard.open("rb") as file:
-                hashlib.file_digest(file, lambda: digest)
-        return {"digest": f"sha256:{digest.hexdigest()}"}
+    if known := find("digest", path, lambda fact: str(fact["digest"])):
+        return known
+    state = hashlib.sha256()
+    for shard in shards(path):
+        with shard.open("rb") as file:
+            hashlib.file_digest(file, lambda: state)
+    keep("digest", path, {"digest": (digest := f"sha256:{state.hexdigest()}")})
+    return digest
 
-    return kept("digest", path, compute, lambda fact: str(fact["digest"]))
 
-
-def kept(
-    kind: str,
-    path: Path,
-    compute: Callable[[], dict[str, Any]],
-    read: Callable[[dict[str, Any]], Fact],
-) -> Fact:
-    """Calls `compute` only if no earlier result is there that `read` accepts."""
-    file = _file(kind, path)
+def find(kind: str, path: Path, read: Callable[[dict[str, Any]], Fact]) -> Fact | None:
+    """What `keep` was last given, unless that is gone or `read` does not accept it."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        return read(json.loads(file.read_bytes()))
-    fact = compute()
+        return read(json.loads(_file(kind, path).read_bytes()))
+    return None
+
+
+def keep(kind: str, path: Path, fact: dict[str, Any]) -> None:
     with contextlib.suppress(OSError):  # The cache may be read-only.
-        file.parent.mkdir(parents=True, exist_ok=True)
+        (file := _file(kind, path)).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(fact))
-    return read(fact)
 
 
 def _file(kind: str, path: Path) -> Path:
