@@ -102,7 +102,7 @@ async def generating(
         warming = WarmingService(
             step_loop, preparer, readiness, scheduler, snapshots, billing, adapters
         )
-        scope.callback(asyncio.create_task(_warm_grammars(preparer, readiness)).cancel)
+        scope.callback(asyncio.create_task(_warm_grammars(preparer, readiness, step_loop)).cancel)
         yield Parts(step_loop, context, preparer, vocabulary, readiness, warming, billing, adapters)
 
 
@@ -133,10 +133,13 @@ async def encoding(
 BY_TASK = {"generate": generating, "embed": encoding, "rerank": encoding}
 
 
-async def _warm_grammars(preparer: Preparer, readiness: Readiness) -> None:
-    """It holds the GIL, so it waits for warm-up and for the request that started this engine."""
+async def _warm_grammars(preparer: Preparer, readiness: Readiness, step_loop: StepLoop) -> None:
+    """It holds the GIL, so it waits for an idle second. An earlier constraint starts it."""
     await readiness.until(lambda: not readiness.warming)
-    await asyncio.sleep(1)
+    stepped_seconds = None
+    while stepped_seconds != step_loop.step_seconds or step_loop.load.running_sequences:
+        stepped_seconds = step_loop.step_seconds
+        await asyncio.sleep(1)
     preparer.grammars.warm_up()
 
 
