@@ -134,7 +134,7 @@ BY_TASK = {"generate": generating, "embed": encoding, "rerank": encoding}
 
 
 async def _warm_grammars(preparer: Preparer, readiness: Readiness, step_loop: StepLoop) -> None:
-    """It holds the GIL, so it waits for an idle second. An earlier constraint starts it."""
+    """Waits for an idle second, since the work holds the GIL. A request that needs it starts it."""
     await readiness.until(lambda: not readiness.warming)
     stepped_seconds = None
     while stepped_seconds != step_loop.step_seconds or step_loop.load.running_sequences:

@@ -39,7 +39,7 @@ class Shape:
     input_tokens: int = 0  # Where the makers of an embedder or reranker cut inputs, if they say.
     state_bytes: int = 0  # Of one sequence's recurrent state.
     rolls_back: bool = False  # Whether llama.cpp can take that state back by a few tokens.
-    head_size: int = 0
+    head_size: int = 0  # Of its keys, or of its values if those do not suit 8-bit cells.
 
     @property
     def partial_hits(self) -> bool:

@@ -57,7 +57,6 @@ def describe(config: "Config", engines: int | None = None) -> Iterator[str]:
     from warmlane_common import machine
     from warmlane_common.config.database import OFF
     from warmlane_common.rpc.tls import Certificates
-    from warmlane_engine.models.pull import cached
     from warmlane_router.usage.connection import open_database
     from warmlane_warmer.requests_file import read_requests
 
@@ -78,15 +77,20 @@ def describe(config: "Config", engines: int | None = None) -> Iterator[str]:
     if requests_file := config.warming.requests_file:
         yield f"requests_file  {requests_file} ({len(requests):,} to replay)"
     wanted = wanted_engines(config, topology, engines)
-    missing = {}
-    for spec in wanted:
-        with _blaming(spec.name):
-            missing[spec] = [s for s in (spec.source, spec.load.draft) if s and not cached(s)]
+    missing = {spec: _sources_to_pull(spec) for spec in wanted}
     pulled = {spec: count for spec, count in wanted.items() if not missing[spec]}
-    # This checks the pulled models, though their limits depend on the sizes of the others.
+    # The pulled models are always checked, but their limits depend on the sizes of the others.
     lines = list(_describe_models(config, pulled, topology, budget_bytes)) if pulled else []
-    sources = dict.fromkeys(itertools.chain(*missing.values()))
-    yield from [f"Limits are known once you have run: warmlane pull {s}" for s in sources] or lines
+    if sources := dict.fromkeys(itertools.chain(*missing.values())):
+        lines = [f"Limits are known once you have run: warmlane pull {s}" for s in sources]
+    yield from lines
+
+
+def _sources_to_pull(spec: "EngineSpec") -> list[str]:
+    from warmlane_engine.models.pull import cached
+
+    with _blaming(spec.name):
+        return [s for s in (spec.source, spec.load.draft) if s and not cached(s)]
 
 
 def _describe_models(

@@ -59,6 +59,10 @@ class Demand:
     def __contains__(self, model: str) -> bool:
         return model in self._unload_seconds
 
+    @property
+    def unloaded(self) -> set[str]:
+        return self._unload_seconds.keys() - self.loaded
+
     def configure(self, unload_seconds: Mapping[str, float]) -> None:
         new = unload_seconds.keys() - self._unload_seconds.keys()
         self._unload_seconds, self.loaded = unload_seconds, self.loaded & set(unload_seconds) | new

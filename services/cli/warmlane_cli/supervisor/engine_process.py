@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +65,12 @@ class EngineProcess(Supervised):
         if self.stopping.is_set():
             return Engine(self.spec, Phase.DRAINING)
         return Engine(self.spec, Phase.SERVING if self.started else Phase.LOADING)
+
+    def serve_adapters(self, paths: dict[str, str], held: Collection[str], reread: bool) -> None:
+        """It also keeps those of its present adapters that are `held`."""
+        present = self.standing_order["adapters"]
+        kept = {name: path for name, path in present.items() if name in held}
+        self.order({"adapters": kept | paths}, repeat=reread)
 
     def move_to(self, placement: Placement) -> None:
         """Call it before `run`, and again whenever the cores are divided anew."""

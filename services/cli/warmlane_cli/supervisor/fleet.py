@@ -165,18 +165,11 @@ class Fleet:
         held = self._held()
         for engine in self.engines.values():
             if engine.spec in self._wanted:
-                kept = {
-                    n: path for n, path in engine.standing_order["adapters"].items() if n in held
-                }
-                adapters = kept | self._config.adapters_of(engine.spec.name)
-                engine.order({"adapters": adapters}, repeat=reread)
+                engine.serve_adapters(self._config.adapters_of(engine.spec.name), held, reread)
 
     def _decide(self) -> tuple[list[EngineSpec], list[str]]:
         """The engines to start whose files are there, and the addresses to drain."""
-        unloaded = {
-            s for s in self._wanted if s.name in self.demand and s.name not in self.demand.loaded
-        }
-        wanted = self._wanted | dict.fromkeys(unloaded, 0)
+        wanted = {s: 0 if s.name in self.demand.unloaded else n for s, n in self._wanted.items()}
         states = {address: engine.state for address, engine in self.engines.items()}
         changes = decide(wanted, self._failures.paused(time.monotonic()), self._held(), states)
         return [spec for spec in changes.start if spec in self._pulls.files], changes.drain
@@ -295,8 +288,5 @@ class Fleet:
         """A model on demand that has no room for another try is taken to work."""
         for spec in self._failures.causes.keys() - self._failures.paused(time.monotonic()):
             started = sum(e.spec == spec and e.started for e in self.engines.values())
-            if (
-                started >= self._wanted[spec]
-                or spec.name in self.demand.offered - self.demand.loaded
-            ):
+            if started >= self._wanted[spec] or spec.name in self.demand.unloaded:
                 self._failures.clear(spec)
