@@ -38,6 +38,19 @@ async def test_a_prefix_returns_to_its_engine_until_that_has_restarted():
     await router.step(LENGTH)
 
 
+async def test_a_prefix_does_not_follow_its_engine_once_its_adapter_has_been_replaced():
+    router = Router("chat@1 chat@1")
+    await router.ask()
+    await router.ask(prompt=MANUAL)
+    assert sequences(router) == [1, 1]
+    await router.step(LENGTH)
+    for engine in router.engines:
+        engine.models["chat"].digest = "sha256:new"
+    await router.ask(prompt=MANUAL)
+    assert sequences(router) == [1, 0]
+    await router.step(LENGTH)
+
+
 async def test_a_prefix_that_recurs_is_offered_if_there_is_somewhere_to_replay_it():
     async def offers(engines, standbys=(), **web):
         router = Router(engines, web=web)

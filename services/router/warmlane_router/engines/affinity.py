@@ -15,7 +15,7 @@ _MOST_BLOCKS = 32_768
 
 
 class Block(NamedTuple):
-    digest: bytes  # A hash of the model's name and all text up to the block's end.
+    digest: bytes  # A hash of the model's name and digest, and all text to the block's end.
     tokens: int  # The estimated length of that text.
 
 

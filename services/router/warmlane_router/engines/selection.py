@@ -25,7 +25,9 @@ class EngineSelector:
         """`own` counts the lane's streams. Call `release` when the job answers or ends."""
         tenant, estimate = job.tenant, job.ticket.estimate
         movable = _if_movable(job, len(links))
-        blocks = leading_blocks(job.model, movable.request) if movable else []
+        # An adapter's files can be replaced under the same name, on engines that keep running.
+        version = f"{job.model} {links[0].models[job.model].digest}"
+        blocks = leading_blocks(version, movable.request) if movable else []
         hits = self._affinity.hits(tenant, blocks)
         engines = {
             link: scoring.Occupancy(
